@@ -1,0 +1,6 @@
+"""Derives fused forward and backward kernels from attention written in plain PyTorch."""
+
+from softfuse.api import fuse
+from softfuse.errors import FallbackWarning, FusionError
+
+__all__ = ["FallbackWarning", "FusionError", "fuse"]

@@ -1,0 +1,1 @@
+"""Rewrites that keep a program's meaning: derivatives, normal form, online reductions."""

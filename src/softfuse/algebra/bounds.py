@@ -1,0 +1,123 @@
+"""Interval arithmetic on nodes: the least and the greatest that a value can be, as nodes themselves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from softfuse.ir.nodes import BOOL, FALSE, INT, TRUE, Node, cast, const, rebuild
+from softfuse.ir.ops import OPS
+from softfuse.ir.transform import walk
+
+
+class Interval(NamedTuple):
+    """For a boolean, `low` says that it is always true and `high` that it may be. None is no bound."""
+
+    low: Node | None
+    high: Node | None
+
+
+def unknown(node: Node) -> Interval:
+    return Interval(FALSE, TRUE) if node.dtype == BOOL else Interval(None, None)
+
+
+def whole_axes(node: Node) -> Interval | None:
+    return Interval(const(0), const(node.attr.size - 1)) if node.op == "index" else None
+
+
+def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> dict[Node, Interval]:
+    """`given` bounds the leaves, or any other node that it knows better. Floats must not be NaN there."""
+    found: dict[Node, Interval] = {}
+
+    def enter(node: Node) -> bool:
+        if (known := Interval(node, node) if node.op == "const" else given(node)) is not None:
+            found[node] = known
+        elif node.op not in OPS and node.op not in ("cast", "narrow", "detach"):
+            found[node] = unknown(node)
+        return node not in found
+
+    for node in walk(roots, enter):
+        if node not in found:
+            found[node] = _bound(node, [found[arg] for arg in node.args])
+    return found
+
+
+def _both(op: str, *ends: Node | None) -> Node | None:
+    known = [end for end in ends if end is not None]
+    return functools.reduce(lambda a, b: a.apply(op, b), known) if len(known) == len(ends) else None
+
+
+def _either(op: str, a: Node | None, b: Node | None) -> Node | None:
+    return _both(op, a, b) or a or b
+
+
+def _bound(node: Node, args: list[Interval]) -> Interval:
+    a, b = args[0], args[-1]
+    if node.op != "narrow" and all(x.low is x.high is not None for x in args):
+        point = rebuild(node, (x.low for x in args if x.low))
+        return Interval(point, point)
+    match node.op:
+        case "detach":
+            return a
+        case "where":
+            return _choice(*args)
+        case "lt" | "le":
+            return Interval(_both(node.op, a.high, b.low) or FALSE, _both(node.op, a.low, b.high) or TRUE)
+        case "eq" | "ne":
+            return _equality(node.op, a, b)
+        case "and" | "or" if node.dtype == BOOL:
+            return Interval(_both(node.op, a.low, b.low), _both(node.op, a.high, b.high))
+        case "maximum" | "at_least":
+            return Interval(_either("maximum", a.low, b.low), _both("maximum", a.high, b.high))
+        case "minimum" | "at_most":
+            return Interval(_both("minimum", a.low, b.low), _either("minimum", a.high, b.high))
+        case "add":
+            return Interval(_both("add", a.low, b.low), _both("add", a.high, b.high))
+        case "sub":
+            return Interval(_both("sub", a.low, b.high), _both("sub", a.high, b.low))
+        case "mul":
+            corners = [_both("mul", x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
+            return Interval(_both("minimum", *corners), _both("maximum", *corners))
+        case "abs" if a.low and a.high:
+            return Interval(a.low.apply("maximum", -a.high).apply("maximum", 0), a.high.apply("maximum", -a.low))
+        case "div" | "floordiv" if b.low is b.high and b.low:
+            ends = [_both(node.op, end, b.low) for end in a]
+            return Interval(_both("minimum", *ends), _both("maximum", *ends))
+        case "mod" if b.low is b.high and b.low:
+            return _remainder(a, b.low)
+        case "cast" if node.dtype == BOOL:
+            zero = const(0, node.args[0].dtype)
+            return _equality("ne", a, Interval(zero, zero))
+        case "cast" if node.dtype != INT or node.args[0].dtype == BOOL:
+            return Interval(*(end and cast(end, node.dtype) for end in a))
+    direction = OPS[node.op].monotone if node.op in OPS else "rising" if node.dtype.is_floating_point else None
+    if len(args) > 1 or direction is None or node.op == "cast":
+        return unknown(node)
+    low, high = (end and rebuild(node, [end]) for end in a)
+    return Interval(low, high) if direction == "rising" else Interval(high, low)
+
+
+def _choice(condition: Interval, yes: Interval, no: Interval) -> Interval:
+    def end(join: str, a: Node | None, b: Node | None) -> Node | None:
+        either = _both(join, a, b)
+        if not (a and b and either and condition.low and condition.high):
+            return a if condition.low is TRUE else b if condition.high is FALSE else None
+        return condition.low.where(a, condition.high.where(either, b))
+
+    return Interval(end("minimum", yes.low, no.low), end("maximum", yes.high, no.high))
+
+
+def _equality(op: str, a: Interval, b: Interval) -> Interval:
+    overlap = (_both("le", a.low, b.high) or TRUE) & (_both("le", b.low, a.high) or TRUE)
+    pinned = (_both("le", a.high, b.low) or FALSE) & (_both("le", b.high, a.low) or FALSE)
+    return Interval(pinned, overlap) if op == "eq" else Interval(~overlap, ~pinned)
+
+
+def _remainder(a: Interval, divisor: Node) -> Interval:
+    """Within one period a remainder rises with its argument."""
+    low, high = (divisor + 1).apply("minimum", 0), (divisor - 1).apply("maximum", 0)
+    if not (a.low and a.high):
+        return Interval(low, high)
+    within = a.low.apply("floordiv", divisor).apply("eq", a.high.apply("floordiv", divisor))
+    return Interval(within.where(a.low.apply("mod", divisor), low), within.where(a.high.apply("mod", divisor), high))

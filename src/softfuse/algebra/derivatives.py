@@ -1,0 +1,133 @@
+"""Reverse-mode differentiation. The gradient of a program is another program."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
+
+from softfuse.ir.affine import factors_of
+from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
+from softfuse.ir.nodes import Buffer, Label, Node, cast, labelled, make, reduce, scatter, sum_over
+from softfuse.ir.ops import OPS
+from softfuse.ir.program import Output
+from softfuse.ir.transform import replace, rewrite, substitute, walk
+
+_NO_GRADIENT = ("detach", "pivot", "centre")
+
+
+class Cotangent(NamedTuple):
+    """The sum of `value` over `over`, not yet taken."""
+
+    value: Node
+    over: frozenset[Axis]
+
+
+class Gradient(NamedTuple):
+    """One of the terms that add up to the gradient of `of`."""
+
+    of: Buffer
+    output: Output
+
+
+def detached(root: Node) -> Node:
+    """The same value with no gradient. Marking the loads leaves every formula above them open to rewriting."""
+    loads = [node for node in walk([root], lambda node: node.op != "detach") if node.op in ("load", "detach")]
+    table = {x: x if x.op == "detach" else make("detach", (x,), x.dtype) for x in loads if x.dtype.is_floating_point}
+    return replace([root], table)[0]
+
+
+def drop_detach(node: Node) -> Node | None:
+    return node.args[0] if node.op == "detach" else None
+
+
+def attached(root: Node) -> Node:
+    return rewrite([root], drop_detach)[0]
+
+
+def differentiable(roots: Iterable[Node], wanted: Container[Buffer]) -> set[Node]:
+    """The nodes through which a gradient reaches a wanted buffer."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        if node.dtype.is_floating_point and node.op not in _NO_GRADIENT:
+            values = node.args[1:] if node.op == "where" else node.args
+            if node.attr in wanted if node.op == "load" else not found.isdisjoint(values):
+                found.add(node)
+    return found
+
+
+def differentiate(seeds: Iterable[tuple[Output, Buffer]], wanted: Container[Buffer]) -> list[Gradient]:
+    """Gradients of the wanted buffers, given a buffer with the cotangent of each output."""
+    pending: dict[Node, list[Cotangent]] = defaultdict(list)
+    for output, given in seeds:
+        pending[output.value].append(Cotangent(output.read(given), frozenset(output.axes) - output.value.axes))
+    active = differentiable(list(pending), wanted)
+    gradients = []
+    for node in reversed(walk(list(pending))):
+        for cotangent in _combined(node, pending.pop(node, []) if node in active else []):
+            if node.op == "load":
+                gradients.append(Gradient(node.attr, _gradient_of_load(node, cotangent)))
+                continue
+            for arg, share in zip(node.args, _shares(node, cotangent.value), strict=False):
+                if share is not None and arg in active:
+                    over = cotangent.over | ((node.axes | node.over) - arg.axes - _bins(node))
+                    pending[arg].append(_passed_to(arg, Cotangent(share, over), cotangent.value.is_large))
+    return gradients
+
+
+def _bins(node: Node) -> frozenset[Axis]:
+    return frozenset(node.attr.targets if node.op == "scatter" else ())
+
+
+def _passed_to(node: Node, cotangent: Cotangent, was_large: bool) -> Cotangent:
+    """A large bias that is shared by a batch takes its sum last, with the one that makes it small."""
+    if was_large and node.is_large and not node.inexact:
+        return cotangent
+    return Cotangent(sum_over(*cotangent), frozenset())
+
+
+def _combined(node: Node, cotangents: list[Cotangent]) -> Iterator[Cotangent]:
+    totals: dict[frozenset[Axis], Node] = {}
+    for value, over in cotangents:
+        if node.over:  # a postponed axis could be captured by the node's own
+            value, over = sum_over(value, over), frozenset()
+        totals[over] = totals[over] + value if over in totals else value
+    for over, total in totals.items():
+        label = node.label and Label(node.label.name and f"d_{node.label.name}", *node.label[1:])
+        yield Cotangent(total if total.op == "load" else labelled(total, label), over)
+
+
+def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
+    if node.op in OPS:
+        derivative = OPS[node.op].derivative
+        return derivative(g, node, *node.args) if derivative else ()
+    x, *others = node.args
+    match node.op:
+        case "cast":
+            return (cast(g, x.dtype),)
+        case "narrow" | "sum":
+            return (g,)
+        case "scatter":
+            return (substitute(g, dict(zip(node.attr.targets, others, strict=True))),)
+        case "max" if others:
+            return (others[0].apply("eq", reduce("argmax", x, node.over, *others)).where(g, 0),)
+        case "max":
+            tied = x.apply("eq", node)
+            return (tied.where(g / sum_over(cast(tied, x.dtype), node.over), 0),)
+    raise NotImplementedError(f"the derivative of {node.op}")
+
+
+def _gradient_of_load(node: Node, cotangent: Cotangent) -> Output:
+    """A dimension that is read once and in order keeps its axes; along any other, terms are sorted into bins."""
+    buffer: Buffer = node.attr
+    dims: list[Dim] = []
+    bins: dict[Axis, Node] = {}
+    for subscript, size in zip(node.args, buffer.shape, strict=True):
+        dim = factors_of(subscript, size)
+        if dim is None or not set(dim).isdisjoint(flatten(dims)):
+            dim = (Axis(size, size if isinstance(size, int) else hinted_extent(subscript.axes)),)
+            bins[dim[0]] = subscript
+        dims.append(dim)
+    over = cotangent.over | node.axes.difference(flatten(dims))
+    value = scatter(cotangent.value, over, bins) if bins else sum_over(cotangent.value, over)
+    return Output(Buffer(f"d_{buffer.name}", buffer.shape, buffer.dtype, buffer.order), tuple(dims), value)

@@ -1,0 +1,23 @@
+"""The order in which rules are applied."""
+
+from __future__ import annotations
+
+from softfuse.algebra.derivatives import drop_detach
+from softfuse.algebra.factors import group_matrix_product
+from softfuse.algebra.moments import write_as_moments
+from softfuse.algebra.shifts import drop_ignored_maxima
+from softfuse.algebra.sums import merge_nested_sums, multiply_by_reciprocal, pull_factor_out_of_sum
+from softfuse.ir.program import Program
+
+
+def normalise(program: Program) -> Program:
+    """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
+    program = drop_ignored_maxima(program)
+    return program.rewritten(pull_factor_out_of_sum, merge_nested_sums, write_as_moments, group_matrix_product)
+
+
+def finalise(program: Program) -> Program:
+    """The form that is run, which need not say where gradients flow."""
+    program = program.rewritten(drop_detach)
+    program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, group_matrix_product)
+    return program.rewritten(multiply_by_reciprocal)

@@ -1,0 +1,137 @@
+"""One-pass forms of reductions, including those that depend on a running shift.
+
+When the shift moves so that u grows by D, the moments A_k of one weight and rate become
+exp(rate * D) * sum_i(C(k, i) * D**(k - i) * A_i).
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from softfuse.algebra.factors import group_matrix_product
+from softfuse.algebra.moments import SHIFTS, Moment, expansions
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import INT, Node, const, lowest, reduce, var
+from softfuse.ir.transform import replace
+
+Values: TypeAlias = Mapping[Node, Node]
+
+
+def as_moment(node: Node) -> tuple[Node, Moment] | None:
+    """The shift and the moment, if the node is exactly one moment."""
+    for shift, expansion in expansions(node) if node.op == "sum" else ():
+        if [c.number for c in expansion.values()] == [1]:
+            return shift, next(iter(expansion))
+    return None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """How to reduce block by block. Every mapping is keyed by the state's variables.
+
+    In `step`, a reduction over `over` covers one block only, and a variable is the state before that block.
+    `merge` joins the state of two disjoint ranges; the second one's variables are in `other`.
+    `finish` gives the variable that holds each reduction in the end.
+    """
+
+    over: frozenset[Axis]
+    init: Values
+    step: Values
+    other: Values
+    merge: Values
+    finish: Values
+
+
+def derive_recurrence(
+    over: frozenset[Axis], reductions: Iterable[Node], moments: Mapping[Node, tuple[Node, Moment]]
+) -> Recurrence:
+    """The recurrence for reductions over the same axes, of which `moments` follow a shift among them."""
+    states = _States(list(reductions), dict(moments))
+    step = states.joined(None)
+    # Moments are summed about the shift as it is after this block.
+    moved = {node: step[node] for node in states.mine if node.op in SHIFTS}
+    for node in states.moments:
+        step[node] = states.rebased(node, states.mine, moved) + replace([node], moved)[0]
+    merge = states.joined(states.theirs)
+    moved = {node: merge[node] for node in moved}
+    for node in states.moments:
+        merge[node] = states.rebased(node, states.mine, moved) + states.rebased(node, states.theirs, moved)
+
+    def by_variable(values: Values) -> Values:
+        return {variable: values[node] for node, variable in states.mine.items()}
+
+    init = {node: _identity(node) for node in states.mine}
+    return Recurrence(over, *map(by_variable, (init, step, states.theirs, merge)), states.mine)
+
+
+def _identity(node: Node) -> Node:
+    if node.op == "pivot":
+        return const(torch.finfo(node.dtype).min, node.dtype)
+    if node.op == "argmax":
+        return const(torch.iinfo(INT).max)
+    return lowest(node.dtype) if node.op == "max" else const(0, node.dtype)
+
+
+def _companion(node: Node) -> Node | None:
+    """The reduction that must be kept beside this one: an index needs its maximum, and a mean its count."""
+    if node.op == "argmax":
+        return reduce("max", node.args[0], node.over, node.args[1])
+    return reduce("sum", const(1, node.dtype), node.over) if node.op == "centre" else None
+
+
+class _States:
+    def __init__(self, reductions: list[Node], moments: dict[Node, tuple[Node, Moment]]) -> None:
+        self.moments = moments
+        self.by_moment = {key: node for node, key in moments.items()}
+        for node, (shift, moment) in list(moments.items()):
+            for lower in (moment._replace(degree=degree) for degree in range(moment.degree)):
+                if (shift, lower) not in self.by_moment:
+                    extra = reduce("sum", lower.term(shift.args[0] - shift), node.over)
+                    extra = group_matrix_product(extra) or extra
+                    self.by_moment[shift, lower] = extra
+                    if lower[1:] != (0, 0):
+                        moments[extra] = (shift, lower)
+        nodes = dict.fromkeys([*reductions, *filter(None, map(_companion, reductions)), *self.by_moment.values()])
+        self.mine = {node: self._variable(node, "") for node in nodes}
+        self.theirs = {node: self._variable(node, "other_") for node in nodes}
+
+    @staticmethod
+    def _variable(node: Node, prefix: str) -> Node:
+        name = node.label and node.label.name
+        return var(prefix + (name or {"sum": "total", "max": "top"}.get(node.op, node.op)), node.axes, node.dtype)
+
+    def joined(self, theirs: Values | None) -> dict[Node, Node]:
+        """Each state but the moments, joined with another state or, given None, with one block."""
+        result = {}
+        for node, a in self.mine.items():
+            b, companion = theirs[node] if theirs else node, _companion(node)
+            if companion is None:
+                result[node] = a + b if node.op == "sum" else a.apply("maximum", b)
+                continue
+            x, y = self.mine[companion], theirs[companion] if theirs else companion
+            if node.op == "argmax":
+                x_nan, y_nan = x.apply("ne", x), y.apply("ne", y)
+                tied = x.apply("eq", y) | (x_nan & y_nan)
+                result[node] = tied.where(a.apply("minimum", b), ((y > x) | y_nan).where(b, a))
+            else:
+                gap = (b - a) * y if theirs else reduce("sum", node.args[0] - a, node.over)
+                result[node] = a + gap / (x + y).apply("maximum", 1)
+        return result
+
+    def rebased(self, node: Node, state: Values, moved: Values) -> Node:
+        shift, moment = self.moments[node]
+        growth = state[shift] - moved[shift]
+        factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
+        terms = [state[node] * factor]
+        for degree in reversed(range(moment.degree)):
+            # The exponential comes first: where the growth is huge it is 0, and the product must be too.
+            factor = factor * growth.apply("maximum", torch.finfo(node.dtype).min)
+            lower = state[self.by_moment[shift, moment._replace(degree=degree)]]
+            terms.append(lower * (factor * math.comb(moment.degree, degree)))
+        return functools.reduce(Node.__add__, terms)

@@ -1,0 +1,32 @@
+"""Rules that reassociate sums."""
+
+from __future__ import annotations
+
+from softfuse.algebra.factors import as_matrix_product, split
+from softfuse.ir.nodes import Node, rebuild, sum_over
+
+
+def pull_factor_out_of_sum(node: Node) -> Node | None:
+    """sum_j(a * b_j / c) = sum_j(b_j) * a / c, where a and c do not vary with j."""
+    if node.op != "sum" or not node.dtype.is_floating_point:
+        return None
+    kept, numerator, denominator = split(node.args[0], lambda x: x.axes.isdisjoint(node.over))
+    if kept is node.args[0] and node.over <= kept.axes:
+        return None
+    return sum_over(kept, node.over) * numerator / denominator
+
+
+def merge_nested_sums(node: Node) -> Node | None:
+    """sum_i(sum_b(x)) = sum_ib(x), where the inner sum would be a large value of its own."""
+    inner = node.args[0] if node.op == "sum" else None
+    if inner is None or inner.op != "sum" or not inner.is_large or node.is_large or as_matrix_product(inner):
+        return None
+    return rebuild(node, inner.args, node.over | inner.over) if node.over.isdisjoint(inner.over) else None
+
+
+def multiply_by_reciprocal(node: Node) -> Node | None:
+    """a / b = a * (1 / b), where many a share one b and their last bit is open anyway."""
+    if node.op != "div" or not node.args[0].is_large or not node.args[0].inexact or node.args[1].is_large:
+        return None
+    a, b = node.args
+    return a * (1 / b) if b.number is None or 1e-30 < abs(b.number) < 1e30 else None

@@ -1,0 +1,108 @@
+"""`fuse`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from softfuse.errors import report_fallback
+from softfuse.frontend import compat
+from softfuse.frontend.backend import backend
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
+_raise_limit = compat.config_setter(recompile_limit=128)
+_BACKENDS = {strict: functools.partial(backend, options={"strict": strict}) for strict in (False, True)}
+_state = threading.local()
+
+
+@overload
+def fuse(target: F, *, strict: bool = False) -> F: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
+def fuse(target: Any = None, *, strict: bool = False) -> Any:
+    """Return a function or module that computes the same, with its attention-like regions fused.
+
+    A fused module shares its parameters, buffers and attributes with the original. Where a region cannot be
+    fused it runs in PyTorch after a `FallbackWarning`; with `strict=True`, `FusionError` is raised instead.
+    """
+    if target is None:
+        return functools.partial(fuse, strict=strict)
+    if isinstance(target, torch.nn.Module):
+        return _fused_module(target, bool(strict))
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"softfuse.fuse takes a function or a module, not {target!r:.80}")
+    return _fused_function(target, bool(strict))
+
+
+@torch.compiler.assume_constant_result
+def _inside_fused_call() -> bool:
+    return getattr(_state, "inside", False)
+
+
+def _own_frame(function: Callable) -> Callable:
+    """Dynamo skips PyTorch's own functions, and counts recompilations per code object. This gives it a new one."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    code = call.__code__.replace(co_name=getattr(function, "__name__", "call"))
+    return types.FunctionType(code, call.__globals__, closure=call.__closure__)
+
+
+def _fused_function(function: Callable, strict: bool) -> Callable:
+    function = getattr(function, "_softfuse_original", function) if inspect.isfunction(function) else function
+    is_users = inspect.isfunction(function) and not (function.__module__ or "").startswith("torch.")
+    compiled = torch.compile(function if is_users else _own_frame(function), backend=_BACKENDS[strict])
+
+    @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outer, _state.inside, restore = getattr(_state, "inside", False), True, _raise_limit()
+        try:
+            return compiled(*args, **kwargs)
+        except compat.TorchRuntimeError as error:
+            cause = str(error).splitlines()[0]
+        finally:
+            _state.inside = outer
+            restore()
+        result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
+        report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
+        return result
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and _inside_fused_call():
+            return function(*args, **kwargs)
+        return run(*args, **kwargs)
+
+    fused._softfuse_original = function  # type: ignore[attr-defined]
+    return fused
+
+
+@functools.cache
+def _fused_class(original: type[torch.nn.Module], strict: bool) -> type:
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple:
+        return _empty_module, (original, strict), self.__getstate__()
+
+    members = {"forward": _fused_function(original.forward, strict), "__reduce_ex__": reduce}
+    return type(original.__name__, (original,), {**members, "__module__": original.__module__, "_softfuse_class": original})
+
+
+def _empty_module(original: type[torch.nn.Module], strict: bool) -> Any:
+    """Pickles of fused modules name this function."""
+    return object.__new__(_fused_class(original, strict))
+
+
+def _fused_module(module: torch.nn.Module, strict: bool) -> torch.nn.Module:
+    if "forward" in vars(module):
+        raise TypeError("this module's `forward` was replaced on the instance; pass `module.forward` to softfuse.fuse")
+    fused = _empty_module(vars(type(module)).get("_softfuse_class", type(module)), strict)
+    object.__setattr__(fused, "__dict__", vars(module))
+    return fused

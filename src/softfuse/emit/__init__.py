@@ -1,0 +1,1 @@
+"""Printers from the tile IR to source text."""

@@ -1,0 +1,110 @@
+"""The run-time arguments of a printed kernel. Printers ask for what they need, and launchers compute it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, Symbols, evaluate
+from softfuse.ir.nodes import DOUBLE, INT, Buffer, Label, Node
+from softfuse.ir.text import Names
+from softfuse.tile.statements import Kernel
+
+
+class Binding(NamedTuple):
+    """Everything about one call but the addresses."""
+
+    symbols: Symbols
+    strides: Mapping[Buffer, tuple[int, ...]]
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    value: Callable[[Binding], int | float]
+
+
+class View:
+    """A load's affine subscripts as one offset and a stride per axis. The other subscripts are `gathered`."""
+
+    def __init__(self, place: Node, tile_axes: Iterable[Axis]) -> None:
+        self.buffer: Buffer = place.attr
+        forms = {dim: form for dim, arg in enumerate(place.args) if (form := affine(arg))}
+        if len(forms) < len(place.args):  # a gather reads every lane, so each subscript must be clamped
+            forms = {dim: form for dim, form in forms.items() if form.steps.keys().isdisjoint(tile_axes)}
+        self.forms = forms
+        self.gathered = {dim: arg for dim, arg in enumerate(place.args) if dim not in forms}
+        self.axes = frozenset(axis for form in forms.values() for axis in form.steps)
+        self.has_offset = any(form.offset != 0 for form in forms.values())
+
+    def offset(self, binding: Binding) -> int:
+        strides = binding.strides[self.buffer]
+        return sum(evaluate(form.offset, binding.symbols) * strides[dim] for dim, form in self.forms.items())
+
+    def stride(self, axis: Axis, binding: Binding) -> int:
+        strides = binding.strides[self.buffer]
+        return sum(evaluate(f.steps.get(axis, 0), binding.symbols) * strides[dim] for dim, f in self.forms.items())
+
+
+class Arguments:
+    def __init__(self, kernel: Kernel, reserved: Iterable[str]) -> None:
+        self.kernel = kernel
+        self.names = Names(reserved)
+        self.pointers: dict[Buffer, str] = {}
+        self.parameters: dict[Hashable, Parameter] = {}
+        self.batch = tuple(axis for axis in (*kernel.owned, *kernel.grid) if axis not in kernel.blocks)
+        self.names.of(kernel.part, "part")
+        for axis in (*kernel.owned, *kernel.grid):
+            self.names.axis(axis)
+
+    def number(self, key: Hashable, wish: str, value: Callable[[Binding], int | float], dtype: torch.dtype = INT) -> str:
+        return self.parameters.setdefault(key, Parameter(self.names.of(key, wish), dtype, value)).name
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.pointers.setdefault(buffer, self.names.of(buffer, f"{buffer.name}_data"))
+
+    def size(self, axis: Axis) -> str:
+        if axis in self.kernel.sizes:
+            return str(self.kernel.sizes[axis])
+        return self.number(("size", axis), f"size_{self.names.axis(axis)}", lambda b: evaluate(axis.size, b.symbols))
+
+    def stride(self, place: Node, axis: Axis) -> str:
+        view = View(place, self.kernel.blocks)
+        key = ("stride", view.buffer, repr(view.forms), axis)
+        return self.number(key, f"{view.buffer.name}_stride_{self.names.axis(axis)}", lambda b: view.stride(axis, b))
+
+    def start(self, place: Node) -> list[str]:
+        """The terms of a view's address at the current position of each axis that is not along the tile."""
+        view = View(place, self.kernel.blocks)
+        terms = [self.pointer(view.buffer)]
+        if view.has_offset:
+            terms.append(self.number(("offset", place), f"{view.buffer.name}_offset", view.offset))
+        # Every view steps along every batch axis, if only by 0, so that broadcasting needs no kernel of its own.
+        others = sorted(view.axes.difference(self.batch, self.kernel.blocks), key=lambda axis: axis.serial)
+        return terms + [f"{self.names.axis(axis)} * {self.stride(place, axis)}" for axis in (*self.batch, *others)]
+
+    def dimension(self, buffer: Buffer, dim: int) -> tuple[str, str]:
+        """The last position and the stride of a dimension that is gathered."""
+        size = buffer.shape[dim]
+        last = self.number(("last", buffer, dim), f"{buffer.name}_last{dim}", lambda b: evaluate(size, b.symbols) - 1)
+        return last, self.number(("step", buffer, dim), f"{buffer.name}_stride{dim}", lambda b: b.strides[buffer][dim])
+
+    def constant(self, node: Node) -> str | None:
+        """The parameter for a constant that is likely to differ between calls: 1 / sqrt(n), say, but not 0.5."""
+        number, floating = node.number, node.dtype.is_floating_point
+        if number is not None and (not floating or not math.isfinite(number) or not 1e-30 < abs(number) < 1e30):
+            return None
+        if number is not None and float(f"{number:.5g}") == number:
+            return None
+        key = ("constant", node.attr, floating)
+        return self.number(key, "constant", lambda b: evaluate(node.attr, b.symbols), DOUBLE if floating else INT)
+
+
+def comment(label: Label) -> str:
+    """The user's line as one line of plain text, which can neither end nor continue a comment."""
+    text = f"{label.place}  {label.code}"[:110]
+    return "".join(c if " " <= c <= "~" and c not in "\\?" else " " for c in text).rstrip()

@@ -1,0 +1,119 @@
+// Moving elements between tensors, of any dtype and strides, and tiles.
+struct bfloat16 { unsigned short raw; };
+struct float16 { unsigned short raw; };
+struct boolean { unsigned char raw; };
+
+INLINE vf from_float16(vu h) {
+  vu shifted = (h & 0x7fff) << 13, exponent = shifted & 0x0f800000;
+  vf normal = (vf)(shifted + (112u << 23)), tiny = (vf)(shifted + (113u << 23)) - 0x1p-14f;
+  vf x = where(exponent == 0x0f800000, (vf)(shifted | 0x7f800000), where(exponent == 0, tiny, normal));
+  return (vf)((vu)x | (h & 0x8000) << 16);
+}
+
+INLINE vf round_to_bfloat16(vf x) {
+  vu rounded = ((vu)x + 0x7fff + ((vu)x >> 16 & 1)) & 0xffff0000;
+  return where(ne(x, x), splat(NOT_A_NUMBER), (vf)rounded);
+}
+
+// Adding a power of two 13 bits above the value rounds away the bits that float16 lacks.
+INLINE vf round_to_float16(vf x) {
+  vf a = abs(x), rounder = clamped((vf)((vu)a & 0x7f800000), 0x1p-14f, 0x1p16f) * 0x1p13f;
+  a = (a + rounder) - rounder;
+  return with_sign_of(x, where(lt(splat(65504.f), a), splat(INF), a));
+}
+
+INLINE vu to_float16(vf x) {
+  vf a = abs(round_to_float16(x));
+  vi normal = (vi)(((vu)a >> 13) - (112u << 10)), tiny = (vi)(a + 0.5f) & 0x3ff;
+  vi special = where(ne(a, a), splat(0x7e00), splat(0x7c00));
+  return (vu)where(lt(a, splat(0x1p-14f)), tiny, where(lt(a, splat(INF)), normal, special)) | ((vu)x >> 16 & 0x8000);
+}
+
+// LANES elements as a tensor holds them, and their conversion to and from the vector type V.
+template <class S> struct Stored {
+  typedef S Raw;
+  typedef S Packed __attribute__((vector_size(LANES * sizeof(S))));
+  template <class V> INLINE V widen(Packed x) { return as<V>(x); }
+  template <class V> INLINE Packed pack(V x) { return as<Packed>(x); }
+};
+template <> struct Stored<boolean> : Stored<unsigned char> {
+  template <class V> INLINE V widen(Packed x) { return as<vi>(x) != 0; }
+  INLINE Packed pack(vi x) { return as<Packed>(x & 1); }
+};
+template <> struct Stored<bfloat16> : Stored<unsigned short> {
+  template <class V> INLINE V widen(Packed x) { return (vf)(as<vu>(x) << 16); }
+  INLINE Packed pack(vf x) { return as<Packed>((vu)round_to_bfloat16(x) >> 16); }
+};
+template <> struct Stored<float16> : Stored<unsigned short> {
+  template <class V> INLINE V widen(Packed x) { return from_float16(as<vu>(x)); }
+  INLINE Packed pack(vf x) { return as<Packed>(to_float16(x)); }
+};
+
+// Lanes from `count` on are read as 0.
+template <class V, class S> INLINE V fetch(const S* from, i64 stride, int count) {
+  typename Stored<S>::Packed x = {};
+  auto raw = (const typename Stored<S>::Raw*)from;
+  if (count >= LANES && stride == 1) __builtin_memcpy(&x, raw, sizeof x);
+  else if (count >= LANES) { UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = raw[lane * stride]; }
+  else for (int lane = 0; lane < count; lane++) x[lane] = raw[lane * stride];
+  return Stored<S>::template widen<V>(x);
+}
+
+template <class V, class S> INLINE void put(S* to, i64 stride, int count, V value) {
+  typename Stored<S>::Packed x = Stored<S>::pack(value);
+  auto raw = (typename Stored<S>::Raw*)to;
+  if (count >= LANES && stride == 1) __builtin_memcpy(raw, &x, sizeof x);
+  else for (int lane = 0; lane < least(count, LANES); lane++) raw[lane * stride] = x[lane];
+}
+
+template <class V, class S> INLINE V gather(const S* from, vl offsets) {
+  typename Stored<S>::Packed x;
+  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = ((const typename Stored<S>::Raw*)from)[offsets[lane]];
+  return Stored<S>::template widen<V>(x);
+}
+
+template <class V, class T> INLINE void scatter(T* to, vl offsets, int count, V x) {
+  for (int lane = 0; lane < least(count, LANES); lane++) to[offsets[lane]] += x[lane];
+}
+
+template <class V> INLINE vl offset(V at, i64 last, i64 stride) {
+  return as<vl>(smaller(larger(at, V{}), as<V>(splat(last)))) * stride;
+}
+
+// A piece of a tensor: `lines` lines of `count` elements.
+template <class S> struct Piece { S* data; int lines; i64 line_stride; int count; i64 stride; };
+
+template <int PITCH, class T, class S> static __attribute__((noinline)) void stage(T* tile, Piece<S> from) {
+  for (int at = 0; at < PITCH; at += LANES)
+    for (int line = 0; line < from.lines; line++) {
+      const S* source = from.data + line * from.line_stride + at * from.stride;
+      write(tile + line * PITCH + at, fetch<decltype(read(tile))>(source, from.stride, from.count - at));
+    }
+}
+
+// A tensor that is laid out like the tile is used where it lies.
+template <int PITCH, class T, class S> INLINE const T* staged(T* tile, Piece<S> from) {
+  if constexpr (__is_same(S, T))
+    if (from.count == PITCH && from.stride == 1 && (from.line_stride == PITCH || from.lines == 1)) return from.data;
+  stage<PITCH>(tile, from);
+  return tile;
+}
+
+template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)) void store(Piece<S> to, const T* tile) {
+  for (int line = 0; line < to.lines; line++)
+    for (int at = 0; at < to.count; at += LANES) {
+      S* place = to.data + line * to.line_stride + at * to.stride;
+      auto x = read(tile + line * PITCH + at);
+      if constexpr (ADD) x += fetch<decltype(x)>(place, to.stride, to.count - at);
+      put(place, to.stride, to.count - at, x);
+    }
+}
+
+// Tiny probabilities make denormal products, and each costs an x86 core a microcode assist.
+struct FlushDenormals {
+#ifdef __SSE__
+  unsigned saved = __builtin_ia32_stmxcsr();
+  FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+#endif
+};

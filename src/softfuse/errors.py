@@ -1,0 +1,27 @@
+"""What softfuse raises and warns."""
+
+from __future__ import annotations
+
+import warnings
+
+
+class FusionError(RuntimeError):
+    """With `strict=True`: a region would have run without a fused kernel."""
+
+
+class FallbackWarning(UserWarning):
+    """A region runs in PyTorch instead of a fused kernel. Its results are still right."""
+
+
+class Unsupported(Exception):
+    """A stage cannot handle its input. The message completes a sentence that starts with the user's code."""
+
+
+class Unavailable(Exception):
+    """This machine cannot build or run a kernel. The message completes a sentence that starts with "softfuse"."""
+
+
+def report_fallback(message: str, strict: bool) -> None:
+    if strict:
+        raise FusionError(f"{message} (Raised because strict=True.)")
+    warnings.warn(f"{message} softfuse.explain() shows the plan; strict=True raises.", FallbackWarning, stacklevel=2)

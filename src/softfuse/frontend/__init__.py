@@ -1,0 +1,1 @@
+"""From a captured PyTorch graph to regions in the IR, and back."""

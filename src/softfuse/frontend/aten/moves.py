@@ -1,0 +1,233 @@
+"""ATen ops that create tensors, or only move their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from softfuse.algebra.bounds import intervals, whole_axes
+from softfuse.algebra.derivatives import detached
+from softfuse.errors import Unsupported
+from softfuse.frontend import compat
+from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Dim, Size, extent, flatten
+from softfuse.ir.nodes import DOUBLE, INT, TRUE, Node, cast, const, position
+from softfuse.ir.transform import replace
+
+
+def _created(call: Call, number: Any) -> Value:
+    return Value(converted(number, call.dtype), tuple(map(call.shapes.dim, call.result.shape)), call.dtype)
+
+
+lowers("creation", "zeros")(lambda call, *_, **__: _created(call, 0))
+lowers("creation", "ones")(lambda call, *_, **__: _created(call, 1))
+lowers("creation", "full")(lambda call, shape, number, **_: _created(call, number))
+lowers("creation", "scalar_tensor")(lambda call, number, **_: _created(call, number))
+
+
+@lowers("creation", "arange")
+def arange(call: Call, *limits: Any, **_: Any) -> Value:
+    start, _stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    dim = call.shapes.dim(call.result.shape[0])
+    wide = INT if all(sympy.sympify(x).is_integer for x in (start, step)) else DOUBLE
+    return Value(converted(cast(position(dim), wide) * const(step, wide) + const(start, wide), call.dtype), (dim,), call.dtype)
+
+
+@lowers("creation", "eye")
+def eye(call: Call, *_: Any, **__: Any) -> Value:
+    rows, columns = map(call.shapes.dim, call.result.shape)
+    return Value(converted(position(rows).apply("eq", position(columns)), call.dtype), (rows, columns), call.dtype)
+
+
+@lowers("view", "alias", "clone", "lift_fresh_copy")
+def same(call: Call, x: Value, **_: Any) -> Value:
+    return x
+
+
+@lowers("view", "detach")
+def detach(call: Call, x: Value) -> Value:
+    return Value(detached(x.expr), x.dims, x.dtype)
+
+
+@lowers("view", "view.default", "_unsafe_view", "unsqueeze", "squeeze")
+def reshape(call: Call, x: Value, *_: Any) -> Value:
+    return call.shapes.reshape(x, call.result.shape)
+
+
+@lowers("view", "permute")
+def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
+    return x.with_dims([x.dims[at] for at in order])
+
+
+@lowers("view", "transpose", "t")
+def transpose(call: Call, x: Value, a: int = 0, b: int = -1) -> Value:
+    dims = list(x.dims)
+    if dims:
+        dims[a], dims[b] = dims[b], dims[a]
+    return x.with_dims(dims)
+
+
+def _padded(dims: Sequence[Dim], rank: int) -> list[Dim]:
+    return [()] * (rank - len(dims)) + list(dims)
+
+
+@lowers("view", "expand")
+def expand(call: Call, x: Value, *_: Any, **__: Any) -> Value:
+    shape = call.result.shape
+    return x.with_dims([dim or call.shapes.dim(n) for dim, n in zip(_padded(x.dims, len(shape)), shape, strict=True)])
+
+
+@lowers("view", "repeat")
+def repeat(call: Call, x: Value, counts: Sequence[Size]) -> Value:
+    return x.with_dims([call.shapes.dim(n) + dim for dim, n in zip(_padded(x.dims, len(counts)), counts, strict=True)])
+
+
+def _is_long(dim: Dim) -> bool:
+    return any(axis.long for axis in dim)
+
+
+def _replaced(x: Value, at: int, dim: Dim) -> tuple[Dim, ...]:
+    return (*x.dims[:at], dim, *x.dims[at + 1 :])
+
+
+def _from_start(call: Call, index: Size | None, size: Size) -> Size:
+    """A slice's first position, as Python counts it."""
+    if index is None or not call.shapes.holds(sympy.Lt, index, 0):
+        return index or 0
+    return index + size if call.shapes.holds(sympy.Ge, index + size, 0) else 0
+
+
+def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
+    if start == 0 and call.shapes.equal(size, extent(x.dims[dim])):
+        return x
+    new = call.shapes.dim(size, _is_long(x.dims[dim]))
+    return Value(call.shapes.at(x, {dim: position(new) * const(step) + const(start)}), _replaced(x, dim, new), x.dtype)
+
+
+@lowers("move", "slice")
+def slice_(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+    dim %= len(x.dims)
+    size = compat.expression(call.result.shape[dim])
+    return _window(call, x, dim, _from_start(call, start, extent(x.dims[dim])), size, step)
+
+
+@lowers("move", "split", "split_with_sizes")
+def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+    dim %= len(x.dims)
+    lengths = [compat.expression(piece.shape[dim]) for piece in call.result]
+    return [_window(call, x, dim, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
+
+
+@lowers("move", "select")
+def select(call: Call, x: Value, dim: int, index: Size) -> Value:
+    dim %= len(x.dims)
+    expr = call.shapes.at(x, {dim: const(_from_start(call, index, extent(x.dims[dim])))})
+    return Value(expr, x.dims[:dim] + x.dims[dim + 1 :], x.dtype)
+
+
+@lowers("move", "unbind")
+def unbind(call: Call, x: Value, dim: int = 0) -> list[Value]:
+    return [select(call, x, dim, at) for at in range(len(call.result))]
+
+
+@lowers("move", "flip")
+def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    places = {dim % len(x.dims): const(extent(x.dims[dim]) - 1) - position(x.dims[dim]) for dim in dims}
+    return Value(call.shapes.at(x, places), x.dims, x.dtype)
+
+
+@lowers("move", "diagonal")
+def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
+    a, b = a % len(x.dims), b % len(x.dims)
+    dim = call.shapes.dim(call.result.shape[-1], _is_long(x.dims[a] + x.dims[b]))
+    expr = call.shapes.at(x, {a: position(dim) + max(-offset, 0), b: position(dim) + max(offset, 0)})
+    return Value(expr, (*(other for at, other in enumerate(x.dims) if at not in (a, b)), dim), x.dtype)
+
+
+@lowers("move", "slice_scatter")
+def slice_scatter(call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+    dim %= len(x.dims)
+    first, size = _from_start(call, start, extent(x.dims[dim])), extent(part.dims[dim])
+    offset = position(x.dims[dim]) - const(first)
+    inside = (offset >= 0) & (offset < const(size * step)) & (offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE)
+    new = _edit_of(call, as_dtype(part, x.dtype), x, dim, first, step)
+    (inside, new, old), dims = call.shapes.broadcast([Value(inside, x.dims, x.dtype), new, x])
+    return Value(inside.where(new, old), dims, x.dtype)
+
+
+def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step: Size) -> Value:
+    """The part, at the positions that it takes in the whole. Elsewhere it is anything that is safe to read."""
+    own, along = part.dims[dim], whole.dims[dim]
+    outside = tuple(axis.fresh() for axis in along) if set(along) & set(part.axes) - set(own) else along
+    if len(own) == 1 and own[0] not in along:
+        # An edit of a slice of the whole is simplest over the whole's own axes: the two then share their nodes.
+        moved = replace([part.expr], {position(own) * const(step) + const(first): position(outside)})[0]
+        if own[0] not in moved.axes:
+            return Value(moved, _replaced(part, dim, outside), part.dtype)
+    if any(axis.long for axis in own) and part.expr.inexact:
+        raise Unsupported("writes one large value into a slice of another")
+    place = _clamped((position(outside) - const(first)).apply("floordiv", const(step)), extent(own))
+    return Value(call.shapes.at(part, {dim: place}), _replaced(part, dim, outside), part.dtype)
+
+
+@lowers("move", "select_scatter")
+def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
+    dim %= len(x.dims)
+    return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)
+
+
+def _clamped(place: Node, size: Size) -> Node:
+    return place.apply("maximum", 0).apply("minimum", const(size - 1))
+
+
+def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
+    """A subscript that is safe to read at. That it was in range becomes a requirement, unless that is proved."""
+    low, high = intervals([index], whole_axes)[index]
+    lowest = const(-size if wraps else 0)
+    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < const(size)) is TRUE
+    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < const(size)))
+    if wraps and not (low is not None and (low >= 0) is TRUE):
+        index = (index < 0).where(index + const(size), index)
+    return index if above and below else _clamped(index, size)
+
+
+def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
+    if any(_is_long(x.dims[dim]) for dim in places):
+        raise Unsupported("looks up positions along a long axis")
+    if len(set(flatten(dims))) < len(flatten(dims)) or sum(axis.long for axis in flatten(dims)) > 2:
+        raise Unsupported("indexes one large value by another")
+    return Value(call.shapes.at(x, places), tuple(dims), x.dtype)
+
+
+@lowers("lookup", "index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    given = {dim: value for dim, value in enumerate(indices) if value is not None}
+    if any(value.expr.dtype != INT or not value.dtype.is_signed for value in given.values()):
+        raise Unsupported("selects by a mask, so that the result's size depends on data")
+    exprs, shape = call.shapes.broadcast(list(given.values()))
+    x = call.shapes.current(x)
+    places = {dim: checked(call, expr, extent(x.dims[dim]), True) for dim, expr in zip(given, exprs, strict=True)}
+    at = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    rest = [other for dim, other in enumerate(x.dims) if dim not in given]
+    return _looked_up(call, x, places, [*rest[:at], *shape, *rest[at:]])
+
+
+@lowers("lookup", "index_select")
+def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
+    dim %= len(x.dims)
+    place = checked(call, indices.expr, extent(x.dims[dim]), False)
+    return _looked_up(call, x, {dim: place}, _replaced(x, dim, indices.axes))
+
+
+@lowers("lookup", "embedding")
+def embedding(call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Value:
+    if by_frequency or sparse:
+        raise Unsupported("asks for a sparse or rescaled gradient")
+    place = checked(call, indices.expr, extent(table.dims[0]), False)
+    found = _looked_up(call, table, {0: place}, (*indices.dims, table.dims[1]))
+    if padding < 0:
+        return found
+    return Value(place.apply("eq", padding).where(detached(found.expr), found.expr), found.dims, found.dtype)

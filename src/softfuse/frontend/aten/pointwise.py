@@ -1,0 +1,256 @@
+"""Elementwise ATen ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from softfuse.errors import Unsupported
+from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import is_symbolic
+from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, narrow, position
+
+
+def operands(call: Call, args: tuple, dtype: torch.dtype, exact_scalars: bool = False) -> tuple[list[Any], tuple]:
+    """Tensors and numbers as nodes of one dtype over the same axes. Anything else is passed on as it is."""
+    exprs, dims = call.shapes.broadcast([as_dtype(x, dtype) for x in args if isinstance(x, Value)])
+    tensors, scalar = iter(exprs), compute_dtype(dtype) if exact_scalars else dtype
+    return [next(tensors) if isinstance(x, Value) else converted(x, scalar) if _is_number(x) else x for x in args], dims
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or is_symbolic(x)
+
+
+def _pointwise(names: str, formula: Callable[..., Node], exact_scalars: bool = True) -> None:
+    """Half-precision arithmetic keeps a Python number in float32; selections and comparisons round it."""
+
+    @lowers("pointwise", *names.split())
+    def lower(call: Call, *args: Any, **options: Any) -> Value:
+        nodes, dims = operands(call, args, call.dtype, exact_scalars)
+        if call.dtype == BOOL and names not in _ON_BOOLEANS:
+            nodes = [cast(x, INT) if isinstance(x, Node) else x for x in nodes]
+        return Value(rounded(formula(*nodes, **options), call.dtype), dims, call.dtype)
+
+
+def _op(name: str) -> Callable[..., Node]:
+    return lambda x, *others: x.apply(name, *others)
+
+
+def _power(x: Node, y: Node) -> Node:
+    n = y.number
+    if n is not None and n == int(n) and 0 < abs(n) <= 8:
+        product = functools.reduce(Node.__mul__, [x] * int(abs(n)))
+        return product if n > 0 else 1 / product
+    if not x.dtype.is_floating_point:
+        raise Unsupported("raises an integer to a varying power")
+    return x.apply("sqrt") if n == 0.5 else 1 / x.apply("sqrt") if n == -0.5 else x.apply("pow", y)
+
+
+def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    x = x if low is None else x.apply("at_least", low)
+    return x if high is None else x.apply("at_most", high)
+
+
+def _hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
+    return (x <= low).where(low, (x >= high).where(high, x))
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+
+
+def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+    return (x * beta > threshold).where(x, -(-(x * beta)).apply("logsigmoid") / beta)
+
+
+def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
+    return (x > 0).where(x, (x.apply("at_most", 0) * input_scale).apply("expm1") * alpha) * scale
+
+
+def _trunc(x: Node) -> Node:
+    return (x < 0).where(x.apply("ceil"), x.apply("floor")) if x.dtype.is_floating_point else x
+
+
+def _logaddexp(a: Node, b: Node) -> Node:
+    gap = a.apply("eq", b).where(0, a - b)  # two equal infinities have no difference
+    return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
+
+
+def _rounding(name: str) -> Callable[..., Node]:
+    return lambda x: x.apply(name) if x.dtype.is_floating_point else x
+
+
+def _xlogy(x: Node, y: Node) -> Node:
+    return (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * y.apply("log"))
+
+
+_ON_BOOLEANS = ("bitwise_and __and__", "bitwise_or __or__", "bitwise_xor __xor__", "bitwise_not")
+for _names, _name in zip(_ON_BOOLEANS, ("and", "or", "xor", "not"), strict=True):
+    _pointwise(_names, _op(_name))
+for _name in "mul neg abs sqrt exp exp2 expm1 log log2 log1p tanh sigmoid erf atan sin cos maximum minimum".split():
+    _pointwise(_name, _op(_name))
+for _name in ("floor", "ceil"):
+    _pointwise(_name, _rounding(_name))
+for _names, _formula in {
+    "round.default": _rounding("round"),
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "sign sgn": _op("sign"),
+    "bitwise_left_shift __lshift__": _op("shift_left"),
+    "bitwise_right_shift __rshift__": _op("shift_right"),
+    "pow": _power,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "log10": lambda x: x.apply("log") * (1 / math.log(10)),
+    "tan": lambda x: x.apply("sin") / x.apply("cos"),
+    "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5,
+    "cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
+    "relu": lambda x: (x <= 0).where(0, x),
+    "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
+    "threshold": lambda x, limit, fill: (x <= limit).where(fill, x),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "silu": lambda x: x * x.apply("sigmoid"),
+    "mish": lambda x: x * _softplus(x).apply("tanh"),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "elu": _elu,
+    "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
+    "logaddexp": _logaddexp,
+    "xlogy": _xlogy,
+    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "addcmul": lambda x, a, b, value=1: x + a * b * value,
+    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
+}.items():
+    _pointwise(_names, _formula)
+_pointwise("clamp clamp_min", _clamp, exact_scalars=False)
+_pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)
+
+
+def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
+    def lower(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+        (x, y, scale), dims = operands(call, (b, a, alpha) if reflected else (a, b, alpha), call.dtype, True)
+        if call.dtype == BOOL:
+            return Value(x | (y & scale), dims, BOOL)
+        total = x.apply(op, y * scale)
+        # A huge mask absorbs the score that it is added to, and how much of it depends on the dtype.
+        absorbs = call.dtype in HALVES and total.is_large and any(not z.inexact and z.axes for z in (x, y))
+        return Value(narrow(total, call.dtype) if absorbs else rounded(total, call.dtype), dims, call.dtype)
+
+    return lower
+
+
+lowers("pointwise", "add")(_sum("add"))
+lowers("pointwise", "sub")(_sum("sub"))
+lowers("pointwise", "rsub")(_sum("sub", reflected=True))
+
+
+def _division(default: str | None, remainder: bool = False) -> Callable[..., Value]:
+    def lower(call: Call, a: Any, b: Any, rounding_mode: str | None = default) -> Value:
+        (x, y), dims = operands(call, (a, b), call.dtype, True)
+        if rounding_mode is None:
+            return Value(rounded(x / y, call.dtype), dims, call.dtype)
+        if x.dtype != INT:
+            raise Unsupported("takes a rounded quotient or a remainder of floats")
+        call.requirements.append(y.apply("ne", 0))
+        if rounding_mode == "floor":
+            result = x.apply("mod" if remainder else "floordiv", y)
+        else:
+            result = x.apply("abs").apply("floordiv", y.apply("abs")) * (x.apply("sign") * y.apply("sign"))
+            result = x - result * y if remainder else result
+        return Value(rounded(result, call.dtype), dims, call.dtype)
+
+    return lower
+
+
+lowers("pointwise", "div", "true_divide")(_division(None))
+lowers("pointwise", "floor_divide")(_division("floor"))
+lowers("pointwise", "remainder")(_division("floor", remainder=True))
+lowers("pointwise", "fmod")(_division("trunc", remainder=True))
+
+
+def _common_dtype(*args: Any) -> torch.dtype:
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, Value):
+            return torch.empty([1] * len(x.dims), dtype=x.dtype, device="meta")
+        return (1 if x.is_integer else 1.0) if is_symbolic(x) else x
+
+    return torch.result_type(stand_in(args[0]), stand_in(args[-1]))
+
+
+def _predicate(name: str, formula: Callable[..., Node], dtype: torch.dtype | None = None) -> None:
+    @lowers("pointwise", name)
+    def lower(call: Call, *args: Any) -> Value:
+        nodes, dims = operands(call, args, dtype or _common_dtype(*args))
+        return Value(formula(*nodes), dims, BOOL)
+
+
+def _is_infinite(x: Node) -> Node:
+    return x.apply("abs").apply("eq", math.inf) if x.dtype.is_floating_point else const(False, BOOL)
+
+
+for _name in ("lt", "le", "eq", "ne"):
+    _predicate(_name, _op(_name))
+for _name in ("and", "or", "xor", "not"):
+    _predicate(f"logical_{_name}", _op(_name), BOOL)
+_predicate("gt", Node.__gt__)
+_predicate("ge", Node.__ge__)
+_predicate("isnan", lambda x: x.apply("ne", x))
+_predicate("isinf", _is_infinite)
+_predicate("isneginf", lambda x: _is_infinite(x) & (x < 0))
+_predicate("isposinf", lambda x: _is_infinite(x) & (x > 0))
+
+
+@lowers("pointwise", "where.self")
+def where(call: Call, condition: Value, yes: Any, no: Any) -> Value:
+    yes, no = (x if isinstance(x, Value) else Value(converted(x, call.dtype), (), call.dtype) for x in (yes, no))
+    values = [as_dtype(condition, BOOL), as_dtype(yes, call.dtype), as_dtype(no, call.dtype)]
+    (c, a, b), dims = call.shapes.broadcast(values)
+    return Value(c.where(a, b), dims, call.dtype)
+
+
+@lowers("pointwise", "masked_fill")
+def masked_fill(call: Call, x: Value, mask: Value, fill: Any) -> Value:
+    return where(call, mask, fill, x)
+
+
+@lowers("pointwise", "nan_to_num")
+def nan_to_num(call: Call, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    y = x.expr
+    if x.dtype.is_floating_point:
+        most = torch.finfo(x.dtype).max
+        y = y.apply("eq", math.inf).where(converted(most if posinf is None else posinf, x.dtype), y)
+        y = x.expr.apply("eq", -math.inf).where(converted(-most if neginf is None else neginf, x.dtype), y)
+        y = x.expr.apply("ne", x.expr).where(converted(nan or 0, x.dtype), y)
+    return Value(y, x.dims, x.dtype)
+
+
+@lowers("pointwise", "log_sigmoid_forward")
+def log_sigmoid(call: Call, x: Value) -> tuple[Value, None]:
+    return Value(rounded(x.expr.apply("logsigmoid"), x.dtype), x.dims, x.dtype), None
+
+
+@lowers("pointwise", "_to_copy")
+def to_dtype(call: Call, x: Value, **options: Any) -> Value:
+    return as_dtype(x, call.dtype)
+
+
+def _triangle(keeps: Callable[[Node, Node], Node]) -> Callable[..., Value]:
+    def lower(call: Call, x: Value, diagonal: Any = 0) -> Value:
+        rows, columns = map(position, x.dims[-2:])
+        return Value(keeps(columns, rows + const(diagonal)).where(x.expr, const(0, x.expr.dtype)), x.dims, x.dtype)
+
+    return lower
+
+
+lowers("pointwise", "tril")(_triangle(Node.__le__))
+lowers("pointwise", "triu")(_triangle(Node.__ge__))

@@ -1,0 +1,57 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from softfuse.algebra.factors import factors
+from softfuse.errors import Unsupported
+from softfuse.frontend.aten.table import Call, converted, lowers
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Dim, largest
+from softfuse.ir.nodes import HALVES, Node, sum_over
+from softfuse.ir.transform import rename, replace
+
+
+def lengthened(value: Value, dim: int) -> Value:
+    """The value with a long axis in this dimension, which makes its product with another such value large."""
+    axis = largest(value.dims[dim])
+    long = axis.fresh(long=True)
+    dims: list[Dim] = [tuple(long if other is axis else other for other in own) for own in value.dims]
+    return Value(rename(value.expr, {axis: long}), tuple(dims), value.dtype)
+
+
+def _unrounded(x: Node) -> Node:
+    """The contract lets a cast to half precision move across a row factor, and so out of the way of the sum."""
+    casts = {part: part.args[0] for part in factors(x) if part.op == "narrow" and part.attr in HALVES and part.inexact}
+    return replace([x], casts)[0] if x.op in ("narrow", "mul", "div") else x
+
+
+@lowers("product", "mm.default", "bmm.default")
+def matmul(call: Call, a: Value, b: Value) -> Value:
+    if not a.dtype.is_floating_point:
+        raise Unsupported("multiplies matrices of integers")
+    if a.is_large and b.is_large:
+        raise Unsupported("multiplies two large matrices")
+    *batch, rows, depth = a.dims
+    left = Value(_unrounded(a.expr), (*batch, rows, (), depth), a.dtype)
+    right = Value(_unrounded(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
+    (x, y), dims = call.shapes.broadcast([left, right])
+    return Value(sum_over(x * y, dims[-1]), dims[:-1], a.dtype)
+
+
+@lowers("product", "mv")
+def matvec(call: Call, a: Value, b: Value) -> Value:
+    product = matmul(call, a, b.with_dims((*b.dims, ())))
+    return product.with_dims(product.dims[:-1])
+
+
+@lowers("product", "addmm.default", "baddbmm.default")
+def add_matmul(call: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    product = matmul(call, a, b)
+    scaled = Value(product.expr * converted(alpha, product.expr.dtype), product.dims, product.dtype)
+    if beta == 0:  # eager then ignores the bias, NaN and all
+        return scaled
+    (x, y), dims = call.shapes.broadcast([scaled, bias])
+    total = x + y * converted(beta, x.dtype)
+    return Value(converted(total, a.dtype) if total.is_large else total, dims, a.dtype)

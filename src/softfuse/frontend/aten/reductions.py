@@ -1,0 +1,172 @@
+"""ATen ops that reduce: sums, extrema, softmax and its relatives, and picks along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from softfuse.algebra.derivatives import detached
+from softfuse.errors import Unsupported
+from softfuse.frontend.aten.moves import checked
+from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
+from softfuse.ir.transform import rebind
+
+
+def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
+    """The axes to reduce, and the dimensions that are left."""
+    listed = [dims] if isinstance(dims, int) else dims or range(len(x.dims))
+    chosen = {dim % len(x.dims) for dim in listed if x.dims}
+    left = [() if at in chosen else dim for at, dim in enumerate(x.dims) if keep or at not in chosen]
+    return flatten(x.dims[dim] for dim in sorted(chosen)), tuple(left)
+
+
+def _reduction(names: str, formula: Callable[[Node, Dim], Node]) -> None:
+    @lowers("reduction", *names.split())
+    def lower(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+        over, dims = _along(x, dim, keepdim)
+        return Value(rounded(formula(as_dtype(x, call.dtype).expr, over), call.dtype), dims, call.dtype)
+
+
+def _mean(x: Node, over: Dim) -> Node:
+    return sum_over(x, over) / const(extent(over), x.dtype)
+
+
+def _largest(x: Node, over: Dim) -> Node:
+    return reduce("max", x, x.axes.intersection(over)) if x.axes.intersection(over) else x
+
+
+def _opposite(x: Node) -> Node:
+    """Reverses the order of values, and never overflows."""
+    return -x if x.dtype.is_floating_point else ~x
+
+
+def _shifted(x: Node, over: Dim) -> tuple[Node, Node, Node]:
+    """The pivot, x less the pivot, and the sum of its exponentials."""
+    pivot = reduce("pivot", x, x.axes.intersection(over)) if x.axes.intersection(over) else detached(x)
+    return pivot, x - pivot, sum_over((x - pivot).apply("exp"), over)
+
+
+def _logsumexp(x: Node, over: Dim) -> Node:
+    pivot, _, total = _shifted(x, over)
+    return pivot.apply("eq", math.inf).where(pivot, pivot + total.apply("log"))
+
+
+_reduction("sum", sum_over)
+_reduction("mean", _mean)
+_reduction("amax max.default", _largest)
+_reduction("amin min.default", lambda x, over: _opposite(_largest(_opposite(x), over)))
+_reduction("logsumexp", _logsumexp)
+_reduction("any", lambda x, over: _largest(cast(x, BOOL), over))
+_reduction("all", lambda x, over: ~_largest(~cast(x, BOOL), over))
+
+
+def _extremum(orient: Callable[[Node], Node], with_values: bool) -> Callable[..., Any]:
+    def lower(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        over, dims = _along(x, dim, keepdim)
+        top, at = orient(x.expr), const(0)
+        if over:
+            top, at = (reduce(op, top, over, position(over)) for op in ("max", "argmax"))
+        return (Value(orient(top), dims, x.dtype), Value(at, dims, INT)) if with_values else Value(at, dims, INT)
+
+    return lower
+
+
+lowers("reduction", "max.dim")(_extremum(lambda x: x, True))
+lowers("reduction", "min.dim")(_extremum(_opposite, True))
+lowers("reduction", "argmax")(_extremum(lambda x: x, False))
+lowers("reduction", "argmin")(_extremum(_opposite, False))
+
+
+def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
+    @lowers("reduction", name)
+    def lower(call: Call, x: Value, dim: int, *_: Any) -> Value:
+        _, u, total = _shifted(cast(x.expr, compute_dtype(call.dtype)), _along(x, dim, True)[0])
+        return Value(formula(u, total), x.dims, call.dtype)
+
+
+_normaliser("_softmax", lambda u, total: u.apply("exp") / total)
+_normaliser("_log_softmax", lambda u, total: u - total.apply("log"))
+_normaliser("_safe_softmax", lambda u, total: u.apply("exp") / total.apply("eq", 0).where(1, total))
+
+
+def _root(x: Node) -> Node:
+    """A square root whose gradient at 0 is 0, as that of a norm is."""
+    zero = x.apply("eq", 0)
+    return zero.where(0, zero.where(1, x).apply("sqrt"))
+
+
+def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., Any]:
+    def lower(call: Call, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+        over, dims = _along(x, dim, keepdim)
+        mean = _mean(x.expr, over)
+        count = const(extent(over), mean.dtype) - (1 if correction is None else correction)
+        spread = finish(sum_over((x.expr - mean) * (x.expr - mean), over) / count.apply("maximum", 0))
+        return (Value(spread, dims, x.dtype), Value(mean, dims, x.dtype)) if with_mean else Value(spread, dims, x.dtype)
+
+    return lower
+
+
+lowers("reduction", "var.correction")(_spread(lambda x: x, False))
+lowers("reduction", "std.correction")(_spread(_root, False))
+lowers("reduction", "var_mean.correction")(_spread(lambda x: x, True))
+lowers("reduction", "std_mean.correction")(_spread(_root, True))
+
+
+@lowers("reduction", "linalg_vector_norm")
+def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    over, dims = _along(x, dim, keepdim)
+    y = as_dtype(x, call.dtype).expr
+    if order == 2:
+        result = _root(sum_over(y * y, over))
+    elif order in (1, math.inf):
+        result = (sum_over if order == 1 else _largest)(y.apply("abs"), over)
+    elif 1 < order < math.inf:
+        total = sum_over(y.apply("abs").apply("pow", order), over)
+        result = total.apply("eq", 0).where(0, total.apply("eq", 0).where(1, total).apply("pow", 1 / order))
+    else:
+        raise Unsupported(f"takes a norm of order {order}")
+    return Value(result, dims, call.dtype)
+
+
+def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], Node] = lambda at: at) -> Value:
+    """x[at] along one dimension. Along a long one, the tile that holds the element adds it to zeros."""
+    along = x.dims[dim]
+    rest = x.with_dims([() if other == dim else own for other, own in enumerate(x.dims)])
+    if any(own and not call.shapes.equal(extent(own), extent(new)) for own, new in zip(rest.dims, at.dims, strict=True)):
+        raise Unsupported("gathers from only a part of a large value")
+    (_, place), dims = call.shapes.broadcast([Value(const(0), rest.dims, INT), at])
+    along = call.shapes.factors(along)
+    apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
+    expr = call.shapes.onto(x, [apart if other == dim else own for other, own in enumerate(dims)])
+    place = checked(call, guard(place), extent(along), False)
+    if not x.is_large or not any(axis.long for axis in along):
+        return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
+    if dims[dim]:
+        raise Unsupported("gathers several positions along a long axis")
+    hit = position(apart).apply("eq", rebind(place, apart))
+    picked = _largest(hit & expr, apart) if expr.dtype == BOOL else sum_over(hit.where(expr, 0), apart)
+    return Value(picked, dims, x.dtype)
+
+
+@lowers("lookup", "gather")
+def gather(call: Call, x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Value:
+    return _picked(call, x, dim % len(x.dims), at)
+
+
+@lowers("reduction", "nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple:
+    classes = min(1, len(x.dims) - 1)
+    target = target.with_dims((*target.dims[:classes], (), *target.dims[classes:]))
+    picked = _picked(call, x, classes, target, lambda at: at.apply("eq", ignored).where(0, at))
+    (value, label), dims = call.shapes.broadcast([picked, target])
+    counted = label.apply("ne", ignored)
+    share = call.shapes.at(weight, {0: counted.where(label, 0)}) if weight else const(1, value.dtype)
+    loss, total = counted.where(-value * detached(share), 0), sum_over(counted.where(detached(share), 0), flatten(dims))
+    if reduction == 0:
+        return Value(loss, dims[:classes] + dims[classes + 1 :], x.dtype), None
+    loss = sum_over(loss, flatten(dims))
+    return Value(loss / total if reduction == 1 else loss, (), x.dtype), Value(converted(total, x.dtype), (), x.dtype)

@@ -1,0 +1,130 @@
+"""The Dynamo backend: a captured graph in, a function with fused regions out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from softfuse.errors import Unsupported, report_fallback
+from softfuse.frontend import compat
+from softfuse.frontend.call import RequirementFailed
+from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
+from softfuse.frontend.labels import label_of
+from softfuse.frontend.regions import Unfused, find_regions
+from softfuse.frontend.seeds import kind, op_name, product_seeds
+from softfuse.frontend.splice import splice
+from softfuse.observe import recording
+
+_MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
+_machine_faults_reported: set[str] = set()
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable:
+    options = dict(options or {})
+    strict = bool(options.pop("strict", False))
+    if options:
+        raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
+    return CompiledGraph(module, example_inputs, strict)
+
+
+class CompiledGraph:
+    """Reports fallbacks when it is called, since Dynamo would wrap an error raised while compiling."""
+
+    def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any], strict: bool) -> None:
+        self.original, self.strict, self.warned = original, strict, False
+        self.unfused: list[Unfused] = []
+        self.fused: tuple[Captured, fx.GraphModule] | None = None
+        self.edited: list[int] = []
+        try:
+            self.compile([isinstance(x, torch.nn.Parameter) for x in example_inputs])
+        except Exception as error:
+            self.give_up(error)
+        if self.fused and compat.is_last_recompilation():
+            message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
+            self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))
+
+    def compile(self, is_parameter: list[bool]) -> None:
+        def parameters(graph: fx.Graph) -> set[fx.Node]:
+            return {node for node, yes in zip(graph.find_nodes(op="placeholder"), is_parameter, strict=False) if yes}
+
+        captured = capture(self.original)
+        if not product_seeds(captured.module.graph, parameters(captured.module.graph)):
+            return
+        if foreign := _foreign_calls(captured.module.graph):
+            captured = capture(self.original, foreign)
+        graph = captured.module.graph
+        lowered, self.unfused = find_regions(graph, parameters(graph), compat.ends_in_graph_break(self.original))
+        if lowered.tracked:
+            edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
+            self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
+            self.fused = captured, splice(captured, lowered, self.report_machine_fault)
+
+    def give_up(self, error: Exception) -> None:
+        nodes = [node for node in self.original.graph.nodes if any(name in str(node.target) for name in _MAY_EXPAND)]
+        if nodes:
+            cause = str(error) if isinstance(error, Unsupported) else f"could not be analysed ({error!r:.300})"
+            message = f"The code around {label_of(nodes[0]).place} {cause}, so it runs unfused."
+            self.unfused.append(Unfused(message, True))
+
+    def report_machine_fault(self, cause: str) -> None:
+        message = f"{cause} Until then, regions run in PyTorch on bounded chunks of rows, which is slower."
+        if not recording.note(Unfused(message, True)) and (self.strict or cause not in _machine_faults_reported):
+            _machine_faults_reported.add(cause)
+            report_fallback(message, self.strict)
+
+    def __call__(self, *args: Any) -> Any:
+        for unfused in self.unfused:
+            if not recording.note(unfused) and unfused.fallback and (self.strict or not self.warned):
+                report_fallback(unfused.message, self.strict)
+        self.warned = True
+        if self.fused is None:
+            return self.original(*args)
+        if self.edited and _overlap(args, self.edited):
+            report_fallback("An argument that is edited in place shares memory with another, so this call runs unfused.", self.strict)
+            return self.original(*args)
+        captured, module = self.fused
+        try:
+            with _as_captured(captured):
+                return module.forward(*args, *(args[at].item() for at in captured.scalars))
+        except RequirementFailed:
+            pass
+        return self.original(*args)
+
+
+@contextlib.contextmanager
+def _as_captured(captured: Captured) -> Any:
+    """The graph has its casts and detaches written out, so neither autocast nor no_grad may act again."""
+    torch.set_grad_enabled(captured.enables_grad)
+    try:
+        with compat.no_autocast():
+            yield
+    finally:
+        torch.set_grad_enabled(captured.final_grad_mode)
+
+
+def _overlap(args: Sequence[Any], edited: Sequence[int]) -> bool:
+    storages = [compat.storage(x) if isinstance(x, Tensor) else None for x in args]
+    return any(storages.count(storages[at]) > 1 for at in edited)
+
+
+def _foreign_calls(graph: fx.Graph) -> set[fx.Node]:
+    """Dynamo's nodes that we have no use for. Traced without gradients, some would choose ops that have none."""
+    ops: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if "source" in node.meta and isinstance(node.target, compat.OpOverload):
+            ops[node.meta["source"]].append(node)
+
+    def is_foreign(source: fx.Node, nodes: list[fx.Node]) -> bool:
+        results, arguments = compat.tree_leaves(example(source)), list(map(example, source.all_input_nodes))
+        learns = bool(results) and all(isinstance(x, Tensor) for x in results) and any(x.requires_grad for x in results)
+        passable = not any(isinstance(x, torch.SymFloat | torch.SymBool) for x in arguments)
+        unknown = any(kind(node) is None and not op_name(node).startswith("sym_") for node in nodes)
+        useful = any(kind(node) == "product" for node in nodes)
+        return learns and passable and unknown and not useful and not aliases_an_argument(source)
+
+    return {source for source, nodes in ops.items() if is_foreign(source, nodes)}

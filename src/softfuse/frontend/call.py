@@ -1,0 +1,47 @@
+"""A region as it is called from the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.ir.program import Program
+from softfuse.observe import recording
+from softfuse.runtime.region import Region
+
+
+class RequirementFailed(Exception):
+    """An index was out of range or a divisor was 0. Eager is then run, to raise in its own words."""
+
+
+class RegionCall:
+    """With `checks`, the program's last output says whether a requirement failed, and is not returned."""
+
+    def __init__(
+        self,
+        program: Program,
+        symbols: Sequence[Any],
+        device: torch.device,
+        checks: bool,
+        place: str,
+        on_fallback: Callable[[str], None],
+    ) -> None:
+        self.__name__ = "region"
+        self.symbols, self.checks, self.place = symbols, checks, place
+        self.region = Region(program, device, lambda cause: on_fallback(f"softfuse {cause}."))
+
+    def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+        device = self.region.device
+        # PyTorch lets a CPU scalar meet tensors of any device, and negates lazily.
+        tensors = [x if x.device == device and not x.is_neg() else x.to(device).resolve_neg() for x in tensors]
+        symbols = dict(zip(self.symbols, numbers, strict=True))
+        recording.note(self, tensors, symbols)
+        results = self.region(tensors, symbols)
+        if self.checks and device.type != "cpu":
+            torch._assert_async(~results[-1], f"{self.place}: an index is out of range, or a divisor is 0")
+        elif self.checks and results[-1]:
+            raise RequirementFailed(self.place)
+        return results

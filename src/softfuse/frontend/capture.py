@@ -1,0 +1,145 @@
+"""Traces Dynamo's graph down to ATen ops without mutation, keeping what tracing alone would lose."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from softfuse.errors import Unsupported
+from softfuse.frontend import compat
+from softfuse.frontend.decompositions import DECOMPOSITIONS, attention
+from softfuse.frontend.labels import label_of
+from softfuse.frontend.opaque import OpaqueCall
+
+# These act on autograd's own graph, of which a traced graph keeps nothing.
+_ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
+_TRANSFORMS = ("functorch", "forward_ad", "trace_wrapped")
+
+
+@dataclass
+class Captured:
+    """`module` takes Dynamo's arguments, and then the Python value of each of those listed in `scalars`."""
+
+    module: fx.GraphModule
+    scalars: list[int]
+    opaque: list[OpaqueCall]
+    enables_grad: bool
+    final_grad_mode: bool
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [x for x in compat.tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def aliases_an_argument(node: fx.Node) -> bool:
+    given = {compat.storage(x) for arg in node.all_input_nodes for x in _tensors(example(arg))}
+    return any(compat.storage(x) in given for x in _tensors(example(node)))
+
+
+def _edited(node: fx.Node) -> Tensor | None:
+    """The tensor that the node edits in place, if any."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    by_operator = getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
+    edits = by_operator or name == "setitem" or (name.endswith("_") and not name.endswith(("__", "and_", "or_", "is_")))
+    target = node.kwargs.get("out") or (node.args[0] if node.args and (edits or node.kwargs.get("inplace")) else None)
+    value = example(target) if isinstance(target, fx.Node) and node.op != "placeholder" else None
+    return value if isinstance(value, Tensor) else None
+
+
+def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
+    """Nodes in `opaque`, and those with subgraphs, are not looked into."""
+    placeholders = list(module.graph.find_nodes(op="placeholder"))
+    examples = list(map(example, placeholders))
+    if any(isinstance(x, Tensor) and (type(x) is not compat.FakeTensor or x.layout != torch.strided) for x in examples):
+        raise Unsupported("takes a sparse tensor or a tensor subclass")
+    # A float argument that changes between calls arrives as a tensor, and is read with `item`.
+    items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
+    items = [node for node in items if compat.hint(example(node)) is not None]
+    tracer = _Tracer(module, opaque, items)
+
+    def run(*args: Any) -> Any:
+        return tracer.run(*args[: len(placeholders)], initial_env=dict(zip(items, args[len(placeholders) :], strict=True)))
+
+    examples += map(example, items)
+    with compat.detect_fake_mode(examples) or torch.no_grad(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        fresh = [x.detach() if isinstance(x, Tensor) else x for x in examples]
+        traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="real")(*fresh)
+    for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
+        new.meta["label"] = label_of(old)
+    scalars = [placeholders.index(node.args[0]) for node in items]
+    return Captured(traced, scalars, tracer.calls, tracer.ever_recording, tracer.recording)
+
+
+class _Tracer(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, opaque: Collection[fx.Node], items: Collection[fx.Node]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.opaque, self.calls = opaque, list[OpaqueCall]()
+        self.recording = torch.is_grad_enabled()
+        switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
+        self.ever_recording = self.recording or any(node.args[0] for node in switches)
+        values = (x for node in module.graph.nodes for x in _tensors(example(node)))
+        self.learning = {compat.storage(x) for x in values if x.requires_grad}
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target is compat.SET_GRAD_ENABLED:
+            self.recording = bool(node.args[0])
+            return None
+        self.check(node)
+        result = self.call(node) if node.op in ("call_function", "call_method") else super().run_node(node)
+        self.tag(node)
+        return result
+
+    def check(self, node: fx.Node) -> None:
+        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        origin = f"{getattr(node.target, '__module__', '')}.{name}"
+        if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
+            raise Unsupported(f"calls `{name}` at {label_of(node).place}, which acts on autograd itself")
+        edited = _edited(node)
+        if edited is not None and self.ever_recording and compat.storage(edited) in self.learning:
+            if not (self.recording and edited.requires_grad):
+                raise Unsupported(f"edits a tensor behind autograd's back at {label_of(node).place}")
+
+    def call(self, node: fx.Node) -> Any:
+        arguments = self.fetch_args_kwargs_from_env(node)
+        is_plain_attention = node.target is compat.SDPA and _can_spell_out(*arguments)
+        if is_plain_attention:
+            result = attention(*arguments[0], **arguments[1])
+        elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
+            self.calls.append(OpaqueCall(node, arguments, self.recording))
+            result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
+        else:
+            result = super().run_node(node)
+        # Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops.
+        given = [x for arg in node.all_input_nodes for x in _tensors(example(arg))]
+        if isinstance(result, Tensor | tuple | list) and any(x.requires_grad for x in given) and _edited(node) is None:
+            stops = iter([not x.requires_grad or (not self.recording and not aliases_an_argument(node)) for x in _tensors(example(node))])
+            result = compat.tree_map_only(Tensor, lambda x: x.detach() if next(stops, False) and x.is_floating_point() else x, result)
+        return result
+
+    def tag(self, source: fx.Node) -> None:
+        label = label_of(source)
+        for node in reversed(compat.graph_being_traced().nodes):
+            if "source" in node.meta or node.op == "placeholder":
+                break
+            node.meta.update(source=source, label=label)
+            label = label._replace(name=None)  # only the last op yields the named value
+
+
+def _can_spell_out(args: tuple, kwargs: dict) -> bool:
+    """With dropout, or with arguments that it refuses, PyTorch's own function has the last word."""
+    given = inspect.signature(attention).bind(*args, **kwargs).arguments
+    mask, query = given.get("attn_mask"), given["query"]
+    fits = mask is None or (not given.get("is_causal") and mask.dtype in (torch.bool, torch.float32, query.dtype))
+    return fits and not given.get("dropout_p") and query.dtype == given["key"].dtype == given["value"].dtype

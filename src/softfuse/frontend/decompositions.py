@@ -1,0 +1,64 @@
+"""Ops that are traced as simpler ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What `scaled_dot_product_attention` means, without dropout."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return aten._safe_softmax(scores, -1).to(value.dtype) @ value
+
+
+def _filled(number: Any, like: bool) -> Callable[..., Tensor]:
+    """A new tensor needs only the shape of its model, which may then go unstored."""
+
+    def create(model: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+        shape, *fill = (model.shape, *args) if like else args
+        return torch.full(shape, fill[0] if fill else number, dtype=dtype or model.dtype, device=device or model.device)
+
+    return create
+
+
+def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
+    """The functional form of `copy_`, which has no derivative of its own."""
+    return new.to(old.device, old.dtype).expand(old.shape).clone(memory_format=torch.contiguous_format)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    aten.copy.default: _copy,
+    aten.zeros_like.default: _filled(0, like=True),
+    aten.ones_like.default: _filled(1, like=True),
+    aten.full_like.default: _filled(None, like=True),
+    aten.new_zeros.default: _filled(0, like=False),
+    aten.new_ones.default: _filled(1, like=False),
+    aten.new_full.default: _filled(None, like=False),
+    aten.zero.default: _filled(0, like=True),
+    aten.fill.Scalar: _filled(None, like=True),
+    aten.fill.Tensor: _copy,
+}

@@ -1,0 +1,38 @@
+"""Decides which of a region's operands are recomputed in the tile, and which are read from memory."""
+
+from __future__ import annotations
+
+from torch import Tensor, fx
+
+from softfuse.frontend.seeds import kind, numel
+
+_CHEAP = ("view", "move", "creation", "pointwise", "lookup")
+# Longer chains than this are rare, and Python's stack would not hold their recursion.
+_DEEPEST = 60
+
+
+class Inlining:
+    def __init__(self) -> None:
+        self._stored: dict[fx.Node, int] = {}
+
+    def pays(self, node: fx.Node, pair: int | None) -> bool:
+        """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
+        if kind(node) not in _CHEAP:
+            return False
+        inputs = _tensor_inputs(node)
+        if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):
+            return any(self.pays(arg, pair) or arg.op == "get_attr" for arg in inputs)
+        return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
+
+    def stored(self, node: fx.Node, depth: int = 0) -> int:
+        """The size of the largest tensor that must be in memory for this one to be computed."""
+        if node not in self._stored:
+            least = numel(node)
+            if kind(node) in _CHEAP and depth < _DEEPEST:
+                least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
+            self._stored[node] = least
+        return self._stored[node]
+
+
+def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor | tuple | list)]

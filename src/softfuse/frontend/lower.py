@@ -1,0 +1,236 @@
+"""Follows large values from their seeds through the ATen graph, and gives each an expression."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from softfuse.errors import Unsupported
+from softfuse.frontend import compat
+from softfuse.frontend.aten.products import lengthened
+from softfuse.frontend.aten.table import Call, converted, lowering_of
+from softfuse.frontend.inlining import Inlining
+from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name
+from softfuse.frontend.values import Shapes, Value
+from softfuse.ir.axes import hinted_extent, long_axes
+from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position
+from softfuse.ir.transform import walk
+
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+
+class RefusedByEager(Exception):
+    """Eager raises here, so the op is left to do that."""
+
+
+@dataclass
+class Tracked:
+    """`value` may be a sequence. `requirements` must be true everywhere, or eager would have raised."""
+
+    value: Any
+    seeds: frozenset[fx.Node]
+    requirements: tuple[Value, ...] = ()
+    has_features: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        return any(isinstance(x, Value) and x.is_large for x in compat.tree_leaves(self.value))
+
+
+@dataclass
+class Obstacle:
+    node: fx.Node
+    seeds: frozenset[fx.Node]
+    cause: str | None
+
+
+@dataclass
+class Lowered:
+    shapes: Shapes
+    tracked: dict[fx.Node, Tracked] = field(default_factory=dict)
+    buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
+    scalars: dict[fx.Node, sympy.Symbol] = field(default_factory=dict)
+    obstacles: list[Obstacle] = field(default_factory=list)
+
+
+def stride_order(tensor: Tensor) -> tuple[int, ...]:
+    strides = [compat.hint(stride) or float("inf") for stride in tensor.stride()]
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+def buffer_for(node: fx.Node, otherwise: str) -> Buffer:
+    tensor, source = node.meta["val"], node
+    while not (name := source.meta.get("label") and source.meta["label"].name) and kind(source) in ("view", "move"):
+        source = source.all_input_nodes[0]
+    return Buffer(name or otherwise, tuple(map(compat.expression, tensor.shape)), tensor.dtype, stride_order(tensor))
+
+
+def lower(graph: fx.Graph, seeds: Collection[fx.Node], shapes: Shapes) -> Lowered:
+    lowerer = _Lowerer(graph, shapes)
+    for node in graph.nodes:
+        if node.op == "call_function":
+            lowerer.visit(node, node in seeds)
+    return lowerer.result
+
+
+class _Lowerer:
+    def __init__(self, graph: fx.Graph, shapes: Shapes) -> None:
+        self.result, self.shapes, self.inlining = Lowered(shapes), shapes, Inlining()
+        self.tracked = self.result.tracked
+        self.requirements: list[Value] = []
+
+    def visit(self, node: fx.Node, is_seed: bool) -> None:
+        if isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)) and op_name(node).startswith("sym_"):
+            return
+        sources = {arg: self.tracked[arg] for arg in node.all_input_nodes if arg in self.tracked}
+        large = [arg for arg, source in sources.items() if source.is_large]
+        is_seed = is_seed and not any(arg in large for arg in matrices(node))
+        if kind(node) == "product":  # its small operands are stored in any case
+            sources = {arg: sources[arg] for arg in large}
+        if not (is_seed or large or (sources and self.extends(node, sources))):
+            return
+        seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
+        self.requirements = [x for source in sources.values() for x in source.requirements]
+        try:
+            value = self.apply(node, self.operands(node, sources, is_seed))
+        except (Unsupported, RefusedByEager) as cause:
+            if is_seed or large:
+                self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None))
+            return
+        features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
+        tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
+        tracked.has_features = features and not tracked.is_large
+
+    def extends(self, node: fx.Node, sources: dict[fx.Node, Tracked]) -> bool:
+        """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""
+        if kind(node) in (None, "product") or numel(node) > max(map(numel, sources)):
+            return False
+        if not any(source.has_features for source in sources.values()):
+            return True
+        tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
+        return kind(node) in ("view", "pointwise") and all(arg in sources for arg in tensors)
+
+    # ---- operands -------------------------------------------------------------------------------
+
+    def operands(self, node: fx.Node, sources: dict[fx.Node, Tracked], is_seed: bool) -> Any:
+        large = [source.value for source in sources.values() if isinstance(source.value, Value) and source.is_large]
+        pair = hinted_extent(long_axes(self.shapes.current(large[0]).axes)) if large else None
+        sides = matrices(node) if kind(node) == "product" else []
+
+        def fetch(arg: fx.Node) -> Any:
+            if arg in sources:
+                return compat.tree_map_only(Value, self.shapes.current, sources[arg].value)
+            return self.matrix(arg) if arg in sides else self.untracked(arg, pair)
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), fetch)
+        if is_seed:
+            *bias, a, b = args
+            args = (*bias, lengthened(a, -2), lengthened(b, -1))
+        return args, kwargs
+
+    def matrix(self, node: fx.Node) -> Value:
+        """A product's operand, read from before any broadcast, so that repeated heads are never copied."""
+        chain = [node]
+        while kind(chain[-1]) == "view" and chain[-1].target is not operator.getitem:
+            chain.append(chain[-1].all_input_nodes[0])
+        for base in reversed(range(1, len(chain))):
+            try:
+                value = self.read(chain[base])
+                for view in reversed(chain[:base]):
+                    value = self.apply(view, fx.node.map_arg((view.args, view.kwargs), lambda x, v=value, s=view.all_input_nodes[0]: v if x is s else self.untracked(x, None)))
+            except Unsupported:
+                continue
+            if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
+                return value
+        return self.read(node)
+
+    def untracked(self, node: fx.Node, pair: int | None) -> Any:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt) and compat.hint(value) is not None:
+            return compat.expression(value)
+        if isinstance(value, compat.SYMBOLIC):
+            return self.result.scalars.setdefault(node, sympy.Dummy("x", integer=not isinstance(value, torch.SymFloat)))
+        if isinstance(value, int | float):
+            return value
+        if node not in self.tracked and self.inlining.pays(node, pair):
+            try:
+                return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))
+            except (Unsupported, RefusedByEager):
+                pass
+        return self.read(node)
+
+    def read(self, node: fx.Node) -> Value:
+        tensor = node.meta.get("val")
+        _require_plain(tensor)
+        if node.op == "get_attr" and tensor.ndim == 0:  # a number that the user wrapped in a tensor
+            number = getattr(node.graph.owning_module, str(node.target))
+            if not isinstance(number, compat.FakeTensor):
+                return Value(converted(number.item(), tensor.dtype), (), tensor.dtype)
+        if node not in self.result.buffers:
+            self.result.buffers[node] = buffer_for(node, "x")
+        dims = tuple(map(self.shapes.dim, tensor.shape))
+        return Value(load(self.result.buffers[node], map(position, dims)), dims, tensor.dtype)
+
+    # ---- ops ------------------------------------------------------------------------------------
+
+    def apply(self, node: fx.Node, operands: Any) -> Any:
+        args, kwargs = operands
+        if node.target is operator.getitem:
+            if not isinstance(args[0], tuple | list) or args[0][args[1]] is None:
+                raise Unsupported("" if not node.users else "uses a by-product of an op")
+            return _labelled(args[0][args[1]], node)
+        lowering = lowering_of(node.target)
+        if lowering is None:
+            raise Unsupported(f"uses `{op_name(node)}`, which softfuse cannot fuse")
+        result = node.meta["val"]
+        _require_plain(result[0] if isinstance(result, tuple | list) else result)
+        if op_name(node) == "_to_copy" and result.device != node.all_input_nodes[0].meta["val"].device:
+            raise Unsupported("moves a large value to another device")
+        if lowering.kind in ("pointwise", "product") or "softmax" in op_name(node):
+            _rehearse(node)
+        call = Call(self.shapes, result)
+        value = lowering.function(call, *args, **kwargs)
+        self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
+        return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)
+
+
+def _require_plain(tensor: Any) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _DTYPES:
+        raise Unsupported(f"works on {getattr(tensor, 'dtype', type(tensor).__name__)}, which softfuse cannot fuse")
+    if 0 in map(compat.hint, tensor.shape):
+        raise RefusedByEager  # or rather, there is nothing to fuse
+
+
+def _labelled(value: Value, node: fx.Node) -> Value:
+    if label := node.meta.get("label"):
+        new: list[Node] = walk([value.expr], lambda x: x.label is None)
+        for inner in new:
+            labelled(inner, label if inner is value.expr else label._replace(name=None))
+    return value
+
+
+def _rehearse(node: fx.Node) -> None:
+    """Fake tensors skip some of eager's checks of dtypes and scalars, so run the op on single elements."""
+
+    def tiny(arg: fx.Node) -> Any:
+        value = arg.meta["val"]
+        if isinstance(value, Tensor):
+            return torch.ones([1] * len(hinted_shape(arg)), dtype=value.dtype, device="cpu")
+        return 1.0 if isinstance(value, torch.SymFloat) else 1
+
+    if op_name(node) != "_to_copy" and not (op_name(node) == "_softmax" and node.args[2]):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), tiny)
+        try:
+            with compat.unset_fake_temporarily(), torch.autocast("cpu", enabled=False):
+                node.target(*args, **kwargs)  # type: ignore[operator]
+        except RuntimeError:
+            raise RefusedByEager from None

@@ -1,0 +1,55 @@
+"""Calls that are kept as the user wrote them. A stand-in takes their place while the graph is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from softfuse.frontend import compat
+
+_library = torch.library.Library("softfuse", "FRAGMENT")
+_library.define("opaque(int key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+_examples: contextvars.ContextVar[list[Tensor]] = contextvars.ContextVar("examples")
+STAND_IN = torch.ops.softfuse.opaque.default
+
+
+@torch.library.register_fake("softfuse::opaque", lib=_library)
+def _like_examples(key: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in _examples.get()]
+
+
+class OpaqueCall:
+    """One node of Dynamo's graph, with the autocast state that it ran under."""
+
+    def __init__(self, node: fx.Node, arguments: Any, recording: bool) -> None:
+        self.is_method, self.target, self.recording = node.op == "call_method", node.target, recording
+        self.__name__ = "opaque"
+        leaves, self.structure = compat.tree_flatten(arguments)
+        self.kinds = [Tensor if isinstance(x, Tensor) else int if isinstance(x, torch.SymInt) else None for x in leaves]
+        self.constants = [x for x, kind in zip(leaves, self.kinds, strict=True) if kind is None]
+        devices = {x.device.type for x in leaves if isinstance(x, Tensor)}
+        enabled = (d for d in devices if torch.amp.is_autocast_available(d) and torch.is_autocast_enabled(d))
+        self.autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
+
+    def trace(self, key: int, arguments: Any, example: Any) -> Any:
+        leaves = compat.tree_leaves(arguments)
+        _examples.set([x for x in compat.tree_leaves(example) if isinstance(x, Tensor)])
+        tensors, sizes = ([x for x in leaves if isinstance(x, kind)] for kind in (Tensor, torch.SymInt))
+        results = iter(STAND_IN(key, tensors, sizes))
+        return compat.tree_map_only(Tensor, lambda _: next(results), example)
+
+    def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        sources = {Tensor: iter(tensors), int: iter(sizes), None: iter(self.constants)}
+        args, kwargs = compat.tree_unflatten([next(sources[kind]) for kind in self.kinds], self.structure)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.recording))
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            call: Any = getattr(args[0], str(self.target)) if self.is_method else self.target
+            result = call(*args[self.is_method :], **kwargs)
+        return [x for x in compat.tree_leaves(result) if isinstance(x, Tensor)]

@@ -1,0 +1,88 @@
+"""Settles which seeds become regions, and says why the others do not."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from softfuse.frontend import compat
+from softfuse.frontend.labels import quoted
+from softfuse.frontend.lower import Lowered, lower
+from softfuse.frontend.seeds import op_name, product_seeds
+from softfuse.frontend.values import Shapes, Value
+from softfuse.ir.transform import walk
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """Why something large is stored after all. Only a `fallback` is worth a warning."""
+
+    message: str
+    fallback: bool
+
+
+def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | None]]:
+    """Where each symbolic size can be read at run time: an argument, or a dimension of one."""
+    found: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        numbers: Iterable[tuple[int | None, Any]] = enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]
+        for dim, number in numbers:
+            if isinstance(number, torch.SymInt) and compat.hint(number) is not None:
+                for expr in (compat.first_expression(number), compat.expression(number)):
+                    if isinstance(expr, sympy.Symbol):
+                        found.setdefault(expr, (node, dim))
+    return found
+
+
+def find_regions(graph: fx.Graph, parameters: Container[fx.Node], graph_break: str | None) -> tuple[Lowered, list[Unfused]]:
+    numbers = {
+        symbol: node.meta["val"] if dim is None else node.meta["val"].shape[dim]
+        for symbol, (node, dim) in size_symbols(graph).items()
+    }
+    shape_env = next((number.node.shape_env for number in numbers.values()), None)
+    hints = {symbol: compat.hint(number) for symbol, number in numbers.items()}
+    seeds, unfused = dict(product_seeds(graph, parameters)), []
+    while True:
+        lowered = lower(graph, seeds, Shapes(hints, shape_env))
+        dropped: set[fx.Node] = set()
+        for obstacle in lowered.obstacles:
+            if obstacle.node.users and dropped.isdisjoint(obstacle.seeds):
+                dropped |= obstacle.seeds
+                if obstacle.cause:
+                    message = f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
+                    unfused.append(Unfused(message, any(seeds[seed] for seed in obstacle.seeds)))
+        if not dropped:
+            returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]
+            for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
+                message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
+                unfused.append(Unfused(message, any(seeds[seed] for seed in lowered.tracked[node].seeds)))
+            dropped = _never_reduced(lowered)
+        if not dropped:
+            return lowered, list(dict.fromkeys(unfused + _random_operands(lowered)))
+        seeds = {seed: evident for seed, evident in seeds.items() if seed not in dropped}
+
+
+def _never_reduced(lowered: Lowered) -> set[fx.Node]:
+    """Seeds whose large values are all returned anyway. A vendor's GEMM does that best."""
+    reduced, every = set(), set()
+    for tracked in lowered.tracked.values():
+        every |= tracked.seeds
+        if isinstance(tracked.value, Value) and not tracked.is_large:
+            reduced |= tracked.seeds
+    return every - reduced
+
+
+def _random_operands(lowered: Lowered) -> list[Unfused]:
+    found = []
+    values = [tracked.value.expr for tracked in lowered.tracked.values() if isinstance(tracked.value, Value)]
+    large = {node.attr for node in walk(values) if node.op == "load" and node.is_large}
+    for node, buffer in lowered.buffers.items():
+        if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            found.append(Unfused(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).", True))
+    return found

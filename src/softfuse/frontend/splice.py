@@ -1,0 +1,157 @@
+"""Builds the graph that runs: one call for each region, and the rest of the ATen ops around them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from softfuse.frontend import compat
+from softfuse.frontend.call import RegionCall
+from softfuse.frontend.capture import Captured
+from softfuse.frontend.labels import quoted
+from softfuse.frontend.lower import Lowered, buffer_for
+from softfuse.frontend.opaque import STAND_IN
+from softfuse.frontend.regions import size_symbols
+from softfuse.frontend.seeds import op_name
+from softfuse.ir.axes import evaluate, is_symbolic
+from softfuse.ir.nodes import FALSE, Node, reduce
+from softfuse.ir.program import Output, Program, output_of
+from softfuse.ir.transform import walk
+
+aten = torch.ops.aten
+# A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
+_SAFER = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+
+
+def splice(captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> fx.GraphModule:
+    return _Splicer(captured, lowered, on_fallback).module()
+
+
+def free_symbols(program: Program) -> list[Any]:
+    nodes = walk(program.values)
+    sizes = [axis.size for node in nodes for axis in node.axes | node.over]
+    sizes += [node.attr for node in nodes if node.op == "const"]
+    sizes += [size for buffer in (*program.inputs, *(o.buffer for o in program.outputs)) for size in buffer.shape]
+    sizes += [axis.size for output in program.outputs for axis in output.axes]
+    return sorted({symbol for size in sizes if is_symbolic(size) for symbol in size.free_symbols}, key=str)
+
+
+@functools.lru_cache(maxsize=1024)
+def _size(expr: Any, symbols: tuple, *values: int) -> int:
+    return evaluate(expr, dict(zip(symbols, values, strict=True)))
+
+
+class _Splicer:
+    def __init__(self, captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> None:
+        self.captured, self.lowered, self.on_fallback = captured, lowered, on_fallback
+        self.old, self.new = captured.module.graph, fx.Graph()
+        self.root = captured.module
+        self.copies: dict[fx.Node, fx.Node] = {}
+        self.node_of = {buffer: node for node, buffer in lowered.buffers.items()}
+        self.scalar_of = {symbol: node for node, symbol in lowered.scalars.items()}
+        self.sizes = size_symbols(self.old)
+        self.programs: dict[fx.Node, Program] = {}
+
+    def module(self) -> fx.GraphModule:
+        live = self.live()
+        edited = {node.args[0] for node in self.old.find_nodes(op="call_function", target=aten.copy_.default)}
+        for node in self.old.nodes:
+            if node not in live or node in self.programs:
+                continue
+            if self.is_known_size(node):
+                expr = compat.expression(node.meta["val"])
+                symbols = tuple(expr.free_symbols) if is_symbolic(expr) else ()
+                self.copies[node] = self.call(functools.partial(_size, expr, symbols), *map(self.number, symbols))
+            elif node.target is STAND_IN:
+                key, *operands = fx.node.map_arg(node.args, self.result)
+                self.copies[node] = self.call(self.captured.opaque[key], *operands)  # type: ignore[index]
+            elif node.target is aten.copy_.default and node.args[0] in edited:
+                self.copies[node] = self.new.call_function(node.target, (self.originals[node.args[0]], self.result(node.args[1])))
+            else:
+                self.copies[node] = self.new.node_copy(node, self.result)
+                self.copies[node].target = _SAFER.get(node.target, node.target)
+                if node in edited:  # autograd may save the old value, which the edit at the end would spoil
+                    self.originals[node] = self.copies[node]
+                    self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
+        return fx.GraphModule(self.root, self.new)
+
+    @functools.cached_property
+    def originals(self) -> dict[Any, fx.Node]:
+        return {}
+
+    def is_known_size(self, node: fx.Node) -> bool:
+        """A size that follows from the arguments' does not need its tensor, which may never be stored."""
+        if not op_name(node).startswith("sym_") or not isinstance(node.meta.get("val"), torch.SymInt | int):
+            return False
+        expr = compat.expression(node.meta["val"])
+        return not is_symbolic(expr) or expr.free_symbols <= self.sizes.keys()
+
+    def live(self) -> set[fx.Node]:
+        live: set[fx.Node] = set()
+        for node in reversed(self.old.nodes):
+            if node not in live and not (node.is_impure() or node.target is STAND_IN):
+                continue
+            live.add(node)
+            if node in self.lowered.tracked:
+                self.programs[node] = self.program(node)
+                live.update(self.needs(self.programs[node]))
+            elif not self.is_known_size(node):
+                live.update(node.all_input_nodes)
+        return live
+
+    def program(self, node: fx.Node) -> Program:
+        """The node's value, and whether any of its requirements fails."""
+        tracked, current = self.lowered.tracked[node], self.lowered.shapes.current
+        value = current(tracked.value)
+        expr = value.expr.args[0] if value.expr.op == "narrow" and value.expr.attr == value.dtype else value.expr
+        failures = (_anywhere(~current(requirement).expr) for requirement in tracked.requirements)
+        failed = functools.reduce(operator.or_, failures, FALSE)
+        return Program((Output(buffer_for(node, "out"), value.dims, expr), output_of(failed, "failed")))
+
+    def needs(self, program: Program) -> list[fx.Node]:
+        scalars = [self.scalar_of[symbol] for symbol in free_symbols(program) if symbol in self.scalar_of]
+        return [*(self.node_of[buffer] for buffer in program.inputs), *scalars]
+
+    def result(self, node: fx.Node) -> fx.Node:
+        """A region runs when a result of it is first needed, and then gives all that it has the inputs for."""
+        if node in self.copies:
+            return self.copies[node]
+        for needed in self.needs(self.programs[node]):
+            self.result(needed)
+        if node not in self.copies:
+            ready = [x for x, program in self.programs.items() if x not in self.copies and self.copies.keys() >= set(self.needs(program))]
+            seeds = self.lowered.tracked[node].seeds
+            self.add_region([x for x in reversed(ready) if self.lowered.tracked[x].seeds & seeds])
+        return self.copies[node]
+
+    def add_region(self, nodes: list[fx.Node]) -> None:
+        results, failures = zip(*(self.programs[node].outputs for node in nodes), strict=True)
+        failed = functools.reduce(operator.or_, (failure.value for failure in failures))
+        program = Program((*results, *([] if failed is FALSE else [output_of(failed, "failed")])))
+        symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
+        device, place = nodes[0].meta["val"].device, quoted(min(seeds))
+        region = RegionCall(program, symbols, device, failed is not FALSE, place, self.on_fallback)
+        tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
+        call = self.call(region, tensors, [self.number(symbol) for symbol in symbols])
+        for at, node in enumerate(nodes):
+            self.copies[node] = self.new.call_function(operator.getitem, (call, at))
+
+    def number(self, symbol: Any) -> fx.Node:
+        if symbol in self.scalar_of:
+            return self.copies[self.scalar_of[symbol]]
+        node, dim = self.sizes[symbol]
+        return self.copies[node] if dim is None else self.new.call_method("size", (self.copies[node], dim))
+
+    def call(self, function: Any, *args: Any) -> fx.Node:
+        name = f"_call{len(self.new.nodes)}"
+        setattr(self.root, name, function)
+        return self.new.call_function(operator.call, (self.new.get_attr(name), *args))
+
+
+def _anywhere(condition: Node) -> Node:
+    return reduce("max", condition, condition.axes) if condition.axes else condition

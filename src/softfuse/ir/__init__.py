@@ -1,0 +1,1 @@
+"""The mathematics of a region: nodes over named axes, and their meaning."""

@@ -1,0 +1,89 @@
+"""Axes, and sizes that may be known only at run time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import sympy
+
+# An int, or a sympy expression of the region's run-time symbols.
+Size: TypeAlias = Any
+Symbols: TypeAlias = Mapping[Any, int | float]
+
+_serial = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """An index variable. Two axes are the same only by identity: equal sizes prove nothing.
+
+    `hint` is the size seen at capture, for heuristics only. A value that varies along two `long` axes is
+    too large to store.
+    """
+
+    size: Size
+    hint: int
+    long: bool = False
+    serial: int = field(default_factory=_serial.__next__)
+
+    def fresh(self, long: bool | None = None) -> Axis:
+        return Axis(self.size, self.hint, self.long if long is None else long)
+
+    def __repr__(self) -> str:
+        return f"{'L' if self.long else 'a'}{self.serial}:{self.size}"
+
+
+# One dimension of a tensor: its factors, outermost first. A dimension of size 1 has none.
+Dim: TypeAlias = tuple[Axis, ...]
+
+
+def ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Axes in order of creation, so that nothing printed depends on hash order."""
+    return tuple(sorted(axes, key=lambda axis: axis.serial))
+
+
+def long_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return ordered(axis for axis in axes if axis.long)
+
+
+def largest(axes: Iterable[Axis]) -> Axis:
+    """The last of the largest axes, which is the likeliest to be contiguous."""
+    return max(reversed(list(axes)), key=lambda axis: axis.hint)
+
+
+def flatten(dims: Iterable[Dim]) -> Dim:
+    return tuple(itertools.chain.from_iterable(dims))
+
+
+def extent(axes: Iterable[Axis]) -> Size:
+    return math.prod(axis.size for axis in axes)
+
+
+def hinted_extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.hint for axis in axes)
+
+
+def is_symbolic(value: object) -> bool:
+    return isinstance(value, sympy.Basic)
+
+
+def simplified(size: Size) -> Size:
+    """An int where the size has no symbols left."""
+    return int(size) if is_symbolic(size) and size.is_Integer else size
+
+
+def same_size(a: Size, b: Size) -> bool:
+    return bool(a == b or ((is_symbolic(a) or is_symbolic(b)) and sympy.expand(a - b) == 0))
+
+
+def evaluate(value: Size, symbols: Symbols) -> Any:
+    if not is_symbolic(value):
+        return value
+    if value in symbols:
+        return symbols[value]
+    number = value.xreplace({symbol: sympy.sympify(symbols[symbol]) for symbol in value.free_symbols})
+    return int(number) if number.is_Integer else float(number)

@@ -1,0 +1,170 @@
+"""The reference interpreter: each node as one PyTorch call on whole tensors, or on a window of them."""
+
+from __future__ import annotations
+
+import string
+from collections import Counter
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, Symbols, evaluate, ordered
+from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.ops import OPS
+from softfuse.ir.program import Output, Program
+from softfuse.ir.transform import walk
+
+
+class Named(NamedTuple):
+    """A tensor with one dimension per axis."""
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+
+    def along(self, axes: Sequence[Axis]) -> Tensor:
+        """The tensor with its dimensions in this order, and of size 1 where it lacks an axis."""
+        if tuple(axes) == self.axes:
+            return self.tensor
+        permuted = self.tensor.permute([self.axes.index(axis) for axis in axes if axis in self.axes])
+        return permuted[tuple(slice(None) if axis in self.axes else None for axis in axes)]
+
+
+def allocate(buffer: Buffer, symbols: Symbols, device: torch.device) -> Tensor:
+    shape = [evaluate(size, symbols) for size in buffer.shape]
+    return torch.empty_permuted(shape, buffer.order or range(len(shape)), dtype=buffer.dtype, device=device)
+
+
+class Interpreter:
+    """Evaluates nodes. `windows` limits axes to a range of positions, in reductions too."""
+
+    def __init__(
+        self,
+        buffers: Mapping[Buffer, Tensor],
+        symbols: Symbols,
+        device: torch.device,
+        windows: Mapping[Axis, range] | None = None,
+    ) -> None:
+        self.buffers, self.symbols, self.device, self.windows = buffers, symbols, device, windows or {}
+
+    def window(self, axis: Axis) -> range:
+        return self.windows[axis] if axis in self.windows else range(evaluate(axis.size, self.symbols))
+
+    def shape(self, axes: Iterable[Axis]) -> list[int]:
+        return [len(self.window(axis)) for axis in axes]
+
+    def run(self, roots: Sequence[Node], known: Mapping[Node, Named] | None = None) -> list[Named]:
+        values = dict(known or {})
+        needs: dict[Node, tuple[Node, ...]] = {}
+        wanted = set(roots)
+        order = walk(roots, lambda node: node not in values)
+        for node in reversed(order):
+            if node in wanted and node not in values:
+                needs[node] = _operands(node)
+                wanted.update(needs[node])
+        users = Counter([*roots, *(arg for args in needs.values() for arg in args)])
+        for node in filter(needs.__contains__, order):
+            values[node] = self._node(node, [values[arg] for arg in needs[node]])
+            users.subtract(needs[node])
+            for arg in needs[node]:
+                if not users[arg]:
+                    values.pop(arg, None)
+        return [values[root] for root in roots]
+
+    def destination(self, output: Output) -> Tensor:
+        """The output's window of its buffer, with one dimension per axis."""
+        whole = self.buffers[output.buffer].view([evaluate(axis.size, self.symbols) for axis in output.axes])
+        return whole[tuple(slice(w.start, w.stop) for w in map(self.window, output.axes))]
+
+    def _node(self, node: Node, args: list[Named]) -> Named:
+        axes = ordered(node.axes)
+        if node.op in OPS:
+            return Named(OPS[node.op].meaning(*(arg.along(axes) for arg in args)), axes)
+        match node.op:
+            case "const":
+                value = evaluate(node.attr, self.symbols)
+                wide = torch.float64 if node.dtype.is_floating_point else node.dtype
+                return Named(torch.full((), value, dtype=wide, device=self.device).to(node.dtype), ())
+            case "index":
+                window = self.window(node.attr)
+                return Named(torch.arange(window.start, window.stop, device=self.device), axes)
+            case "load":
+                return self._load(node, args)
+            case "cast" | "detach":
+                return Named(args[0].tensor.to(node.dtype), args[0].axes)
+            case "narrow":
+                return Named(args[0].tensor.to(node.attr).to(node.dtype), args[0].axes)
+            case "scatter":
+                return self._scatter(node, args)
+            case "sum" if len(args) == 2:
+                return contract(*args, axes)
+        return self._reduce(node, args)
+
+    def _load(self, node: Node, subscripts: list[Named]) -> Named:
+        tensor, axes = self.buffers[node.attr], ordered(node.axes)
+        if subscripts:
+            clamped = (at.along(axes).clamp(0, size - 1) for at, size in zip(subscripts, tensor.shape, strict=True))
+            return Named(tensor[tuple(clamped)].to(node.dtype), axes)
+        strides, offset = dict.fromkeys(axes, 0), tensor.storage_offset()
+        for form, stride in zip(filter(None, map(affine, node.args)), tensor.stride(), strict=True):
+            offset += evaluate(form.offset, self.symbols) * stride
+            for axis, step in form.steps.items():
+                strides[axis] += evaluate(step, self.symbols) * stride
+        offset += sum(self.window(axis).start * stride for axis, stride in strides.items())
+        return Named(tensor.as_strided(self.shape(axes), list(strides.values()), offset).to(node.dtype), axes)
+
+    def _reduce(self, node: Node, args: list[Named]) -> Named:
+        kept = ordered(node.axes)
+        axes = (*kept, *ordered(node.over))
+        x, *positions = (arg.along(axes).expand(self.shape(axes)) for arg in args)
+        dims = tuple(range(len(kept), len(axes)))
+        if node.op in ("sum", "centre"):
+            return Named(x.sum(dims) if node.op == "sum" else x.mean(dims), kept)
+        top = x.amax(dims, keepdim=node.op == "argmax")
+        if node.op == "argmax":
+            top = torch.where((x == top) | (x != x), positions[0], torch.iinfo(torch.int64).max).amin(dims)
+        return Named(top.clamp(min=torch.finfo(top.dtype).min) if node.op == "pivot" else top, kept)
+
+    def _scatter(self, node: Node, args: list[Named]) -> Named:
+        targets = node.attr.targets
+        kept = ordered(node.axes.difference(targets))
+        axes = (*kept, *ordered(node.over))
+        sizes = self.shape((*kept, *targets))
+        places = [Named(torch.arange(len(self.window(axis)), device=self.device), (axis,)) for axis in kept]
+        at = [x.along(axes).clamp(0, size - 1) for x, size in zip([*places, *args[1:]], sizes, strict=True)]
+        total = torch.zeros(sizes, dtype=node.dtype, device=self.device)
+        if not axes:
+            return Named(total.index_put_(tuple(at), args[0].tensor), targets)
+        values = args[0].along(axes).expand(self.shape(axes))
+        return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """What must be computed first. Views need no subscripts, and products never form their terms."""
+    if node.op == "load":
+        forms = [affine(arg) for arg in node.args]
+        backwards = any(isinstance(step, int) and step < 0 for form in forms if form for step in form.steps.values())
+        return node.args if None in forms or backwards else ()
+    term = node.args[0] if node.op == "sum" and node.dtype.is_floating_point else None
+    if term and term.op == "mul" and all(node.over <= x.axes < term.axes for x in term.args):
+        return term.args
+    return node.args
+
+
+def contract(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
+    letters = dict(zip(dict.fromkeys(a.axes + b.axes), string.ascii_letters, strict=False))
+    left, right, result = ("".join(letters[axis] for axis in group) for group in (a.axes, b.axes, axes))
+    return Named(torch.einsum(f"{left},{right}->{result}", a.tensor, b.tensor), axes)
+
+
+def run_program(
+    program: Program, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols, device: torch.device
+) -> list[Tensor]:
+    """Compute the program's outputs, and add them to `buffers`."""
+    interpreter = Interpreter(buffers, symbols, device)
+    for output, value in zip(program.outputs, interpreter.run(program.values), strict=True):
+        buffers[output.buffer] = allocate(output.buffer, symbols, device)
+        interpreter.destination(output).copy_(value.along(output.axes))
+    return [buffers[output.buffer] for output in program.outputs]

@@ -1,0 +1,111 @@
+"""Chooses which reductions of large values share the next sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.online import as_moment
+from softfuse.errors import Unsupported
+from softfuse.ir.axes import Axis, hinted_extent, long_axes
+from softfuse.ir.nodes import Node, labelled, reduce
+from softfuse.ir.program import Output
+from softfuse.ir.transform import frontier, walk
+from softfuse.plan.target import Target
+
+
+@dataclass
+class Group:
+    space: frozenset[Axis]
+    rows: Axis
+    streamed: frozenset[Axis]
+    owned: list[Node] = field(default_factory=list)
+    shared: list[Node] = field(default_factory=list)
+    written: list[Output] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[Node]:
+        return [*self.owned, *self.shared, *(output.value for output in self.written)]
+
+
+def needs_sweep(node: Node) -> bool:
+    return node.reduces_large or (node.op == "scatter" and any(arg.is_large for arg in node.args))
+
+
+def _space(node: Node) -> frozenset[Axis]:
+    """The axes of the large value that a reduction reads."""
+    product = as_matrix_product(node)
+    return node.over.union(*(arg.axes for arg in node.args)) - {product.width if product else None}
+
+
+def _awaited(nodes: Iterable[Node]) -> list[Node]:
+    return frontier(nodes, needs_sweep)
+
+
+def next_group(outputs: list[Output], target: Target) -> Group | None:
+    ready = [node for node in walk(o.value for o in outputs) if needs_sweep(node) and not _awaited(node.args)]
+    large = [o for o in outputs if o.value.is_large and not _awaited([o.value]) and _has_product(o.value)]
+    if target.keeps_partials:  # a sum over the batch can be added up in passing, with no loop of its own
+        batch_sums = {o: [x for x in factors(o.value) if _is_batch_sum(x)] for o in large}
+        ready += dict.fromkeys(x for sums in batch_sums.values() for x in sums)
+        large = [o for o in large if not batch_sums[o]]
+    if not ready and not large:
+        return None
+    space = _space(ready[0]) if ready else frozenset(large[0].axes)
+    if len(long_axes(space)) != 2:
+        raise Unsupported("makes a value with more than two long axes")
+    ready = [node for node in ready if _space(node) == space]
+    large = [o for o in large if set(o.axes) == space]
+
+    first, second = long_axes(space)
+    choices = [_group(space, rows, columns, ready, large, target) for rows, columns in ((first, second), (second, first))]
+    group = max(choices, key=lambda choice: _merit(choice, target))
+    for node in walk(o.value for o in outputs):
+        if node.op == "sum" and node.over == group.streamed and _space(node) == space:
+            awaited = _awaited(node.args)
+            moment = as_moment(node) if len(awaited) == 1 and awaited[0] in group.owned else None
+            if moment and moment[0] is awaited[0]:
+                group.owned.append(node)
+    return group
+
+
+def _has_product(value: Node) -> bool:
+    """Without one, a large output costs no more in PyTorch than it does to store."""
+    return any(node.is_large and node.over and node.args[0].op != "load" for node in walk([value]))
+
+
+def _is_batch_sum(node: Node) -> bool:
+    return node.op == "sum" and node.is_large and node.args[0].op != "load" and not as_matrix_product(node)
+
+
+def _group(
+    space: frozenset[Axis], rows: Axis, columns: Axis, ready: list[Node], large: list[Output], target: Target
+) -> Group:
+    def can_own(node: Node) -> bool:
+        product = as_matrix_product(node)
+        return node.op != "scatter" and (product.depth is columns if product else columns in node.over)
+
+    def can_share(node: Node) -> bool:
+        return node.op == "scatter" or (target.keeps_partials and node.op == "sum" and columns not in node.over)
+
+    owned = list(filter(can_own, ready))
+    narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))
+    streamed = narrowest if all(narrowest <= node.over for node in owned) else frozenset({columns})
+    return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
+
+
+def _merit(group: Group, target: Target) -> tuple[int, ...]:
+    if not target.keeps_partials:
+        return (bool(group.members), sum(group.rows in node.axes for node in group.owned) > 0)
+    # Partial sums are kept once per thread, so the smaller outputs should be the shared ones.
+    return (len(group.members), bool(group.owned), -max((hinted_extent(x.axes) for x in group.shared), default=0))
+
+
+def split_reduction(node: Node, inner: frozenset[Axis]) -> Node:
+    """The same reduction, as one over `inner` and then a small one over the rest."""
+    x, *positions = node.args
+    rest = node.over - inner
+    if node.op == "argmax":
+        return reduce("argmax", reduce("max", x, inner, *positions), rest, reduce("argmax", x, inner, *positions))
+    return reduce(node.op, labelled(reduce(node.op, x, inner, *positions), node.label), rest)

@@ -1,0 +1,32 @@
+"""Chooses what the forward pass keeps for the backward pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from softfuse.ir.nodes import Buffer
+from softfuse.ir.program import Program, output_of
+from softfuse.ir.transform import dependents, frontier, replace, walk
+
+
+class Passes(NamedTuple):
+    """`forward` has the program's own outputs first. `backward` reads `saved`, which are outputs of it."""
+
+    forward: Program
+    backward: Program
+    saved: tuple[Buffer, ...]
+
+
+def choose_saved(forward: Program, backward: Program) -> Passes:
+    """Keep each small value that took a sweep to find. Everything large is computed again."""
+    costly = dependents(forward.values, lambda node: node.reduces_large)
+    # The position of a maximum comes with it for almost nothing.
+    maxima = {(node.args, node.over) for node in costly if node.op == "max"}
+    costly.update(x for x in walk(backward.values) if x.op == "argmax" and (x.args, x.over) in maxima)
+    kept = frontier(backward.values, lambda node: node in costly and not node.is_large)
+
+    results = {output.value: output for output in forward.outputs if output.value.axes == set(output.axes)}
+    saved = {node: results.get(node) or output_of(node, (node.label and node.label.name) or node.op) for node in kept}
+    added = [output for node, output in saved.items() if node not in results]
+    backward = backward.with_values(replace(backward.values, {node: output.read() for node, output in saved.items()}))
+    return Passes(Program((*forward.outputs, *added)), backward, tuple(output.buffer for output in saved.values()))

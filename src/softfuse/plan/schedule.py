@@ -1,0 +1,149 @@
+"""Turns a program into steps: sweeps for what is large, and small programs between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import sympy
+import torch
+
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.algebra.online import as_moment, derive_recurrence
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.nodes import HALVES, Node, reduce
+from softfuse.ir.program import Output, Program, output_of
+from softfuse.ir.transform import dependents, replace, walk
+from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
+from softfuse.plan.sweep import Sweep, is_row_reduction
+from softfuse.plan.target import Target
+
+Step: TypeAlias = Sweep | Program
+
+
+def schedule(program: Program, target: Target) -> list[Step]:
+    return _Scheduler(program, target).finish()
+
+
+def _name(node: Node, otherwise: str) -> str:
+    return (node.label and node.label.name) or otherwise
+
+
+class _Scheduler:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.pending = list(program.outputs)
+        self.steps: list[Step] = []
+
+    def finish(self) -> list[Step]:
+        while group := next_group(self.pending, self.target):
+            # Either preparation changes the nodes, so the group is then chosen again.
+            if wider := [node for node in group.owned if node.over != group.streamed]:
+                self.substitute({node: split_reduction(node, group.streamed) for node in wider})
+            elif operands := self.operands(group):
+                self.store_operands(operands)
+            else:
+                self.steps.append(self.sweep(group))
+        return self.steps + ([Program(tuple(self.pending))] if self.pending else [])
+
+    def substitute(self, table: Mapping[Node, Node]) -> None:
+        values = replace((output.value for output in self.pending), table)
+        self.pending = list(Program(tuple(self.pending)).with_values(values).outputs)
+
+    def operands(self, group: Group) -> dict[Node, torch.dtype]:
+        """The small values that the kernel must find in memory, with the dtype to store them in."""
+        members = set(group.members)
+        found: dict[Node, torch.dtype] = {}
+
+        def enter(node: Node) -> bool:
+            if product := as_matrix_product(node):
+                sides = (side for side in (product.left, product.right) if not side.is_large and not _is_view(side))
+                found.update({side: self.operand_dtype(side, product.feature) for side in sides})
+            elif node.over and not node.is_large and node not in members and not _fits_prologue(node, group):
+                found[node] = node.dtype
+            return node not in found
+
+        walk(group.members, enter)
+        return found
+
+    def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
+        stored = {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
+        return stored.pop() if self.target.multiplies_halves and len(stored) == 1 and stored <= {*HALVES} else side.dtype
+
+    def store_operands(self, operands: Mapping[Node, torch.dtype]) -> None:
+        outputs = {}
+        for node, dtype in operands.items():
+            # Features go last, where a kernel reads them fastest.
+            axes = sorted(ordered(node.axes), key=lambda axis: 2 if axis in _features(self.pending) else axis.long)
+            outputs[node] = output_of(node, _name(node, "operand"), ((axis,) for axis in axes), dtype)
+        if rest := tuple(output for output in outputs.values() if not self.add_to_earlier_sweep(output)):
+            self.steps.append(Program(rest))
+        self.substitute({node: output.read() for node, output in outputs.items()})
+
+    def add_to_earlier_sweep(self, output: Output) -> bool:
+        """A sweep that computes the value anyway can store it too."""
+        for at, step in enumerate(self.steps):
+            if isinstance(step, Sweep) and output.value in step.nodes and {*output.axes} == {*step.batch, step.rows}:
+                self.steps[at] = dataclasses.replace(step, owned=(*step.owned, output))
+                return True
+        return False
+
+    def sweep(self, group: Group) -> Sweep:
+        (columns,) = long_axes(group.streamed)
+        batch = ordered(group.space - group.streamed - {group.rows})
+        streamed = (*ordered(group.streamed - {columns}), columns)
+        waits = {node for node in group.owned if any(map(needs_sweep, walk(node.args)))}
+        moments = {node: moment for node in group.owned if node in waits and (moment := as_moment(node))}
+        recurrence = derive_recurrence(group.streamed, group.owned, moments)
+
+        part = Axis(sympy.Dummy("parts"), 1)
+        shared = {node: _partials(node, part) for node in group.shared}
+        self.pending = [output for output in self.pending if output not in group.written]
+        owned, stored = self.epilogue(group, frozenset({*batch, group.rows}))
+        self.substitute(stored | {node: reduce("sum", output.read(), [part]) for node, output in shared.items()})
+        return Sweep(batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), tuple(shared.values()))
+
+    def epilogue(self, group: Group, grid: frozenset[Axis]) -> tuple[tuple[Output, ...], dict[Node, Node]]:
+        """Take what follows the reductions as far as a block can, and store that instead of them."""
+        roots = [output.value for output in self.pending]
+        shapes = [grid, *(node.axes for node in group.owned)]
+        after = dependents(roots, set(group.owned).__contains__)
+        local = set(group.owned)
+        for node in walk(roots):
+            if not node.over and local.issuperset(node.args) and any(node.axes <= shape for shape in shapes):
+                local.add(node)
+        here = after & local
+
+        done = [output for output in self.pending if output.value in here and output.value.axes == {*output.axes}]
+        self.pending = [output for output in self.pending if output not in done]
+        used = walk((output.value for output in self.pending), _outside(here))
+        stored = {node: output_of(node, _name(node, node.op)) for node in used if node in here}
+        return (*done, *stored.values()), {node: output.read() for node, output in stored.items()}
+
+
+def _outside(nodes: set[Node]) -> Callable[[Node], bool]:
+    return lambda node: node not in nodes
+
+
+def _features(outputs: list[Output]) -> set[Axis]:
+    return {product.feature for node in walk(o.value for o in outputs) if (product := as_matrix_product(node))}
+
+
+def _is_view(node: Node) -> bool:
+    return node.op == "load" and all(map(affine, node.args))
+
+
+def _fits_prologue(node: Node, group: Group) -> bool:
+    """Whether a block can reduce this once, before its loop."""
+    grid = group.space - group.streamed
+    flat = not any(x.over for x in walk(node.args))
+    return is_row_reduction(node) and group.rows in node.axes and node.axes <= grid and flat
+
+
+def _partials(node: Node, part: Axis) -> Output:
+    product = as_matrix_product(node)
+    last = node.attr.targets if node.op == "scatter" else (product.width,) if product else ()
+    axes = (part, *sorted(ordered(node.axes.difference(last)), key=lambda axis: axis.long), *last)
+    return output_of(node, _name(node, "partial"), ((axis,) for axis in axes))

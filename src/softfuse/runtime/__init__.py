@@ -1,0 +1,1 @@
+"""Builds, caches and launches kernels, and joins them to autograd."""

@@ -1,0 +1,43 @@
+"""Runs a sweep in PyTorch, a bounded number of rows at a time. This needs no compiler, on any device."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from softfuse.emit.arguments import Binding
+from softfuse.ir.axes import evaluate, extent
+from softfuse.ir.interpret import Interpreter
+from softfuse.plan.sweep import Sweep
+from softfuse.runtime.launch import Buffers, Launch
+
+# Elements of one large value. A backward pass holds about six of them at once.
+_CHUNK = 2**21
+
+
+def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
+    symbols = binding.symbols
+    # Where a reduction is over batch and rows alike, chunks add up; the others each have their own positions.
+    grid = (*sweep.batch, sweep.rows)
+    widest = max(evaluate(extent(node.axes.difference(grid)), symbols) for node in sweep.nodes if not _is_term(node, sweep))
+    room, windows = max(1, _CHUNK // widest), []
+    for axis in reversed(grid):
+        size = evaluate(axis.size, symbols)
+        step = max(1, min(size, room))
+        windows.append([(axis, range(start, min(start + step, size))) for start in range(0, size, step)])
+        room //= size
+
+    def launch(buffers: Buffers) -> None:
+        for chunk in itertools.product(*windows):
+            interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)})
+            for output, value in zip(sweep.program.outputs, interpreter.run(sweep.program.values), strict=True):
+                place, tensor = interpreter.destination(output), value.along(output.axes)
+                place.add_(tensor) if output in sweep.shared else place.copy_(tensor)
+
+    return launch
+
+
+def _is_term(node: object, sweep: Sweep) -> bool:
+    """The terms of a matrix product are never formed."""
+    return any(node is product.left * product.right for product in sweep.products)

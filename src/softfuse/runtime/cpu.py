@@ -1,0 +1,84 @@
+"""Runs a sweep as C++, on PyTorch's own threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from softfuse.emit.arguments import Binding
+from softfuse.emit.cpp.printer import Printed, print_kernel
+from softfuse.ir.axes import Symbols, evaluate, extent
+from softfuse.ir.nodes import INT
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import CPU
+from softfuse.runtime import toolchain
+from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
+from softfuse.tile.build import build_kernel
+from softfuse.tile.statements import Kernel
+
+# A float32 tile is then 16 KiB, so that it and one operand fit the smallest L1 cache.
+_BLOCK = 64
+# Past this, more copies of the shared outputs cost more than the threads that they keep busy.
+_PARTIAL_BYTES = 256 * 2**20
+_CACHE_LINE = 64
+
+
+def tiled(sweep: Sweep, shape: Shape) -> Kernel:
+    sizes = shape.sizes(sweep)
+    return build_kernel(sweep, CPU, {sweep.rows: _BLOCK, sweep.columns: _BLOCK, **sizes}, sizes, shape.limit)
+
+
+class CppBackend:
+    target = CPU
+
+    def __init__(self, sweep: Sweep, device: torch.device) -> None:
+        self.sweep = sweep
+        self.kernels: dict[Shape, tuple[Printed, ctypes.CDLL]] = {}
+
+    def parts(self, symbols: Symbols) -> int:
+        sweep = self.sweep
+        items = evaluate(extent(set(sweep.batch) - set(sweep.owned_batch)), symbols)
+        items *= -(-evaluate(sweep.rows.size, symbols) // _BLOCK)
+        if not sweep.shared:
+            return items
+        threads, tasks = torch.get_num_threads(), evaluate(extent(sweep.owned_batch), symbols)
+        even = 1 if tasks >= 4 * threads else threads // math.gcd(tasks, threads)
+        one_part = sum(evaluate(extent(o.axes[1:]), symbols) * o.buffer.dtype.itemsize for o in sweep.shared)
+        return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
+
+    def prepare(self, binding: Binding) -> Launch:
+        shape = shape_of(self.sweep, binding.symbols)
+        if shape not in self.kernels:
+            printed = print_kernel(tiled(self.sweep, shape))
+            self.kernels[shape] = printed, toolchain.load(printed.source)
+        printed, library = self.kernels[shape]
+        parameters = printed.arguments.parameters.values()
+        numbers = struct.pack("".join("q" if p.dtype == INT else "d" for p in parameters), *(p.value(binding) for p in parameters))
+        pointers = tuple(printed.arguments.pointers)
+        head = struct.Struct(f"qq{1 + len(pointers)}Q")
+        tasks = evaluate(extent((*self.sweep.owned_batch, self.sweep.part)), binding.symbols)
+        threads, kernel = min(torch.get_num_threads(), tasks), library.kernel
+
+        def launch(buffers: Buffers) -> None:
+            scratch = torch.empty(threads * printed.scratch_bytes + _CACHE_LINE, dtype=torch.uint8, device="cpu")
+            given = head.pack(0, 0, scratch.data_ptr(), *(buffers[buffer].data_ptr() for buffer in pointers))
+            _thread_pool()(kernel, ctypes.create_string_buffer(given + numbers), threads, 0)
+
+        return launch
+
+
+@functools.cache
+def _thread_pool() -> Callable[..., object]:
+    """The OpenMP runtime that PyTorch has loaded, so that two pools never compete for the cores."""
+    return getattr(ctypes.CDLL(None), "GOMP_parallel", _python_threads)
+
+
+def _python_threads(kernel: Callable[[object], None], given: object, threads: int, flags: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(kernel, [given] * threads))

@@ -1,0 +1,87 @@
+"""Runs a program on a device, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+
+import torch
+from torch import Tensor
+
+from softfuse.emit.arguments import Binding
+from softfuse.errors import Unavailable
+from softfuse.ir.axes import Symbols
+from softfuse.ir.interpret import allocate, run_program
+from softfuse.ir.nodes import Buffer
+from softfuse.ir.program import Program
+from softfuse.plan.schedule import schedule
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import CPU
+from softfuse.runtime.chunks import in_chunks
+from softfuse.runtime.cpu import CppBackend
+from softfuse.runtime.launch import Backend, Launch
+
+_REMEMBERED_CALLS = 64
+
+
+def backend_for(device: torch.device) -> type[Backend] | None:
+    if device.type == "cuda":
+        from softfuse.runtime.gpu import TritonBackend
+
+        return TritonBackend
+    return CppBackend if device.type == "cpu" else None
+
+
+class Executable:
+    """`on_fallback` is told why a sweep has no kernel, before that sweep runs in chunks."""
+
+    def __init__(self, program: Program, device: torch.device, on_fallback: Callable[[str], None]) -> None:
+        self.program, self.device = program, device
+        backend = backend_for(device)
+        self.steps = schedule(program, backend.target if backend else CPU)
+        self.sweeps = {
+            step: _SweepRunner(step, device, backend and backend(step, device), on_fallback)
+            for step in self.steps
+            if isinstance(step, Sweep)
+        }
+
+    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
+        symbols = dict(symbols)
+        for step in self.steps:
+            if isinstance(step, Sweep):
+                self.sweeps[step](buffers, symbols)
+            else:
+                run_program(step, buffers, symbols, self.device)
+        return [buffers[output.buffer] for output in self.program.outputs]
+
+
+class _SweepRunner:
+    def __init__(
+        self, sweep: Sweep, device: torch.device, backend: Backend | None, on_fallback: Callable[[str], None]
+    ) -> None:
+        self.sweep, self.device, self.backend, self.on_fallback = sweep, device, backend, on_fallback
+        self.calls: dict[tuple, tuple[int, Launch]] = {}
+
+    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+        sweep = self.sweep
+        key = (*symbols.values(), *(buffers[buffer].stride() for buffer in sweep.inputs), torch.get_num_threads())
+        known = self.calls.get(key)
+        parts = symbols[sweep.part.size] = known[0] if known else self.backend.parts(symbols) if self.backend else 1
+        for output in sweep.program.outputs:
+            buffers[output.buffer] = allocate(output.buffer, symbols, self.device)
+        for output in sweep.shared:
+            buffers[output.buffer].zero_()
+        if known is None:
+            if len(self.calls) >= _REMEMBERED_CALLS:
+                self.calls.clear()
+            binding = Binding(dict(symbols), {buffer: tensor.stride() for buffer, tensor in buffers.items()})
+            known = self.calls[key] = parts, self.prepare(binding)
+        known[1](buffers)
+
+    def prepare(self, binding: Binding) -> Launch:
+        try:
+            if self.backend is None:
+                raise Unavailable(f"has no kernels for {self.device.type} tensors")
+            return self.backend.prepare(binding)
+        except Unavailable as cause:
+            self.on_fallback(str(cause))
+            return in_chunks(self.sweep, self.device, binding)

@@ -1,0 +1,52 @@
+"""What the back ends' launchers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from softfuse.emit.arguments import Binding
+from softfuse.ir.axes import Axis, Symbols, evaluate
+from softfuse.ir.nodes import INT, Buffer
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import Target
+
+Buffers: TypeAlias = Mapping[Buffer, Tensor]
+Launch: TypeAlias = Callable[[Buffers], None]
+
+_SMALLEST_LIMIT = 2**20
+
+
+class Shape(NamedTuple):
+    """All that a kernel assumes about sizes: those of the features, and a bound on every other integer."""
+
+    features: tuple[int, ...]
+    limit: int
+
+    def sizes(self, sweep: Sweep) -> dict[Axis, int]:
+        return dict(zip(sweep.features, self.features, strict=True))
+
+
+def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
+    integers = [x.attr for x in sweep.nodes if x.op == "const" and x.dtype == INT and x.number is None]
+    integers += [x.attr.size for x in sweep.nodes if x.op == "index"]
+    largest = max((abs(evaluate(number, symbols)) for number in integers), default=0)
+    limit = max(_SMALLEST_LIMIT, 1 << int(largest).bit_length())
+    return Shape(tuple(evaluate(axis.size, symbols) for axis in sweep.features), limit)
+
+
+class Backend(Protocol):
+    """Runs one sweep. The class says how programs are planned for it."""
+
+    target: Target
+
+    def __init__(self, sweep: Sweep, device: torch.device) -> None: ...
+
+    def parts(self, symbols: Symbols) -> int:
+        """The size of the sweep's `part` axis."""
+
+    def prepare(self, binding: Binding) -> Launch:
+        """Build the kernel if need be. Raises `Unavailable` where that cannot be done."""

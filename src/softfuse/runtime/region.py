@@ -1,0 +1,123 @@
+"""A region as a function of tensors, which autograd can differentiate any number of times."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.algebra.derivatives import differentiable
+from softfuse.compiler import Derived, derive
+from softfuse.ir.axes import Symbols
+from softfuse.ir.nodes import Buffer
+from softfuse.ir.program import Program
+from softfuse.runtime.executable import Executable
+
+
+class Region:
+    """Takes a tensor for each of the program's inputs, and returns one for each of its outputs."""
+
+    def __init__(self, program: Program, device: torch.device, on_fallback: Callable[[str], None]) -> None:
+        self.program, self.inputs, self.device, self.on_fallback = program, program.inputs, device, on_fallback
+        self._variants: dict[tuple[bool, ...], Variant] = {}
+
+    def variant(self, learns: tuple[bool, ...]) -> Variant:
+        if learns not in self._variants:
+            self._variants[learns] = Variant(self, learns)
+        return self._variants[learns]
+
+    def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
+        recording = torch.is_grad_enabled()
+        variant = self.variant(tuple(recording and tensor.requires_grad for tensor in tensors))
+        if variant.cotangents:
+            return _Differentiable.apply(variant, symbols, *tensors)
+        with torch.no_grad() if recording else contextlib.nullcontext():
+            return variant.run(tensors, symbols)
+
+
+class Variant:
+    """A region's passes, for one choice of the inputs that need gradients."""
+
+    def __init__(self, region: Region, learns: tuple[bool, ...]) -> None:
+        self.region = region
+        self.wanted = [buffer for buffer, wanted in zip(region.inputs, learns, strict=True) if wanted]
+        active = differentiable(region.program.values, self.wanted)
+        self.cotangents = {
+            at: Buffer(f"d_{output.buffer.name}", output.buffer.shape, output.buffer.dtype)
+            for at, output in enumerate(region.program.outputs)
+            if output.value in active
+        }
+        self.reached = {node.attr for node in active if node.op == "load"}
+        self.derived: Derived = derive(region.program, self.cotangents, self.wanted)
+        self.forward = Executable(self.derived.forward, region.device, region.on_fallback)
+
+    @functools.cached_property
+    def backward(self) -> Executable:
+        return Executable(self.derived.backward, self.region.device, self.region.on_fallback)
+
+    @functools.cached_property
+    def backward_region(self) -> Region:
+        """The backward pass as a region like any other, for gradients of gradients."""
+        program = Program(tuple(gradient.output for gradient in self.derived.gradients))
+        return Region(program, self.region.device, self.region.on_fallback)
+
+    def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
+        with _without_autocast(self.region.device):
+            return self.forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
+
+    def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
+        by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
+        return [by_buffer[buffer] for buffer in self.derived.saved]
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    """Autocast has had its say when the graph was captured."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
+
+
+def _witness(tensor: Tensor) -> tuple[Tensor, int]:
+    """Something that shares the tensor's version counter without keeping its memory alive."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness, witness._version
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, variant: Variant, symbols: Symbols, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = variant.run(tensors, symbols)
+        outputs, saved = results[: len(variant.region.program.outputs)], variant.saved(results)
+        # Eager lets the caller edit a result in place. `.data` permits that too, and the witnesses notice it.
+        ctx.save_for_backward(*tensors, *(tensor.data for tensor in saved))
+        ctx.witnesses = [_witness(output) for output in outputs if any(output is tensor for tensor in saved)]
+        ctx.variant, ctx.symbols = variant, symbols
+        ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in variant.cotangents))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        variant: Variant = ctx.variant
+        inputs, stored = variant.region.inputs, ctx.saved_tensors
+        buffers = dict(zip(inputs, stored, strict=False))
+        buffers.update({buffer: given[at] for at, buffer in variant.cotangents.items()})
+        if torch.is_grad_enabled():
+            region = variant.backward_region
+            terms = region([buffers[buffer] for buffer in region.inputs], ctx.symbols)
+        else:
+            saved = stored[len(inputs) :]
+            if any(witness._version != version for witness, version in ctx.witnesses):
+                saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
+            buffers.update(zip(variant.derived.saved, saved, strict=True))
+            with _without_autocast(variant.region.device):
+                terms = variant.backward(buffers, ctx.symbols)
+        totals: dict[Buffer, Tensor] = {}
+        for (buffer, _), term in zip(variant.derived.gradients, terms, strict=True):
+            totals[buffer] = totals[buffer] + term if buffer in totals else term
+        # Behind a step function the gradient is zero, not missing.
+        zeros = (torch.zeros_like(buffers[buffer]) if buffer in variant.reached and buffer not in totals else None for buffer in inputs)
+        return None, None, *(totals.get(buffer, zero) for buffer, zero in zip(inputs, zeros, strict=True))

@@ -1,0 +1,1 @@
+"""The tile IR: the loops and statements of one kernel, for any back end."""

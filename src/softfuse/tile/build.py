@@ -1,0 +1,284 @@
+"""Writes a sweep in the tile IR. Each value is computed once, in the outermost loop that has its axes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, Dim, extent, ordered
+from softfuse.ir.nodes import INT, Label, Node, cast, const, load, lowest, make, position, reduce, var
+from softfuse.ir.ops import OPS
+from softfuse.ir.program import Output
+from softfuse.ir.transform import rebind, walk
+from softfuse.plan.sweep import Sweep, is_row_reduction
+from softfuse.plan.target import Target
+from softfuse.tile.integers import INT32, Widths
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, layout
+
+# Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
+_BATCH_AXES = 2
+
+
+def build_kernel(
+    sweep: Sweep, target: Target, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int], limit: int
+) -> Kernel:
+    """`sizes` are those of the sweep's features, and `limit` bounds every other size."""
+    return _Builder(sweep, target, blocks, sizes, limit).kernel()
+
+
+@dataclass
+class _Scope:
+    axis: Axis | None
+    statements: list[Statement] = field(default_factory=list)
+    known: dict[object, Node] = field(default_factory=dict)
+
+
+class _Builder:
+    def __init__(
+        self, sweep: Sweep, target: Target, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int], limit: int
+    ) -> None:
+        self.sweep, self.target, self.widths = sweep, target, Widths(limit)
+        # A feature of one product may be a batch axis of the sweep; that product then gets an axis of its own.
+        scalars = {*sweep.batch, *sweep.streamed[:-1]}
+        self.feature_blocks = {axis: (blocks[axis], sizes[axis]) for axis in sizes}
+        self.blocks = {axis: block for axis, block in blocks.items() if axis not in scalars}
+        self.sizes = {axis: size for axis, size in sizes.items() if axis not in scalars}
+        widths = dict.fromkeys(product.width for product in sweep.products if product.depth.long)
+        self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
+        self.scopes = [_Scope(None)]
+        self.users: Counter[Node] = Counter()
+        self.varies: dict[Node, bool] = {}
+        self.count_users([*sweep.recurrence.step.values(), *sweep.program.values])
+
+    def kernel(self) -> Kernel:
+        sweep = self.sweep
+        state = {old: self.declare(old, self.value(init)) for old, init in sweep.recurrence.init.items()}
+        with self.loops(sweep.streamed):
+            self.scopes[-1].known.update(state)
+            for output in sweep.written:
+                self.store(output)
+            for output in sweep.shared:
+                self.add_to_shared(output)
+            self.advance(state)
+        self.scopes[0].known.update({node: state[old] for node, old in sweep.recurrence.finish.items()})
+        for output in sweep.owned:
+            self.store(output)
+
+        padding = tuple(Axis(1, 1) for _ in range(_BATCH_AXES - len(sweep.batch)))
+        owned = sweep.owned_batch
+        grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, sweep.rows)
+        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, tuple(self.scopes[0].statements))
+
+    def advance(self, state: Mapping[Node, Node]) -> None:
+        """One step of the recurrence. Products accumulate in place, so they wait for all readers of the state."""
+        steps = self.sweep.recurrence.step
+        in_place = {old: found for old, step in steps.items() if (found := _accumulation(old, step))}
+        new = {old: self.variable(step) for old, step in steps.items() if old not in in_place}
+        for old, (keep, node, product) in in_place.items():
+            self.product(state[old], product, self.variable(keep) if keep.number is None else keep, node.label)
+        for old, value in new.items():
+            self.emit(Let(state[old], cast(value, old.dtype)))
+
+    def store(self, output: Output) -> None:
+        self.emit(Store(output.read(), self.variable(output.value, output.axes)))
+
+    def add_to_shared(self, output: Output) -> None:
+        node = output.value
+        if node.op != "scatter":
+            total = self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0])
+            self.emit(Store(output.read(), total, add=True))
+            return
+        bins = dict(zip(node.attr.targets, map(self.variable, node.args[1:]), strict=True))
+        place = load(output.buffer, (bins.get(dim[0]) or position(dim) for dim in output.dims))
+        self.emit(Store(place, self.variable(node.args[0], (self.sweep.rows, self.sweep.columns)), add=True))
+
+    # ---- scopes ---------------------------------------------------------------------------------
+
+    def emit(self, statement: Statement) -> None:
+        self.scopes[-1].statements.append(statement)
+
+    @contextlib.contextmanager
+    def loops(self, axes: Dim) -> Iterator[None]:
+        self.scopes.extend(map(_Scope, axes))
+        yield
+        for axis in reversed(axes):
+            body = tuple(self.scopes.pop().statements)
+            self.emit(Loop(axis, body))
+
+    @contextlib.contextmanager
+    def outermost_for(self, node: Node) -> Iterator[None]:
+        axes = node.axes | ({self.sweep.columns} if self.varies_by_block(node) else set())
+        level = max((at for at, scope in enumerate(self.scopes) if scope.axis in axes), default=0)
+        inner = self.scopes[level + 1 :]
+        del self.scopes[level + 1 :]
+        yield
+        self.scopes.extend(inner)
+
+    def varies_by_block(self, root: Node) -> bool:
+        for node in walk([root], lambda node: node not in self.varies):
+            if node not in self.varies:
+                per_block = node.op == "var" or self.sweep.columns in node.over
+                self.varies[node] = per_block or any(self.varies[arg] for arg in node.args)
+        return self.varies[root]
+
+    def recall(self, key: object) -> Node | None:
+        return next((scope.known[key] for scope in reversed(self.scopes) if key in scope.known), None)
+
+    # ---- values ---------------------------------------------------------------------------------
+
+    def count_users(self, roots: Iterable[Node]) -> None:
+        for node in walk(roots, lambda node: node not in self.users):
+            if node not in self.users:
+                self.users[node] = 0
+                self.users.update(node.args)
+
+    def layout(self, axes: Iterable[Axis]) -> Dim:
+        rank = {self.sweep.rows: 2 if self.target.rows_last else -1, self.sweep.columns: 0}
+        return tuple(sorted((axis for axis in axes if axis in self.blocks), key=lambda axis: rank.get(axis, 1)))
+
+    def declare(self, like: Node, value: Node, axes: Dim | None = None) -> Node:
+        """A new variable that holds `value`, named and shaped after `like`."""
+        target = var(_name(like), self.layout(like.axes) if axes is None else axes, value.dtype)
+        self.emit(Let(target, cast(value, target.dtype), like.label))
+        return target
+
+    def variable(self, node: Node, axes: Iterable[Axis] = ()) -> Node:
+        """The node's value in a variable, spread over these axes too."""
+        value, shape = self.value(node), self.layout(node.axes.union(axes))
+        if value.op == "var" and layout(value) == shape:
+            return value
+        if shape != self.layout(node.axes):
+            return self.declare(node, value, shape)
+        with self.outermost_for(node):
+            self.scopes[-1].known[node] = self.declare(node, value)
+            return self.scopes[-1].known[node]
+
+    def value(self, node: Node) -> Node:
+        """An expression for the node over tile variables."""
+        if (known := self.recall(node)) is not None:
+            return known
+        if node.op in ("const", "index"):
+            return make(node.op, (), self.widths.dtype(node), node.attr)
+        with self.outermost_for(node):
+            result = self.reduction(node) if node.over else self.elementwise(node)
+            named = node.label is not None and node.label.name is not None
+            if result.op != "var" and (node.op == "load" or self.users[node] > 1 or named):
+                result = self.declare(node, result)
+            self.scopes[-1].known[node] = result
+        return result
+
+    def argument(self, node: Node, user: Node) -> Node:
+        """What would be repeated along an axis or a loop of its user is computed once, into a variable."""
+        same_place = node.axes == user.axes and self.varies_by_block(node) == self.varies_by_block(user)
+        return self.value(node) if same_place or node.op in ("const", "index") else self.variable(node)
+
+    def elementwise(self, node: Node) -> Node:
+        if node.op == "load":
+            subscripts = (arg if affine(arg) else self.variable(arg) for arg in node.args)
+            return make("load", tuple(subscripts), self.widths.dtype(node), node.attr)
+        args = [self.argument(arg, node) for arg in node.args]
+        if node.op == "cast":
+            return cast(args[0], self.widths.dtype(node))
+        # Shifts are not narrowed: their counts may pass 31.
+        if INT in (self.widths.dtype(node), *(arg.dtype for arg in args)) or node.op.startswith("shift"):
+            args = [cast(arg, INT) if arg.dtype == INT32 else arg for arg in args]
+        dtype = node.dtype if node.op not in OPS or OPS[node.op].predicate else args[-1].dtype
+        result = make(node.op, tuple(args), args[0].dtype if node.op == "narrow" else dtype, node.attr)
+        return cast(result, self.widths.dtype(node))
+
+    # ---- reductions -----------------------------------------------------------------------------
+
+    def reduction(self, node: Node) -> Node:
+        x, over = node.args[0], node.over
+        if node.op == "argmax":
+            hit = x.apply("eq", reduce("max", x, over, node.args[1])) | x.apply("ne", x)
+            nowhere = -torch.iinfo(self.widths.dtype(node)).max
+            return self.derived(-reduce("max", hit.where(-node.args[1], nowhere), over))
+        if self.sweep.columns in over:
+            return self.block_reduction(node)
+        if node.op == "pivot":
+            return self.derived(reduce("max", x, over).apply("maximum", torch.finfo(x.dtype).min))
+        if node.op == "centre":
+            return self.derived(reduce("sum", x, over) / const(extent(over), x.dtype))
+        return self.inner_reduction(node)
+
+    def derived(self, node: Node) -> Node:
+        self.count_users([node])
+        return self.value(node)
+
+    def block_reduction(self, node: Node) -> Node:
+        """Reduce along the one tile axis among `node.over`. The others are at one position."""
+        if product := as_matrix_product(node):
+            target = var(_name(node), self.layout(node.axes), node.dtype)
+            self.product(target, product, None, node.label)
+            return target
+        x = self.argument(node.args[0], node.args[0])
+        over = frozenset(self.layout(node.over))
+        x = cast(x, self.widths.dtype(node))
+        return self.declare(node, make(node.op, (x,), x.dtype, over)) if over else x
+
+    def inner_reduction(self, node: Node) -> Node:
+        """Reduce short axes whole: a feature within the tile if it fits, and the others by loops."""
+        product = as_matrix_product(node)
+        feature = product.depth if product else next(iter(node.over)) if is_row_reduction(node) else None
+        block, size = self.feature_blocks[feature] if feature else (0, 0)
+        if node.over == {feature} and feature in self.blocks and block >= size:
+            return self.block_reduction(node)
+
+        # Axes that are looped over here may be in use outside.
+        fresh = rebind(node, node.over)
+        self.count_users([fresh])
+        renamed = dict(zip(ordered(node.over), ordered(fresh.over), strict=True))
+        self.adopt_features(node, fresh)
+        looped = [axis for axis in ordered(fresh.over) if axis is not renamed.get(feature) or block < size]  # type: ignore[arg-type]
+        if feature:
+            self.blocks[renamed[feature]], self.sizes[renamed[feature]] = block, size
+        if not looped:
+            return self.block_reduction(fresh)
+        start = const(0, node.dtype) if node.op == "sum" else lowest(node.dtype)
+        total = self.declare(node, start)
+        with self.loops(tuple(looped)):
+            if product := as_matrix_product(fresh):
+                self.product(total, product, const(1, node.dtype), node.label)
+            else:
+                term = cast(self.block_reduction(fresh), total.dtype)
+                self.emit(Let(total, total.apply("add" if node.op == "sum" else "maximum", term)))
+        return cast(total, self.widths.dtype(node))
+
+    def adopt_features(self, node: Node, fresh: Node) -> None:
+        for old, new in zip(ordered(node.over), ordered(fresh.over), strict=True):
+            if old in self.feature_blocks:
+                self.feature_blocks[new] = self.feature_blocks[old]
+
+    def product(self, target: Node, product: MatrixProduct, keep: Node | None, label: Label | None) -> None:
+        left = self.variable(product.left)
+        if product.depth is self.sweep.rows:  # vectors then run along the features
+            key, axes = (product.right, "by rows"), (product.depth, product.width)
+            with self.outermost_for(product.right):
+                right = self.scopes[-1].known[key] = self.recall(key) or self.declare(product.right, product.right, axes)
+        else:
+            right = self.variable(product.right)
+        self.emit(Product(target, left, right, product.depth, keep, label))
+
+
+def _name(node: Node) -> str:
+    if node.op in ("var", "load"):
+        return node.attr.name
+    return (node.label and node.label.name) or "t"
+
+
+def _accumulation(old: Node, step: Node) -> tuple[Node, Node, MatrixProduct] | None:
+    """(keep, sum, its product), if the step is old * keep + a matrix product."""
+    product = as_matrix_product(step.args[1]) if step.op == "add" else None
+    if product is None:
+        return None
+    kept, total = step.args
+    if kept is old:
+        return const(1, old.dtype), total, product
+    return (kept.args[1], total, product) if kept.op == "mul" and kept.args[0] is old else None

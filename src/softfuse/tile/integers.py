@@ -1,0 +1,51 @@
+"""Proves that index arithmetic fits 32 bits, which vector units and GPUs do far faster than 64."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from softfuse.ir.nodes import BOOL, INT, Node
+
+INT32 = torch.int32
+_NO_LARGER_THAN_ARGUMENTS = ("neg", "abs", "sign", "where", "maximum", "minimum", "at_least", "at_most", "max")
+
+
+class Widths:
+    """Holds while no size and no run-time integer exceeds `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._magnitudes: dict[Node, float] = {}
+
+    def dtype(self, node: Node) -> torch.dtype:
+        return INT32 if node.dtype == INT and self.magnitude(node) < 2**31 else node.dtype
+
+    def magnitude(self, node: Node) -> float:
+        if node not in self._magnitudes:
+            self._magnitudes[node] = self._magnitude(node)
+        return self._magnitudes[node]
+
+    def _magnitude(self, node: Node) -> float:
+        if node.dtype != INT:
+            return 1 if node.dtype == BOOL else math.inf
+        if node.op == "const":
+            return self.limit if node.number is None else abs(node.number)
+        if node.op == "index":
+            return 2 * self.limit  # the last block may reach past the end
+        if node.op in ("load", "narrow"):
+            return torch.iinfo(node.attr.dtype if node.op == "load" else node.attr).max + 1
+        args = [self.magnitude(arg) for arg in node.args]
+        match node.op:
+            case "add" | "sub":
+                return sum(args)
+            case "mul":
+                return math.prod(args)
+            case "cast" | "floordiv" | "shift_right":
+                return args[0]
+            case "mod" | "argmax":
+                return args[1]
+            case "and" | "or" | "xor" | "not":
+                return 2 * max(args) + 1
+        return max(args) if node.op in _NO_LARGER_THAN_ARGUMENTS else math.inf

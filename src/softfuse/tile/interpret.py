@@ -1,0 +1,63 @@
+"""Runs the tile IR in PyTorch. With the IR's interpreter, it tells a planner's fault from a printer's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from softfuse.ir.axes import Axis, Symbols, evaluate
+from softfuse.ir.interpret import Interpreter, Named, contract
+from softfuse.ir.nodes import Buffer, Node
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, layout
+
+
+def run_kernel(kernel: Kernel, buffers: Mapping[Buffer, Tensor], symbols: Symbols, device: torch.device) -> None:
+    """Run every block in turn, as one part."""
+    axes = (*kernel.owned, *kernel.grid)
+    for windows in itertools.product(*(_windows(kernel, axis, symbols) for axis in axes)):
+        _Block(kernel, buffers, symbols, device, dict(zip(axes, windows, strict=True))).run(kernel.body)
+
+
+def _windows(kernel: Kernel, axis: Axis, symbols: Symbols) -> list[range]:
+    size, block = evaluate(axis.size, symbols), kernel.blocks.get(axis, 1)
+    return [range(start, min(start + block, size)) for start in range(0, size, block)]
+
+
+class _Block:
+    def __init__(
+        self,
+        kernel: Kernel,
+        buffers: Mapping[Buffer, Tensor],
+        symbols: Symbols,
+        device: torch.device,
+        windows: dict[Axis, range],
+    ) -> None:
+        self.kernel, self.windows = kernel, windows
+        self.interpreter = Interpreter(buffers, symbols, device, windows)
+        self.variables: dict[Node, Named] = {}
+
+    def run(self, body: Iterable[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Let(target, value):
+                    self.variables[target] = Named(self.tile(value, layout(target)), layout(target))
+                case Product(target, left, right, _, keep):
+                    axes = layout(target)
+                    total = contract(self.variables[left], self.variables[right], axes).tensor
+                    self.variables[target] = Named(total + self.tile(target * keep, axes) if keep else total, axes)
+                case Store(place, value, add):
+                    tensor, axes = self.interpreter.buffers[place.attr], layout(value)
+                    at = (self.tile(x, axes).long().clamp(0, n - 1) for x, n in zip(place.args, tensor.shape, strict=True))
+                    tensor.index_put_(tuple(at), self.tile(value, axes).to(tensor.dtype), add)
+                case Loop(axis, inner):
+                    for self.windows[axis] in _windows(self.kernel, axis, self.interpreter.symbols):
+                        self.run(inner)
+
+    def tile(self, node: Node, axes: tuple[Axis, ...]) -> Tensor:
+        (value,) = self.interpreter.run([node], self.variables)
+        scalars = tuple(axis for axis in value.axes if axis not in axes)
+        tensor = value.along((*scalars, *axes))[(0,) * len(scalars)]
+        return tensor.expand(self.interpreter.shape(axes))

@@ -1,0 +1,110 @@
+"""The tile IR: what one block of a kernel does, as statements about tiles.
+
+A tile variable is a `var` node with at most two axes, in the order of its layout. Expressions are IR nodes
+over such variables. Lanes past the end of an axis hold anything, and must never reach a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.nodes import Buffer, Label, Node
+from softfuse.ir.transform import walk
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    """target = value. A load along a tile's axes, or a reduction over one of them, is the whole of its value."""
+
+    target: Node
+    value: Node
+    label: Label | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """target = target * keep + sum over `depth` of left * right. Without `keep`, only the sum."""
+
+    target: Node
+    left: Node
+    right: Node
+    depth: Axis
+    keep: Node | None = None
+    label: Label | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Write or add a variable to the elements that the `load` node `place` would read."""
+
+    place: Node
+    value: Node
+    add: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Over the blocks of a tile axis, or the positions of any other."""
+
+    axis: Axis
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Let | Product | Store | Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`blocks` has the tile's extent along each tile axis. `sizes` has the sizes that the kernel is built for.
+
+    A task is one position of `owned` and one `part`. It runs every `part.size`-th position of `grid`.
+    """
+
+    owned: Dim
+    part: Axis
+    grid: Dim
+    blocks: Mapping[Axis, int]
+    sizes: Mapping[Axis, int]
+    body: tuple[Statement, ...]
+
+    def tile_axes(self, node: Node) -> frozenset[Axis]:
+        return node.axes.intersection(self.blocks)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        nodes = walk(x for statement in every_statement(self.body) for x in expressions(statement))
+        return tuple(dict.fromkeys(node.attr for node in nodes if node.op == "load"))
+
+
+def layout(variable: Node) -> Dim:
+    return variable.attr.axes
+
+
+def every_statement(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from every_statement(statement.body)
+
+
+def expressions(statement: Statement) -> tuple[Node, ...]:
+    match statement:
+        case Let():
+            return (statement.value,)
+        case Product():
+            return (statement.left, statement.right, *((statement.keep, statement.target) if statement.keep else ()))
+        case Store():
+            return (statement.place, statement.value)
+    return ()
+
+
+def reads(statement: Statement) -> list[Node]:
+    roots = [x for inner in every_statement([statement]) for x in expressions(inner)]
+    return [node for node in walk(roots) if node.op == "var"]
+
+
+def writes(statement: Statement) -> list[Node]:
+    return list(dict.fromkeys(x.target for x in every_statement([statement]) if isinstance(x, Let | Product)))
