@@ -2,5 +2,6 @@
 
 from softfuse.api import fuse
 from softfuse.errors import FallbackWarning, FusionError
+from softfuse.observe.explain import explain
 
-__all__ = ["FallbackWarning", "FusionError", "fuse"]
+__all__ = ["FallbackWarning", "FusionError", "explain", "fuse"]

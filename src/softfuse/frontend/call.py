@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.ir.axes import Size
 from softfuse.ir.program import Program
 from softfuse.observe import recording
 from softfuse.runtime.region import Region
@@ -18,7 +19,10 @@ class RequirementFailed(Exception):
 
 
 class RegionCall:
-    """With `checks`, the program's last output says whether a requirement failed, and is not returned."""
+    """With `checks`, the program's last output says whether a requirement failed, and is not returned.
+
+    `avoided` has the bytes of each large tensor that eager would allocate.
+    """
 
     def __init__(
         self,
@@ -27,10 +31,10 @@ class RegionCall:
         device: torch.device,
         checks: bool,
         place: str,
+        avoided: Sequence[Size],
         on_fallback: Callable[[str], None],
     ) -> None:
-        self.__name__ = "region"
-        self.symbols, self.checks, self.place = symbols, checks, place
+        self.symbols, self.checks, self.place, self.avoided = symbols, checks, place, avoided
         self.region = Region(program, device, lambda cause: on_fallback(f"softfuse {cause}."))
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
@@ -38,7 +42,7 @@ class RegionCall:
         # PyTorch lets a CPU scalar meet tensors of any device, and negates lazily.
         tensors = [x if x.device == device and not x.is_neg() else x.to(device).resolve_neg() for x in tensors]
         symbols = dict(zip(self.symbols, numbers, strict=True))
-        recording.note(self, tensors, symbols)
+        recording.note(self, tensors, symbols, torch.is_grad_enabled())
         results = self.region(tensors, symbols)
         if self.checks and device.type != "cpu":
             torch._assert_async(~results[-1], f"{self.place}: an index is out of range, or a divisor is 0")

@@ -16,7 +16,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend import compat
 from softfuse.frontend.decompositions import DECOMPOSITIONS, attention
 from softfuse.frontend.labels import label_of
-from softfuse.frontend.opaque import OpaqueCall
+from softfuse.frontend.opaque import OpaqueCall, like
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
 _ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
@@ -72,9 +72,9 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
         return tracer.run(*args[: len(placeholders)], initial_env=dict(zip(items, args[len(placeholders) :], strict=True)))
 
     examples += map(example, items)
-    with compat.detect_fake_mode(examples) or torch.no_grad(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        fresh = [x.detach() if isinstance(x, Tensor) else x for x in examples]
-        traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="real")(*fresh)
+    with compat.detect_fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
+        traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
     scalars = [placeholders.index(node.args[0]) for node in items]

@@ -18,9 +18,13 @@ _examples: contextvars.ContextVar[list[Tensor]] = contextvars.ContextVar("exampl
 STAND_IN = torch.ops.softfuse.opaque.default
 
 
+def like(example: Tensor) -> Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
 @torch.library.register_fake("softfuse::opaque", lib=_library)
 def _like_examples(key: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in _examples.get()]
+    return list(map(like, _examples.get()))
 
 
 class OpaqueCall:
@@ -28,7 +32,6 @@ class OpaqueCall:
 
     def __init__(self, node: fx.Node, arguments: Any, recording: bool) -> None:
         self.is_method, self.target, self.recording = node.op == "call_method", node.target, recording
-        self.__name__ = "opaque"
         leaves, self.structure = compat.tree_flatten(arguments)
         self.kinds = [Tensor if isinstance(x, Tensor) else int if isinstance(x, torch.SymInt) else None for x in leaves]
         self.constants = [x for x, kind in zip(leaves, self.kinds, strict=True) if kind is None]

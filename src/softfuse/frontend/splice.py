@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
-from softfuse.frontend.seeds import op_name
-from softfuse.ir.axes import evaluate, is_symbolic
+from softfuse.frontend.seeds import kind, op_name
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Size, evaluate, extent, is_symbolic
 from softfuse.ir.nodes import FALSE, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import walk
@@ -56,6 +57,7 @@ class _Splicer:
         self.scalar_of = {symbol: node for node, symbol in lowered.scalars.items()}
         self.sizes = size_symbols(self.old)
         self.programs: dict[fx.Node, Program] = {}
+        self.originals: dict[Any, fx.Node] = {}
 
     def module(self) -> fx.GraphModule:
         live = self.live()
@@ -79,10 +81,6 @@ class _Splicer:
                     self.originals[node] = self.copies[node]
                     self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
         return fx.GraphModule(self.root, self.new)
-
-    @functools.cached_property
-    def originals(self) -> dict[Any, fx.Node]:
-        return {}
 
     def is_known_size(self, node: fx.Node) -> bool:
         """A size that follows from the arguments' does not need its tensor, which may never be stored."""
@@ -135,11 +133,18 @@ class _Splicer:
         program = Program((*results, *([] if failed is FALSE else [output_of(failed, "failed")])))
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
-        region = RegionCall(program, symbols, device, failed is not FALSE, place, self.on_fallback)
+        avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]
+        region = RegionCall(program, symbols, device, failed is not FALSE, place, avoided, self.on_fallback)
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
         call = self.call(region, tensors, [self.number(symbol) for symbol in symbols])
         for at, node in enumerate(nodes):
             self.copies[node] = self.new.call_function(operator.getitem, (call, at))
+
+    def avoided(self, seeds: frozenset[fx.Node]) -> Iterator[Size]:
+        for node, tracked in self.lowered.tracked.items():
+            is_new = (kind(node) not in ("view", "move") or op_name(node) == "clone") and node not in self.programs
+            if is_new and tracked.seeds & seeds and isinstance(tracked.value, Value) and tracked.is_large:
+                yield extent(tracked.value.axes) * tracked.value.dtype.itemsize
 
     def number(self, symbol: Any) -> fx.Node:
         if symbol in self.scalar_of:

@@ -34,7 +34,7 @@ class Named(NamedTuple):
 
 def allocate(buffer: Buffer, symbols: Symbols, device: torch.device) -> Tensor:
     shape = [evaluate(size, symbols) for size in buffer.shape]
-    return torch.empty_permuted(shape, buffer.order or range(len(shape)), dtype=buffer.dtype, device=device)
+    return torch.empty_permuted(shape, buffer.order or tuple(range(len(shape))), dtype=buffer.dtype, device=device)
 
 
 class Interpreter:

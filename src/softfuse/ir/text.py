@@ -62,15 +62,16 @@ class Text:
     def axes(self, axes: Iterable[Axis]) -> str:
         return ", ".join(map(self.names.axis, ordered(axes)))
 
-    def lines(self, equations: Sequence[tuple[str, Node]]) -> list[str]:
+    def lines(self, equations: Sequence[tuple[str, Node]], users: Sequence[Node] = ()) -> list[str]:
+        """`users` are values that will be written later, and may share parts with these."""
         roots = [value for _, value in equations]
         order = walk(roots, lambda node: node not in self.defined)
-        users = Counter([*roots, *(arg for node in order for arg in node.args)])
+        uses = Counter([*roots, *(arg for node in walk([*roots, *users]) for arg in node.args)])
         lines = []
         for node in order:
             name = node.label.name if node.label else None
-            worth_a_line = users[node] > 1 or (node not in roots and (name or node.op in REDUCTIONS))
-            if node.args and node.op != "load" and node not in self.defined and worth_a_line:
+            worth_a_line = uses[node] > 1 or name or node.op in REDUCTIONS
+            if node.args and node.op != "load" and node not in self.defined and worth_a_line and node not in roots:
                 formula = self.formula(node)
                 self.defined[node] = self.names.of(node, name or "t")
                 lines.append(f"{self.defined[node]}[{self.axes(node.axes)}] = {formula}")
