@@ -1,0 +1,205 @@
+"""Races softfuse against its rivals, forward and training, and prints Markdown tables.
+
+examples:
+  run.py plain causal --rivals sdpa --length 1024 4096
+  run.py score --device cuda
+  run.py causal sliding_window --relative-to plain --rivals
+  run.py softcap --memory --rivals eager
+  run.py softcap --first-call
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+import first_call
+import measure
+import peers
+import torch
+from programs import PROGRAMS, Shape
+from tables import Table, figure, summary
+
+import softfuse
+
+RIVALS = ("eager", "inductor", "flex", "sdpa", "cudnn")
+GROUPS = dict.fromkeys(program.group for program in PROGRAMS.values())
+DEFAULTS = {
+    "cpu": {"batch": 1, "heads": 8, "length": [2048], "dim": 64, "dtype": "float32", "rivals": RIVALS[:-1]},
+    "cuda": {"batch": 2, "heads": 16, "length": [4096], "dim": 128, "dtype": "bfloat16", "rivals": RIVALS},
+}
+# Inductor's backward pass for these does one atomic per score on a GPU, which takes seconds to minutes a step.
+TOO_SLOW = {(name, "inductor", "train", "cuda") for name in ("relative_bias", "relative_keys", "contextual_positions")}
+
+
+class Contest:
+    """One table: programs at one shape."""
+
+    def __init__(self, shape: Shape, options: argparse.Namespace) -> None:
+        self.shape, self.options = shape, options
+        self.succeeded = True
+        self.ratios: dict[str, list[float]] = {}
+        columns = ["program", "mode", "softfuse", *options.rivals]
+        caption = f"Milliseconds, median of {options.rounds} shuffled rounds."
+        if options.rivals:
+            columns += ["best rival", "speed-up"]
+            caption += " Speed-up is the best rival's time over softfuse's. A dash: the rival has no such program."
+        if options.relative_to:
+            columns += [f"share of {options.relative_to}"]
+        if options.memory:
+            columns += ["softfuse peak MiB", "eager peak MiB"]
+        self.table = Table(shape, caption, columns)
+
+    def run(self, names: Sequence[str]) -> bool:
+        """Prints the table, and returns whether softfuse ran every program."""
+        for name in names:
+            self.race(name)
+        self.table.close()
+        means = [f"{mode} {statistics.geometric_mean(ratios):.2f}x" for mode, ratios in self.ratios.items()]
+        if means and len(names) > 1:
+            print(f"Geometric mean of the speed-ups: {', '.join(means)}.\n")
+        return self.succeeded
+
+    def race(self, name: str) -> None:
+        torch.compiler.reset()  # or Dynamo would reach its recompile limit, and run later rivals uncompiled
+        try:
+            entries = self.entries(name)
+        except Exception as error:
+            self.table.row([name, f"no input {self.table.note(summary(error))}"])
+            self.succeeded = False
+            return
+        for mode in ["forward"] if PROGRAMS[name].group == "decode" else self.options.modes:
+            works = {who: measure.MODES[mode](*entry) for who, entry in entries.items()}
+            self.table.row([name, mode, *self.cells(name, mode, works)])
+
+    def entries(self, name: str) -> dict[str, tuple[Callable, tuple]]:
+        """Each contestant's function and arguments."""
+        fn, args = PROGRAMS[name].fn, measure.inputs(name, self.shape)
+        functions = {"softfuse": softfuse.fuse(fn)}
+        try:
+            rivals = peers.rivals(name, args)
+        except Exception as error:  # FlexAttention's block mask is built here, and may not fit in memory
+            rivals = {**dict.fromkeys(RIVALS, _raising(error)), "eager": fn}
+        functions |= {who: rivals[who] for who in self.options.rivals if who in rivals}
+        if self.options.memory:
+            functions["eager"] = fn
+        entries = {who: (function, args) for who, function in functions.items()}
+        if (reference := self.options.relative_to) not in (None, name):
+            entries["reference"] = softfuse.fuse(PROGRAMS[reference].fn), measure.inputs(reference, self.shape)
+        return entries
+
+    def cells(self, name: str, mode: str, works: dict[str, measure.Work]) -> list[str]:
+        options, device = self.options, self.shape.device
+        ready, marks = self.warm_up(name, mode, works)
+        timed = {who: work for who, work in ready.items() if who in ("softfuse", "reference", *options.rivals)}
+        laps = measure.race(timed, device, options.rounds)
+
+        def cell(who: str, value: Callable[[str], float]) -> str:
+            text = figure(value(who)) if who in ready else "cannot" if who in works else "-"
+            return f"{text} {marks[who]}" if who in marks else text
+
+        cells = [cell(who, lambda who: statistics.median(laps[who]) * 1e3) for who in ("softfuse", *options.rivals)]
+        if "softfuse" not in ready:
+            self.succeeded = False
+            return cells
+        if ratios := [(measure.paired_ratio(laps[r], laps["softfuse"]), r) for r in options.rivals if r in laps]:
+            ratio, best = min(ratios)
+            self.ratios.setdefault(mode, []).append(ratio)
+            cells += [best, f"{ratio:.2f}x"]
+        elif options.rivals:
+            cells += ["-", "-"]
+        if options.relative_to:
+            reference = "reference" if "reference" in works else "softfuse"
+            cells += [cell(reference, lambda who: measure.paired_ratio(laps["softfuse"], laps[who]))]
+        if options.memory:
+            for who in ("softfuse", "eager"):
+                cells += [cell(who, lambda who: measure.peak_bytes(ready[who], device) / 2**20)]
+        return cells
+
+    def warm_up(
+        self, name: str, mode: str, works: dict[str, measure.Work]
+    ) -> tuple[dict[str, measure.Work], dict[str, str]]:
+        """Compiles everyone. Returns those that can run, and footnotes for those that cannot or that fell back."""
+        ready, marks = {}, {}
+        for who, work in works.items():
+            if (name, who, mode, self.shape.device) in TOO_SLOW:
+                marks[who] = self.table.note(f"{who}: not tried, since one step takes seconds to minutes")
+                continue
+            try:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always", softfuse.FallbackWarning)
+                    work()
+            except Exception as error:
+                marks[who] = self.table.note(f"{who}: {summary(error)}")
+                continue
+            ready[who] = work
+            if fallbacks := [w.message for w in caught if issubclass(w.category, softfuse.FallbackWarning)]:
+                marks[who] = self.table.note(f"{who}: {summary(fallbacks[0])}")
+        return ready, marks
+
+
+def _raising(error: Exception) -> Callable:
+    def fail(*args: object) -> None:
+        raise error
+
+    return fail
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    def defaults(option: str) -> str:
+        return f"default: {DEFAULTS['cpu'][option]} on a CPU, {DEFAULTS['cuda'][option]} on a GPU"
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("names", nargs="*", default=["plain", "causal", "softcap"], help=f"programs, or groups: {', '.join(GROUPS)}")
+    add("--device", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], help=defaults("dtype"))
+    add("--rivals", nargs="*", choices=RIVALS, help="default: all; with no names, softfuse runs alone")
+    add("--length", nargs="+", type=positive, help=f"one table for each; {defaults('length')}")
+    for size in ("batch", "heads", "dim"):
+        add(f"--{size}", type=positive, help=defaults(size))
+    add("--modes", nargs="+", choices=measure.MODES, default=list(measure.MODES), help="decode is always forward")
+    add("--rounds", type=positive, default=7, help="default: 7")
+    add("--memory", action="store_true", help="add peak memory, beside eager's")
+    add("--relative-to", metavar="NAME", help="add softfuse's time as a share of its time on this program")
+    add("--first-call", action="store_true", help="instead of a race, time the first call, with and without a cache")
+    parser.set_defaults(**DEFAULTS[parser.parse_args(argv).device])
+    options = parser.parse_args(argv)
+
+    known = f"The programs are: {', '.join(PROGRAMS)}."
+    if unknown := [name for name in options.names if name not in PROGRAMS and name not in GROUPS]:
+        parser.error(f"no program or group is named {', '.join(unknown)}. {known} The groups are: {', '.join(GROUPS)}.")
+    if options.relative_to not in (None, *PROGRAMS):
+        parser.error(f"--relative-to: no program is named {options.relative_to}. {known}")
+    if options.first_call and (options.memory or options.relative_to):
+        parser.error("--first-call runs no race, so it takes neither --memory nor --relative-to")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: PyTorch finds no CUDA device")
+    chosen = (name for given in options.names for name, program in PROGRAMS.items() if given in (name, program.group))
+    options.names = list(dict.fromkeys(chosen))
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, succeeded = parse(argv), True
+    for length in options.length:
+        shape = Shape(options.batch, options.heads, length, options.dim, getattr(torch, options.dtype), options.device)
+        if options.first_call:
+            succeeded &= first_call.report(options.names, shape)
+        else:
+            with measure.bounded_memory(options.device):
+                succeeded &= Contest(shape, options).run(options.names)
+    return 0 if succeeded else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
