@@ -1,0 +1,54 @@
+# Every target sets up $(VENV) first. To choose versions: make test PYTHON=python3.12 TORCH=torch==2.11.0
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+TRITON ?= triton==3.6.0
+# Passed on to the command, as in: make bench ARGS="causal --length 4096"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+READY := $(VENV)/.ready
+
+.PHONY: help setup demo test test-gpu lint bench
+
+help:
+	@echo "make demo       train a small GPT with eager and with fused attention"
+	@echo "make test       run the tests"
+	@echo "make test-gpu   run the tests that need a CUDA device"
+	@echo "make lint       run ruff and mypy"
+	@echo "make bench      race softfuse against its rivals (options: ARGS=--help)"
+	@echo "make setup      install into $(VENV) again; the other targets do so when needed"
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+lint: $(READY)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+setup:
+	@rm -f $(READY)
+	@$(MAKE) --no-print-directory $(READY)
+
+# CUDA builds of torch bring the one Triton that they work with, so $(TRITON) is only for builds that bring none.
+$(READY): pyproject.toml | $(BIN)/pip
+	$(INSTALL) '$(TORCH)'
+	@if [ "$$(uname -s)" = Linux ] && ! $(BIN)/python -m pip show triton >/dev/null 2>&1; then $(INSTALL) '$(TRITON)'; fi
+	$(INSTALL) -e '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "softfuse needs Python 3.11 or newer, but $(PYTHON) is $$($(PYTHON) --version 2>&1 | grep '^Python' || echo missing)." >&2; \
+		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
