@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -61,4 +62,4 @@ def figure(value: float) -> str:
 
 def summary(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line:.200}"
+    return f"{type(error).__name__}: {textwrap.shorten(first_line, 240)}"
