@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from softfuse.ir.nodes import BOOL, FALSE, INT, TRUE, Node, cast, const, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
+
+_CONVERSE = {"lt": "le", "le": "lt"}
 
 
 class Interval(NamedTuple):
@@ -27,7 +30,7 @@ def whole_axes(node: Node) -> Interval | None:
 
 
 def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> dict[Node, Interval]:
-    """`given` bounds the leaves, or any other node that it knows better. Floats must not be NaN there."""
+    """`given` bounds the leaves, or any other node that it knows better. A bound that is NaN proves nothing."""
     found: dict[Node, Interval] = {}
 
     def enter(node: Node) -> bool:
@@ -63,7 +66,7 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
         case "where":
             return _choice(*args)
         case "lt" | "le":
-            return Interval(_both(node.op, a.high, b.low) or FALSE, _both(node.op, a.low, b.high) or TRUE)
+            return Interval(_both(node.op, a.high, b.low) or FALSE, ~(_both(_CONVERSE[node.op], b.high, a.low) or FALSE))
         case "eq" | "ne":
             return _equality(node.op, a, b)
         case "and" | "or" if node.dtype == BOOL:
@@ -76,11 +79,19 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
             return Interval(_both("add", a.low, b.low), _both("add", a.high, b.high))
         case "sub":
             return Interval(_both("sub", a.low, b.high), _both("sub", a.high, b.low))
+        case "mul" if node.args[1].number or node.args[0].number:
+            x, factor = (a, node.args[1]) if node.args[1].number else (b, node.args[0])
+            low, high = (_both("mul", end, factor) for end in x)
+            return Interval(low, high) if factor.number > 0 else Interval(high, low)
         case "mul":
             corners = [_both("mul", x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
             return Interval(_both("minimum", *corners), _both("maximum", *corners))
         case "abs" if a.low and a.high:
             return Interval(a.low.apply("maximum", -a.high).apply("maximum", 0), a.high.apply("maximum", -a.low))
+        case "div" if b.low and b.high and b.low is not b.high:
+            corners = [_both("div", x, y) for x in dict.fromkeys(a) for y in b]
+            low, high, one_sign = _both("minimum", *corners), _both("maximum", *corners), (b.low > 0) | (b.high < 0)
+            return Interval(low and one_sign.where(low, -math.inf), high and one_sign.where(high, math.inf))
         case "div" | "floordiv" if b.low is b.high and b.low:
             ends = [_both(node.op, end, b.low) for end in a]
             return Interval(_both("minimum", *ends), _both("maximum", *ends))
@@ -109,7 +120,7 @@ def _choice(condition: Interval, yes: Interval, no: Interval) -> Interval:
 
 
 def _equality(op: str, a: Interval, b: Interval) -> Interval:
-    overlap = (_both("le", a.low, b.high) or TRUE) & (_both("le", b.low, a.high) or TRUE)
+    overlap = ~((_both("lt", b.high, a.low) or FALSE) | (_both("lt", a.high, b.low) or FALSE))
     pinned = (_both("le", a.high, b.low) or FALSE) & (_both("le", b.high, a.low) or FALSE)
     return Interval(pinned, overlap) if op == "eq" else Interval(~overlap, ~pinned)
 

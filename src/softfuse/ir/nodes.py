@@ -277,6 +277,8 @@ def _identity(op: str, args: tuple[Node, ...]) -> Node | None:
     if op == "where":
         if first.op == "not":
             return apply("where", first.args[0], last, args[1])
+        if (args[1], last) == (TRUE, FALSE):
+            return first
         return last if args[1] is last or first is FALSE else args[1] if first is TRUE else None
     if op in ("neg", "not"):
         return first.args[0] if first.op == op else None

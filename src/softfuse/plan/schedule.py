@@ -17,6 +17,7 @@ from softfuse.ir.nodes import HALVES, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
+from softfuse.plan.offsets import Diagonals
 from softfuse.plan.sweep import Sweep, is_row_reduction
 from softfuse.plan.target import Target
 
@@ -39,9 +40,11 @@ class _Scheduler:
 
     def finish(self) -> list[Step]:
         while group := next_group(self.pending, self.target):
-            # Either preparation changes the nodes, so the group is then chosen again.
+            # Each preparation changes the nodes, so the group is then chosen again.
             if wider := [node for node in group.owned if node.over != group.streamed]:
                 self.substitute({node: split_reduction(node, group.streamed) for node in wider})
+            elif self.use_diagonals(group):
+                continue
             elif operands := self.operands(group):
                 self.store_operands(operands)
             else:
@@ -51,6 +54,16 @@ class _Scheduler:
     def substitute(self, table: Mapping[Node, Node]) -> None:
         values = replace((output.value for output in self.pending), table)
         self.pending = list(Program(tuple(self.pending)).with_values(values).outputs)
+
+    def use_diagonals(self, group: Group) -> bool:
+        diagonals = Diagonals(group.rows, *long_axes(group.streamed))
+        scatters = (node for node in group.shared if node.op == "scatter")
+        table = {node: staged for node in scatters if (staged := diagonals.sum_first(node))}
+        if not table and (tables := diagonals.tabulate(group.members)):
+            self.steps.append(Program(tuple(output for output, _ in tables.values())))
+            table = {node: view for node, (_, view) in tables.items()}
+        self.substitute(table)
+        return bool(table)
 
     def operands(self, group: Group) -> dict[Node, torch.dtype]:
         """The small values that the kernel must find in memory, with the dtype to store them in."""

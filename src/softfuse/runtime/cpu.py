@@ -19,6 +19,7 @@ from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
 from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
+from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
 
@@ -38,7 +39,7 @@ class CppBackend:
     target = CPU
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
-        self.sweep = sweep
+        self.sweep, self.device = sweep, device
         self.kernels: dict[Shape, tuple[Printed, ctypes.CDLL]] = {}
 
     def parts(self, symbols: Symbols) -> int:
@@ -52,23 +53,26 @@ class CppBackend:
         one_part = sum(evaluate(extent(o.axes[1:]), symbols) * o.buffer.dtype.itemsize for o in sweep.shared)
         return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
 
-    def prepare(self, binding: Binding) -> Launch:
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         shape = shape_of(self.sweep, binding.symbols)
         if shape not in self.kernels:
             printed = print_kernel(tiled(self.sweep, shape))
             self.kernels[shape] = printed, toolchain.load(printed.source)
         printed, library = self.kernels[shape]
+        kernel = printed.arguments.kernel
+        binding = with_summaries(kernel, binding)
         parameters = printed.arguments.parameters.values()
         numbers = struct.pack("".join("q" if p.dtype == INT else "d" for p in parameters), *(p.value(binding) for p in parameters))
         pointers = tuple(printed.arguments.pointers)
         head = struct.Struct(f"qq{1 + len(pointers)}Q")
         tasks = evaluate(extent((*self.sweep.owned_batch, self.sweep.part)), binding.symbols)
-        threads, kernel = min(torch.get_num_threads(), tasks), library.kernel
+        threads, worker = min(torch.get_num_threads(), tasks), library.kernel
 
         def launch(buffers: Buffers) -> None:
+            buffers = summarised(kernel.summaries, kernel.blocks, buffers, binding.symbols, self.device)
             scratch = torch.empty(threads * printed.scratch_bytes + _CACHE_LINE, dtype=torch.uint8, device="cpu")
             given = head.pack(0, 0, scratch.data_ptr(), *(buffers[buffer].data_ptr() for buffer in pointers))
-            _thread_pool()(kernel, ctypes.create_string_buffer(given + numbers), threads, 0)
+            _thread_pool()(worker, ctypes.create_string_buffer(given + numbers), threads, 0)
 
         return launch
 

@@ -18,7 +18,7 @@ from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.cpu import CppBackend
-from softfuse.runtime.launch import Backend, Launch
+from softfuse.runtime.launch import Backend, Buffers, Launch
 
 _REMEMBERED_CALLS = 64
 
@@ -63,7 +63,8 @@ class _SweepRunner:
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
         sweep = self.sweep
-        key = (*symbols.values(), *(buffers[buffer].stride() for buffer in sweep.inputs), torch.get_num_threads())
+        layouts = ((buffers[buffer].stride(), buffers[buffer].data_ptr() % 16) for buffer in sweep.inputs)
+        key = (*symbols.values(), *layouts, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
         known = self.calls.get(key)
         parts = symbols[sweep.part.size] = known[0] if known else self.backend.parts(symbols) if self.backend else 1
         for output in sweep.program.outputs:
@@ -74,14 +75,14 @@ class _SweepRunner:
             if len(self.calls) >= _REMEMBERED_CALLS:
                 self.calls.clear()
             binding = Binding(dict(symbols), {buffer: tensor.stride() for buffer, tensor in buffers.items()})
-            known = self.calls[key] = parts, self.prepare(binding)
+            known = self.calls[key] = parts, self.prepare(binding, buffers)
         known[1](buffers)
 
-    def prepare(self, binding: Binding) -> Launch:
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         try:
             if self.backend is None:
                 raise Unavailable(f"has no kernels for {self.device.type} tensors")
-            return self.backend.prepare(binding)
+            return self.backend.prepare(binding, buffers)
         except Unavailable as cause:
             self.on_fallback(str(cause))
             return in_chunks(self.sweep, self.device, binding)

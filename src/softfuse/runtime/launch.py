@@ -48,5 +48,8 @@ class Backend(Protocol):
     def parts(self, symbols: Symbols) -> int:
         """The size of the sweep's `part` axis."""
 
-    def prepare(self, binding: Binding) -> Launch:
-        """Build the kernel if need be. Raises `Unavailable` where that cannot be done."""
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+        """Build the kernel if need be, for buffers laid out and aligned as these are.
+
+        Raises `Unavailable` where that cannot be done.
+        """

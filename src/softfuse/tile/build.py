@@ -11,18 +11,21 @@ import torch
 
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, Dim, extent, ordered
+from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
 from softfuse.ir.nodes import INT, Label, Node, cast, const, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
-from softfuse.ir.program import Output
-from softfuse.ir.transform import rebind, walk
+from softfuse.ir.program import Output, Program
+from softfuse.ir.transform import rebind, replace, walk
+from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.integers import INT32, Widths
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, layout
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
+# Tiles are sorted by vector code, so that passing over dead ones costs almost nothing.
+_TILES_AT_ONCE = 64
 
 
 def build_kernel(
@@ -54,30 +57,54 @@ class _Builder:
         self.scopes = [_Scope(None)]
         self.users: Counter[Node] = Counter()
         self.varies: dict[Node, bool] = {}
-        self.count_users([*sweep.recurrence.step.values(), *sweep.program.values])
+        self.skipping = plan_skipping(sweep, blocks)
+        if self.skipping:
+            self.blocks[self.skipping.tiles] = _TILES_AT_ONCE
 
     def kernel(self) -> Kernel:
         sweep = self.sweep
         state = {old: self.declare(old, self.value(init)) for old, init in sweep.recurrence.init.items()}
-        with self.loops(sweep.streamed):
-            self.scopes[-1].known.update(state)
-            for output in sweep.written:
-                self.store(output)
-            for output in sweep.shared:
-                self.add_to_shared(output)
-            self.advance(state)
+        skipping = self.skipping
+        if skipping is None:
+            with self.loops(sweep.streamed[:-1]):
+                self.emit(Loop(sweep.columns, self.tile(state, {})))
+        else:
+            self.count_users([skipping.kind])
+            with self.loops((*filter(None, [skipping.passes]), *sweep.streamed[:-1], skipping.tiles)):
+                self.scopes[-1].known.update(state)
+                kind = self.variable(skipping.kind, [skipping.tiles])
+                self.scopes[-1].known.clear()  # the state moves on from here
+                full = self.tile(state, skipping.when_full) if skipping.when_full else ()
+                self.emit(Visit(sweep.columns, kind, self.tile(state, {}), full))
         self.scopes[0].known.update({node: state[old] for node, old in sweep.recurrence.finish.items()})
+        self.count_users(output.value for output in sweep.owned)
         for output in sweep.owned:
             self.store(output)
 
         padding = tuple(Axis(1, 1) for _ in range(_BATCH_AXES - len(sweep.batch)))
         owned = sweep.owned_batch
         grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, sweep.rows)
-        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, tuple(self.scopes[0].statements))
+        body, summaries = tuple(self.scopes[0].statements), skipping.summaries if skipping else ()
+        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, body, summaries)
 
-    def advance(self, state: Mapping[Node, Node]) -> None:
+    def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
+        """What is done for one tile, given that some nodes are known there."""
+        sweep = self.sweep
+        outputs = Program((*sweep.written, *sweep.shared))
+        outputs = outputs.with_values(replace(outputs.values, known))
+        steps = dict(zip(sweep.recurrence.step, replace(sweep.recurrence.step.values(), known), strict=True))
+        self.users.clear()
+        self.count_users([*steps.values(), *outputs.values])
+        self.scopes.append(_Scope(sweep.columns, known=dict(state.items())))
+        for output in outputs.outputs[: len(sweep.written)]:
+            self.store(output)
+        for output in outputs.outputs[len(sweep.written) :]:
+            self.add_to_shared(output)
+        self.advance(state, steps)
+        return tuple(self.scopes.pop().statements)
+
+    def advance(self, state: Mapping[Node, Node], steps: Mapping[Node, Node]) -> None:
         """One step of the recurrence. Products accumulate in place, so they wait for all readers of the state."""
-        steps = self.sweep.recurrence.step
         in_place = {old: found for old, step in steps.items() if (found := _accumulation(old, step))}
         new = {old: self.variable(step) for old, step in steps.items() if old not in in_place}
         for old, (keep, node, product) in in_place.items():
@@ -91,10 +118,10 @@ class _Builder:
     def add_to_shared(self, output: Output) -> None:
         node = output.value
         if node.op != "scatter":
-            total = self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0])
+            total = self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0], node.axes)
             self.emit(Store(output.read(), total, add=True))
             return
-        bins = dict(zip(node.attr.targets, map(self.variable, node.args[1:]), strict=True))
+        bins = dict(zip(node.attr.targets, map(self.subscript, node.args[1:]), strict=True))
         place = load(output.buffer, (bins.get(dim[0]) or position(dim) for dim in output.dims))
         self.emit(Store(place, self.variable(node.args[0], (self.sweep.rows, self.sweep.columns)), add=True))
 
@@ -113,7 +140,8 @@ class _Builder:
 
     @contextlib.contextmanager
     def outermost_for(self, node: Node) -> Iterator[None]:
-        axes = node.axes | ({self.sweep.columns} if self.varies_by_block(node) else set())
+        stepped = {self.sweep.columns, self.skipping and self.skipping.tiles}
+        axes = node.axes | (stepped if self.varies_by_block(node) else set())
         level = max((at for at, scope in enumerate(self.scopes) if scope.axis in axes), default=0)
         inner = self.scopes[level + 1 :]
         del self.scopes[level + 1 :]
@@ -178,10 +206,12 @@ class _Builder:
         same_place = node.axes == user.axes and self.varies_by_block(node) == self.varies_by_block(user)
         return self.value(node) if same_place or node.op in ("const", "index") else self.variable(node)
 
+    def subscript(self, node: Node) -> Node:
+        return node if affine(node) else self.variable(node)
+
     def elementwise(self, node: Node) -> Node:
         if node.op == "load":
-            subscripts = (arg if affine(arg) else self.variable(arg) for arg in node.args)
-            return make("load", tuple(subscripts), self.widths.dtype(node), node.attr)
+            return make("load", tuple(map(self.subscript, node.args)), self.widths.dtype(node), node.attr)
         args = [self.argument(arg, node) for arg in node.args]
         if node.op == "cast":
             return cast(args[0], self.widths.dtype(node))
@@ -200,7 +230,7 @@ class _Builder:
             hit = x.apply("eq", reduce("max", x, over, node.args[1])) | x.apply("ne", x)
             nowhere = -torch.iinfo(self.widths.dtype(node)).max
             return self.derived(-reduce("max", hit.where(-node.args[1], nowhere), over))
-        if self.sweep.columns in over:
+        if long_axes(over):
             return self.block_reduction(node)
         if node.op == "pivot":
             return self.derived(reduce("max", x, over).apply("maximum", torch.finfo(x.dtype).min))

@@ -11,7 +11,8 @@ from torch import Tensor
 from softfuse.ir.axes import Axis, Symbols, evaluate
 from softfuse.ir.interpret import Interpreter, Named, contract
 from softfuse.ir.nodes import Buffer, Node
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, layout
+from softfuse.plan.skipping import DEAD, FULL
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
 
 
 def run_kernel(kernel: Kernel, buffers: Mapping[Buffer, Tensor], symbols: Symbols, device: torch.device) -> None:
@@ -55,6 +56,11 @@ class _Block:
                 case Loop(axis, inner):
                     for self.windows[axis] in _windows(self.kernel, axis, self.interpreter.symbols):
                         self.run(inner)
+                case Visit(axis, kind, partial, full):
+                    blocks = _windows(self.kernel, axis, self.interpreter.symbols)
+                    for at, found in zip(self.windows[layout(kind)[0]], self.variables[kind].tensor.tolist(), strict=True):
+                        self.windows[axis] = blocks[at]
+                        self.run(() if found == DEAD else full if found == FULL and full else partial)
 
     def tile(self, node: Node, axes: tuple[Axis, ...]) -> Tensor:
         (value,) = self.interpreter.run([node], self.variables)

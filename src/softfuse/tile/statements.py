@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import Buffer, Label, Node
+from softfuse.ir.nodes import Label, Node
 from softfuse.ir.transform import walk
+from softfuse.plan.ranges import Summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,21 @@ class Loop:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Let | Product | Store | Loop
+@dataclass(frozen=True, eq=False)
+class Visit:
+    """Run the blocks of `axis` that `kind` lists, each by the body for its kind. Without `full`, `partial` serves."""
+
+    axis: Axis
+    kind: Node
+    partial: tuple[Statement, ...]
+    full: tuple[Statement, ...]
+
+    @property
+    def body(self) -> tuple[Statement, ...]:
+        return self.partial + self.full
+
+
+Statement: TypeAlias = Let | Product | Store | Loop | Visit
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +84,10 @@ class Kernel:
     blocks: Mapping[Axis, int]
     sizes: Mapping[Axis, int]
     body: tuple[Statement, ...]
+    summaries: tuple[Summary, ...]
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        nodes = walk(x for statement in every_statement(self.body) for x in expressions(statement))
-        return tuple(dict.fromkeys(node.attr for node in nodes if node.op == "load"))
 
 
 def layout(variable: Node) -> Dim:
@@ -86,7 +97,7 @@ def layout(variable: Node) -> Dim:
 def every_statement(body: Iterable[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop):
+        if isinstance(statement, Loop | Visit):
             yield from every_statement(statement.body)
 
 
@@ -98,6 +109,8 @@ def expressions(statement: Statement) -> tuple[Node, ...]:
             return (statement.left, statement.right, *((statement.keep, statement.target) if statement.keep else ()))
         case Store():
             return (statement.place, statement.value)
+        case Visit():
+            return (statement.kind,)
     return ()
 
 

@@ -17,7 +17,8 @@ from softfuse.emit.cpp.spelling import ELEMENT, STORED, VECTOR, literal, spell
 from softfuse.emit.lines import Lines
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, INT, Node, const, lowest
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, every_statement, layout, reads, writes
+from softfuse.plan.skipping import DEAD, FULL
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, every_statement, layout, reads, writes
 
 _HEADERS = ("vectors.h", "functions.h", "memory.h", "product.h")
 _WIDEST_VECTOR = 16
@@ -27,7 +28,7 @@ default delete do double dynamic_cast else enum explicit export extern false flo
 mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
 reinterpret_cast requires return short signed sizeof static static_assert static_cast struct switch template this
 thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while
-xor xor_eq linux unix given scratch task item rest tasks items line at flush kernel run Given"""
+xor xor_eq linux unix given scratch task item rest tasks items line at tile flush kernel run Given"""
 
 
 class Printed(NamedTuple):
@@ -63,6 +64,7 @@ class _Printer:
         self.names = self.arguments.names
         self.out = Lines("  ", "//", depth=3)
         statements = [x for x in every_statement(kernel.body) if not isinstance(x, Loop)]
+        statements = [Visit(x.axis, x.kind, (), ()) if isinstance(x, Visit) else x for x in statements]
         self.uses = Counter(x for statement in statements for x in {*reads(statement), *writes(statement)})
         self.declared: set[Node] = set()
         self.in_register: set[Node] = set()
@@ -182,6 +184,8 @@ class _Printer:
                     self.store(place, value, add)
                 case Loop():
                     self.loop(item)
+                case Visit():
+                    self.visit(item)
             finished = [x for x in self.slots if last_use.get(x) == at and x not in outer]
             self.free_slots += map(self.slots.pop, finished)
 
@@ -191,6 +195,19 @@ class _Printer:
             if loop.axis in self.kernel.blocks:
                 self.define_count(loop.axis)
             self.body(loop.body)
+
+    def visit(self, visit: Visit) -> None:
+        (tiles,) = layout(visit.kind)
+        kind, first = f"{self.name(visit.kind)}[tile]", self.names.axis(tiles)
+        with self.out.block(f"for (int tile = 0; tile < {self.count(tiles)}; tile++) {{", "}"):
+            self.out.add(f"if ({kind} == {DEAD}) continue;")
+            self.out.add(f"const i64 {self.names.axis(visit.axis)} = ({first} + tile) * {self.kernel.blocks[visit.axis]};")
+            self.define_count(visit.axis)
+            if visit.full:
+                with self.out.block(f"if ({kind} == {FULL}) {{", "}"):
+                    self.body(visit.full)
+                    self.out.add("continue;")
+            self.body(visit.partial)
 
     def piece(self, place: Node, axes: Dim) -> str:
         strides = {axis: self.arguments.stride(place, axis) for axis in axes}

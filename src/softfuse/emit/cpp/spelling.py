@@ -31,7 +31,7 @@ def literal(node: Node) -> str:
         return "-1" if number else "0"
     if not node.dtype.is_floating_point:
         text = f"{number + 1}LL - 1" if number == torch.iinfo(INT).min else str(number)
-        return f"i64({text})" if node.dtype == INT else text
+        return f"i64({text})" if node.dtype == INT else f"i32({text})" if number == -(2**31) else text
     number = torch.tensor(number, dtype=DOUBLE).to(node.dtype).item() if abs(number) > 1e38 else number
     if not math.isfinite(number):
         text = "NOT_A_NUMBER" if math.isnan(number) else "INF" if number > 0 else "-INF"

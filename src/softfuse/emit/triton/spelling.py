@@ -1,0 +1,119 @@
+"""How dtypes, constants and elementwise ops are written in Triton."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, Node
+from softfuse.ir.text import dtype_name
+
+_SIGNS = {
+    "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+SPELLING = (
+    {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
+    | {op: f"tl.{op}({{0}})" for op in ("abs", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
+    | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow")}
+    | {op: f"{op}({{all}})" for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right")}
+    | dict.fromkeys(("maximum", "at_least"), "tl.maximum({all}, tl.PropagateNan.ALL)")
+    | dict.fromkeys(("minimum", "at_most"), "tl.minimum({all}, tl.PropagateNan.ALL)")
+    | {"neg": "(-{0})", "not": "(~{0})", "where": "tl.where({all})", "round": "libdevice.rint({0})"}
+    # Plain `/` and `sqrt` are approximate in float32, which a later floor or comparison could show.
+    | {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "sigmoid": "tl.sigmoid({0})"}
+)
+_IN_FLOAT64 = {"div": "({0} / {1})", "sqrt": "tl.sqrt({0})"}
+_ON_BOOLEANS = {"maximum": "({0} | {1})", "minimum": "({0} & {1})", "lt": "(~{0} & {1})", "le": "(~{0} | {1})"}
+
+HELPERS = {
+    "floordiv": '''
+@triton.jit
+def floordiv(a, b):
+    """Rounds down as Python does, where Triton's `//` rounds towards zero."""
+    b = tl.where(b == 0, 1, b)
+    return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(tl.int32)
+''',
+    "mod": """
+@triton.jit
+def mod(a, b):
+    b = tl.where(b == 0, 1, b)
+    return a % b + tl.where((a % b != 0) & ((a < 0) != (b < 0)), b, 0)
+""",
+    "logsigmoid": """
+@triton.jit
+def logsigmoid(x):
+    return tl.minimum(x, 0.0) - libdevice.log1p(tl.exp(-tl.abs(x)))
+""",
+    "sign": """
+@triton.jit
+def sign(x):
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+""",
+    "shift_left": """
+@triton.jit
+def shift_left(a, n):
+    return tl.where((n & 63) == n, a << (n & 63), 0)
+""",
+    "shift_right": """
+@triton.jit
+def shift_right(a, n):
+    return a >> tl.where((n & 63) == n, n, 63)
+""",
+    "max_with_nan": """
+@triton.jit
+def max_with_nan(x, axis: tl.constexpr):
+    return tl.where(tl.max((x != x).to(tl.int32), axis) > 0, float("nan"), tl.max(x, axis))
+""",
+    "next_tile": '''
+@triton.jit
+def next_tile(wanted, start, COUNT: tl.constexpr):
+    """The first tile from `start` on that is wanted, or COUNT."""
+    tiles = tl.arange(0, COUNT)
+    return tl.min(tl.where(wanted & (tiles >= start), tiles, COUNT), 0)
+''',
+    "add_diagonals": '''
+@triton.jit
+def add_diagonals(corner, down, x, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds x[r, c] to corner[(r - c) * down], with one atomic for each diagonal instead of each element."""
+    r, c = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    source = (r + c[None, :]) % COLUMNS
+    turned = tl.gather(x, source, 1)
+    for wraps in tl.static_range((ROWS + 2 * COLUMNS - 2) // COLUMNS):
+        offset = wraps * COLUMNS - c
+        total = tl.sum(tl.where(r - source == offset[None, :], turned, 0.0), 0)
+        tl.atomic_add(corner + offset * down, total, (offset < rows) & (-offset < columns), sem="relaxed")
+''',
+}
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype_name(dtype)}"
+
+
+def bare_literal(node: Node) -> str:
+    number = node.attr
+    if node.dtype == FLOAT and not 1e-30 < abs(number) < 1e30:
+        number = torch.tensor(number, dtype=DOUBLE).float().item()
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def typed_literal(node: Node) -> str:
+    return f"tl.full([], {bare_literal(node)}, {triton_type(node.dtype)})"
+
+
+def takes_bare_literals(node: Node) -> bool:
+    """A Python number takes the dtype of the tensor that it meets in an operator."""
+    values = node.args[1:] if node.op == "where" else node.args
+    ordinary = all(x.dtype in (FLOAT, torch.int32) and not 0 < abs(x.number or 0) < 1e-30 for x in values)
+    return ordinary and (node.op in _SIGNS or node.op == "where")
+
+
+def spell(node: Node, args: list[str]) -> str:
+    x = node.args[0]
+    if node.op == "cast":
+        return f"({args[0]} != 0)" if node.dtype == BOOL else f"{args[0]}.to({triton_type(node.dtype)})"
+    if node.op == "narrow":
+        return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
+    special = _ON_BOOLEANS if x.dtype == BOOL else _IN_FLOAT64 if x.dtype == DOUBLE else {}
+    return special.get(node.op, SPELLING[node.op]).format(*args, all=", ".join(args))

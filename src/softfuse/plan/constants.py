@@ -1,0 +1,144 @@
+"""Finds the conditions under which a value is one constant all over a tile.
+
+A mask makes scores -inf, so their exponentials are 0, and so is every product with those. Scores are taken to be
+finite: the contract lets a NaN in a masked position stay out of the result.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from softfuse.ir.nodes import BOOL, DOUBLE, FALSE, FLOAT, TRUE, Node, const, rebuild
+from softfuse.ir.ops import OPS
+from softfuse.ir.transform import frontier, walk
+from softfuse.plan.ranges import Ranges
+
+# Below this an exponential is exactly 0.
+UNDERFLOW = {FLOAT: -104.0, DOUBLE: -746.0}
+_MOST_CASES = 4
+
+# For each constant, a condition on the tile that implies it.
+Cases: TypeAlias = dict[float, Node]
+
+
+def _collect(pairs: Iterable[tuple[float, Node]]) -> Cases:
+    cases: Cases = {}
+    for number, condition in pairs:
+        if condition is not FALSE and number == number:
+            cases[number] = cases[number] | condition if number in cases else condition
+    return dict(sorted(cases.items(), key=lambda case: case[0] not in (0, -math.inf))[:_MOST_CASES])
+
+
+class Constants:
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self._cases: dict[Node, Cases] = {}
+
+    def when(self, root: Node, number: float) -> Node:
+        for node in walk([root], lambda node: node not in self._cases and not self._is_leaf(node)):
+            if node not in self._cases:
+                self._cases[node] = _collect(self._of_leaf(node) if self._is_leaf(node) else self._of_op(node))
+        return self._cases[root].get(number, FALSE)
+
+    def below(self, node: Node, limit: Node | float) -> Node:
+        high = self.ranges.of(node).high
+        return FALSE if high is None else high < limit
+
+    def _is_leaf(self, node: Node) -> bool:
+        is_formula = node.op in OPS or node.op in ("cast", "narrow")
+        return not is_formula or (node.dtype == BOOL and not node.inexact) or not (node.is_large or _has_switch(node))
+
+    def _of_leaf(self, node: Node) -> Iterable[tuple[float, Node]]:
+        if node.number is not None:
+            return [(node.number, TRUE)]
+        if node.dtype == BOOL and not node.inexact:
+            low, high = self.ranges.of(node)
+            return [(True, low or FALSE), (False, ~(high or TRUE))]
+        return self._of_data(node) if node.op == "load" and node.is_large else []
+
+    def _of_data(self, node: Node) -> Iterable[tuple[float, Node]]:
+        low, high = self.ranges.of(node)
+        if low and high and node.dtype.is_floating_point:
+            yield 0.0, (low >= 0) & (high <= 0)
+            yield -math.inf, high.apply("eq", -math.inf)
+
+    def _of_op(self, node: Node) -> Iterable[tuple[float, Node]]:
+        args = [self._cases[arg] for arg in node.args]
+        if node.op == "where":
+            test, yes, no = args
+            for number in yes | no:
+                where_true = test.get(False, FALSE) | yes.get(number, FALSE)
+                yield number, where_true & (test.get(True, FALSE) | no.get(number, FALSE))
+            return
+        for combination in itertools.product(*(cases.items() for cases in args)):
+            folded = rebuild(node, (const(number, arg.dtype) for (number, _), arg in zip(combination, node.args, strict=True)))
+            yield folded.number, all_of(condition for _, condition in combination)
+        if len(args) == 2 and node.dtype.is_floating_point:
+            yield from self._absorbed(node, *node.args)
+            if node.op in ("add", "mul"):
+                yield from self._absorbed(node, *reversed(node.args))
+        if node.op in ("exp", "exp2", "sigmoid") and has_finite_mask(node.args[0]):
+            yield 0.0, self.below(node.args[0], UNDERFLOW[node.dtype] * (1.45 if node.op == "exp2" else 1))
+
+    def _absorbed(self, node: Node, a: Node, b: Node) -> Iterable[tuple[float, Node]]:
+        """Cases of `a` that pass through whatever ordinary number `b` is."""
+        own = self._cases[a]
+        zero, bottom = own.get(0, FALSE), own.get(-math.inf, FALSE)
+        if node.op in ("mul", "div") and zero is not FALSE:
+            spoilers = (0,) if node.op == "div" else (math.inf, -math.inf)
+            unspoilt = all_of(~self._cases[b].get(number, FALSE) for number in spoilers)
+            yield 0.0, zero & unspoilt & self._ordinary(b if node.op == "mul" else 1 / b)
+        if bottom is not FALSE and node.op in ("add", "sub"):
+            opposite = self._cases[b].get(math.inf if node.op == "add" else -math.inf, FALSE)
+            yield -math.inf, bottom & ~opposite & self._ordinary(b)
+        if bottom is not FALSE and node.op in ("mul", "div") and not b.is_large:
+            yield -math.inf, bottom & self.below(-b, 0)
+
+    def _ordinary(self, node: Node) -> Node:
+        """An empty row has a sum of 0, and the NaN that comes of it must not be skipped."""
+        risky = any(x.op == "log" or (x.op == "div" and x.args[1].axes) for x in walk([node]))
+        if node.is_large or not risky or not any(axis.long for axis in node.axes):
+            return TRUE
+        return self.below(node.apply("abs"), math.inf)
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    result = TRUE
+    for condition in conditions:
+        result = result & condition
+    return result
+
+
+def _has_switch(node: Node) -> bool:
+    return any(x.dtype == BOOL and not x.inexact for x in walk([node]))
+
+
+def has_finite_mask(exponent: Node) -> bool:
+    """Whether anything but -inf, and a row's own statistics, could push these scores down out of reach."""
+    while exponent.op == "sub" and not exponent.args[1].is_large and _is_statistic(exponent.args[1]):
+        exponent, was_shift = exponent.args[0], exponent.args[1].op != "log"
+        if was_shift:
+            break
+    for node in walk([exponent], lambda node: node.is_large and not node.over):
+        if node.op == "where" and node.is_large and any(_is_low(arg) for arg in node.args[1:]):
+            return True
+        biases = [x for x in node.args if not x.inexact and any(axis.long for axis in x.axes)]
+        if node.op in ("add", "sub") and node.inexact and node.is_large and not all(map(_is_hard_mask, biases)):
+            return True
+    return False
+
+
+def _is_statistic(node: Node) -> bool:
+    return node.op in ("pivot", "load", "log")
+
+
+def _is_low(node: Node) -> bool:
+    return not node.axes and (node.number is None or -math.inf < node.number < UNDERFLOW[FLOAT])
+
+
+def _is_hard_mask(bias: Node) -> bool:
+    branches = frontier([bias], lambda node: node.op != "where")
+    return all(x.dtype == BOOL or x.number in (0, -math.inf) for x in branches)

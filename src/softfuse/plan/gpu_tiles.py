@@ -1,0 +1,39 @@
+"""Tile sizes to try on a GPU, best first. The first that fits the card without spilling registers is used."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from softfuse.ir.axes import Axis
+from softfuse.plan.sweep import Sweep
+
+_SMALLEST_DOT = 16
+# A wider feature is cut into blocks: its accumulator alone would fill the registers.
+_WIDEST_FEATURE = 256
+
+
+class Tiling(NamedTuple):
+    blocks: dict[Axis, int]
+    warps: int
+    stages: int
+
+
+def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
+    def features(widest: int) -> dict[Axis, int]:
+        padded = {axis: max(_SMALLEST_DOT, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
+        return {axis: size if size <= widest else widest // 2 for axis, size in padded.items()}
+
+    # (rows, columns, warps, stages). Four warps take 64 rows of a Hopper matrix instruction, and a narrower tile
+    # leaves registers for the accumulators of a backward pass.
+    shapes = [(128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 4, 2), (64, 16, 8, 1), (32, 16, 8, 1)]
+    if len(sweep.products) > 2:
+        del shapes[0]
+    if element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice
+        shapes = [(128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
+    choices = [(shape, _WIDEST_FEATURE * 2 // max(2, element_bytes)) for shape in shapes]
+    choices += [((32, 16, 8, 1), 64), ((16, 16, 8, 1), 32)]
+    return [
+        Tiling({sweep.rows: rows, sweep.columns: columns, **features(widest)}, warps, stages)
+        for (rows, columns, warps, stages), widest in choices
+    ]

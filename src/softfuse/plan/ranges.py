@@ -1,0 +1,93 @@
+"""The range of each value over one tile, as expressions that a kernel evaluates before it visits the tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from softfuse.algebra.bounds import Interval, intervals
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.nodes import Buffer, Node, const, index, load, reduce
+from softfuse.ir.transform import walk
+from softfuse.plan.sweep import Sweep
+
+# Covers the rounding of a product and of its bound, in half precision too.
+_SLACK = 1.02
+
+
+class Summary(NamedTuple):
+    """The least or greatest of `value` in each block of its long axes. `buffer` has a dimension per axis."""
+
+    buffer: Buffer
+    value: Node
+    greatest: bool
+
+
+def block_count(axis: Axis, block: int) -> Axis:
+    return Axis((axis.size + block - 1) // block, -(-axis.hint // block))
+
+
+class Ranges:
+    """Bounds vary along `tiles`, which numbers the blocks of columns.
+
+    `floors` gives, for a maximum that the sweep is still finding, a value that it has already reached.
+    """
+
+    def __init__(self, sweep: Sweep, blocks: Mapping[Axis, int], tiles: Axis) -> None:
+        self.sweep, self.blocks, self.tiles = sweep, blocks, tiles
+        self.floors: dict[Node, Node] = {}
+        self.summaries: dict[Buffer, Summary] = {}
+        self._summarised: dict[Node, Interval] = {}
+
+    def of(self, node: Node) -> Interval:
+        return intervals([node], self._given)[node]
+
+    def over_rows(self, node: Node) -> Interval:
+        rows, flip = [self.sweep.rows], (Node.__neg__ if node.dtype.is_floating_point else Node.__invert__)
+        return Interval(flip(reduce("max", flip(node), rows)), reduce("max", node, rows))
+
+    def _given(self, node: Node) -> Interval | None:
+        rows, columns = self.sweep.rows, self.sweep.columns
+        if node in self.floors:
+            return Interval(self.floors[node], None)
+        below = walk([node])
+        if any(columns in x.over for x in below):
+            return None
+        if columns not in node.axes:
+            return self.over_rows(node) if rows in node.axes else Interval(node, node)
+        if node.op == "index":
+            first = index(self.tiles) * self.blocks[columns]
+            return Interval(first, (first + (self.blocks[columns] - 1)).apply("minimum", const(columns.size - 1)))
+        if not node.is_large:
+            return self._summary(node) if any(x.op == "load" and columns in x.axes for x in below) else None
+        if node.op == "load":
+            return self._summary(node) if self._pays_to_summarise(node) else None
+        product = as_matrix_product(node)
+        if product is None or node.over != {product.depth}:
+            return None
+        # By Cauchy and Schwarz.
+        a, b = (self.of(reduce("sum", side * side, node.over)).high for side in (product.left, product.right))
+        bound = a and b and a.apply("sqrt") * b.apply("sqrt") * _SLACK
+        return Interval(bound and -bound, bound)
+
+    def _pays_to_summarise(self, dense: Node) -> bool:
+        """A float for every score takes as long to summarise as to use."""
+        is_matrix = all(affine(arg) and len(long_axes(arg.axes)) < 2 for arg in dense.args)
+        is_shared = not self.sweep.batch or not dense.axes.issuperset(self.sweep.batch)
+        return is_matrix and (is_shared or not dense.dtype.is_floating_point)
+
+    def _summary(self, node: Node) -> Interval:
+        if node not in self._summarised:
+            rows, axes = self.sweep.rows, ordered(node.axes)
+            places = {self.sweep.columns: index(self.tiles)}
+            places[rows] = reduce("max", index(rows), [rows]).apply("floordiv", self.blocks[rows])
+            shape = tuple(block_count(axis, self.blocks[axis]).size if axis.long else axis.size for axis in axes)
+            ends = []
+            for name in ("least", "greatest"):
+                buffer = Buffer(name, shape, node.dtype)
+                self.summaries[buffer] = Summary(buffer, node, name == "greatest")
+                ends.append(load(buffer, (places.get(axis) or index(axis) for axis in axes)))
+            self._summarised[node] = Interval(*ends)
+        return self._summarised[node]

@@ -1,0 +1,95 @@
+"""Sorts a sweep's tiles into dead, partial and full ones.
+
+Every update from a dead tile is the identity. In a full tile the masks change nothing, so it runs without them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index
+from softfuse.ir.transform import walk
+from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
+from softfuse.plan.ranges import Ranges, Summary, block_count
+from softfuse.plan.sweep import Sweep
+
+DEAD, PARTIAL, FULL = range(3)
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """`kind` sorts the tiles along `tiles`. `when_full` has what some nodes are in a full tile.
+
+    With a finite mask a tile is dead only beside a real score. There are then two `passes`: the first leaves out
+    the tiles that look dead, and the second runs those of them that the maxima found so far do not clear.
+    """
+
+    tiles: Axis
+    passes: Axis | None
+    kind: Node
+    when_full: Mapping[Node, Node]
+    summaries: tuple[Summary, ...]
+
+
+def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
+    tiles = block_count(sweep.columns, blocks[sweep.columns])
+    ranges = Ranges(sweep, blocks, tiles)
+    maxima = {x: state for x, state in sweep.recurrence.finish.items() if x.op in ("pivot", "max")}
+    maxima = {x: state for x, state in maxima.items() if x.dtype.is_floating_point}
+    ranges.floors = {x: const(0, x.dtype) for x in maxima}
+    constants = Constants(ranges)
+    looks_dead = _dead(sweep, constants)
+    when_full = dict(_settled(sweep, constants))
+    if looks_dead is FALSE and not when_full:
+        return None
+    whole = (index(tiles) + 1) * blocks[sweep.columns] <= const(sweep.columns.size)
+    full = all_of([whole, *(constants.when(node, value.number) for node, value in when_full.items())])
+
+    ranges.floors = {x: ranges.over_rows(state).low or state for x, state in maxima.items()}
+    is_dead = _dead(sweep, Constants(ranges))
+    passes = None if is_dead is looks_dead else Axis(2, 2)
+    skip = index(passes).apply("eq", 0).where(looks_dead, ~looks_dead | is_dead) if passes else is_dead
+    kind = skip.where(const(DEAD), full.where(const(FULL), const(PARTIAL)))
+    used = {node.attr for node in walk([kind]) if node.op == "load"}
+    return Skipping(tiles, passes, kind, when_full, tuple(x for x in ranges.summaries.values() if x.buffer in used))
+
+
+def _dead(sweep: Sweep, constants: Constants) -> Node:
+    if sweep.written:
+        return FALSE
+    updates = [*sweep.recurrence.finish, *(output.value for output in sweep.shared)]
+    return all_of(dict.fromkeys(_changes_nothing(update, constants) for update in updates))
+
+
+def _changes_nothing(update: Node, constants: Constants) -> Node:
+    x = update.args[0]
+    if update.op in ("sum", "scatter"):
+        product = as_matrix_product(update)
+        return constants.when(product.left if product else x, 0)
+    if update.op not in ("pivot", "max") or len(update.args) > 1:
+        return FALSE
+    if not x.dtype.is_floating_point:
+        return constants.when(x, False) if x.dtype == BOOL else FALSE
+    floor = constants.ranges.floors[update] + UNDERFLOW[x.dtype]
+    return constants.when(x, -math.inf) | (constants.below(x, floor) if has_finite_mask(x) else FALSE)
+
+
+def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
+    """Each mask, with the value under which it lets the scores through."""
+    wishes: dict[Node, set[Node]] = {}
+    for node in walk(sweep.program.values, lambda x: x.inexact or x.over or not x.is_large):
+        if not (node.inexact and node.is_large):
+            continue
+        if node.op == "where" and (node.args[1].axes == set()) != (node.args[2].axes == set()):
+            wishes.setdefault(node.args[0], set()).add(TRUE if node.args[1].axes else FALSE)
+        for arg in node.args if node.op in ("add", "sub", "mul") else ():
+            wishes.setdefault(arg, set()).add(const(node.op == "mul", arg.dtype))
+    scalars = {*sweep.batch, *sweep.streamed, sweep.rows}
+    for mask, (value, *others) in wishes.items():
+        applies = not others and not mask.inexact and sweep.columns in mask.axes and mask.axes <= scalars
+        if applies and constants.when(mask, value.number) is not FALSE:
+            yield mask, value

@@ -1,0 +1,194 @@
+"""Runs a sweep as Triton. This module is imported only for a CUDA tensor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from softfuse.emit.arguments import Binding, View
+from softfuse.emit.triton.printer import Printed, descriptor_axes, print_kernel
+from softfuse.errors import Unavailable
+from softfuse.ir.axes import Symbols, evaluate
+from softfuse.plan.gpu_tiles import Tiling, tilings
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import GPU
+from softfuse.runtime import cache
+from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
+from softfuse.runtime.summaries import summarised, with_summaries
+from softfuse.tile.build import build_kernel
+from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
+
+_TMA_ALIGNMENT, _TMA_RANK = 16, 5
+
+
+class Card(NamedTuple):
+    capability: int
+    shared_bytes: int
+
+
+class Built(NamedTuple):
+    """A kernel bound to one set of sizes and strides."""
+
+    function: Any
+    arguments: Callable[[Buffers], list[Any]]
+    programs: int
+    options: dict[str, Any]
+
+    def compile(self, buffers: Buffers) -> Any:
+        return self.function.warmup(*self.arguments(buffers), grid=(1,), **self.options)
+
+
+class TritonBackend:
+    target = GPU
+
+    def __init__(self, sweep: Sweep, device: torch.device) -> None:
+        self.sweep, self.device = sweep, device
+        self.chosen: dict[Shape, tuple[Kernel, Tiling]] = {}
+        self.printed: dict[tuple[Kernel, frozenset[Let]], Printed] = {}
+
+    @functools.cached_property
+    def card(self) -> Card:
+        card = torch.cuda.get_device_properties(self.device)
+        return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin)
+
+    def parts(self, symbols: Symbols) -> int:
+        return 1
+
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+        if importlib.util.find_spec("triton") is None:
+            raise Unavailable("needs Triton for CUDA tensors. Install it with `pip install triton`")
+        if self.card.capability < 80:
+            raise Unavailable("needs a GPU of compute capability 8.0 or later")
+        if self.sweep.shared and torch.are_deterministic_algorithms_enabled():
+            raise Unavailable("adds up a table's gradient with atomics, and deterministic algorithms were asked for")
+        shape = shape_of(self.sweep, binding.symbols)
+        if shape not in self.chosen:
+            with self.on_device():
+                self.chosen[shape] = self.choose(shape, binding, buffers)
+        built = self.build(*self.chosen[shape], binding, buffers)
+
+        def launch(buffers: Buffers) -> None:
+            with self.on_device():
+                built.function[(built.programs,)](*built.arguments(buffers), **built.options)
+
+        return launch
+
+    def on_device(self) -> contextlib.AbstractContextManager:
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+    def candidates(self, shape: Shape) -> list[tuple[Kernel, Tiling]]:
+        sizes = shape.sizes(self.sweep)
+        operands = (x.attr.dtype.itemsize for p in self.sweep.products for x in (p.left, p.right) if x.op == "load")
+        choices = tilings(self.sweep, sizes, max(operands, default=2))
+        return [(build_kernel(self.sweep, GPU, tiling.blocks, sizes, shape.limit), tiling) for tiling in choices]
+
+    def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
+        fitting: list[tuple[int, tuple[Kernel, Tiling]]] = []
+        cause = "no tile size fits its shared memory"
+        for candidate in self.candidates(shape):
+            try:
+                compiled = self.build(*candidate, binding, buffers).compile(buffers)
+            except Unavailable:
+                raise
+            except Exception as error:
+                cause = f"Triton raised {error!r:.300}"
+                continue
+            if compiled.metadata.shared <= self.card.shared_bytes:
+                fitting.append((spilled_bytes(compiled), candidate))
+                if fitting[-1][0] == 0:
+                    break
+        if not fitting:
+            raise Unavailable(f"could not build a kernel for this GPU: {cause}")
+        return min(fitting, key=lambda found: found[0])[1]
+
+    def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
+        binding = with_summaries(kernel, binding)
+        _require_small_offsets(kernel, binding)
+        loads = (x for x in every_statement(kernel.body) if isinstance(x, Let) and x.value.op == "load")
+        described = frozenset(x for x in loads if self.card.capability >= 90 and _suits_tma(kernel, x, binding, buffers))
+        if (kernel, described) not in self.printed:
+            self.printed[kernel, described] = print_kernel(kernel, described)
+        printed, symbols = self.printed[kernel, described], binding.symbols
+        numbers = [parameter.value(binding) for parameter in printed.arguments.parameters.values()]
+        descriptors = [_descriptor(kernel, x.view, x.axes, binding) for x in printed.descriptors]
+
+        def arguments(buffers: Buffers) -> list[Any]:
+            buffers = summarised(kernel.summaries, kernel.blocks, buffers, symbols, self.device)
+            return [*(buffers[x] for x in printed.arguments.pointers), *(make(buffers) for make in descriptors), *numbers]
+
+        grid = (-(-evaluate(x.size, symbols) // kernel.blocks.get(x, 1)) for x in (*kernel.owned, *kernel.grid))
+        # Contraction is off because the backward pass must round each score exactly as the forward pass did.
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
+        return Built(self.load(printed.source), arguments, math.prod(grid), options)
+
+    def load(self, source: str) -> Any:
+        return load_module(source).kernel
+
+
+@functools.cache
+def load_module(source: str) -> Any:
+    """Triton reads a kernel's source from its file."""
+    path = cache.entry(cache.digest(source), ".py", lambda draft: draft.write_text(source))
+    spec = importlib.util.spec_from_file_location(f"softfuse_kernel_{path.stem}", path)
+    assert spec
+    module = importlib.util.module_from_spec(spec)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def spilled_bytes(compiled: Any) -> int:
+    """Read from the binary, so that it needs no GPU."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True).stdout
+    return sum(map(int, re.findall(r"STACK:(\d+)", usage)))
+
+
+def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
+    """Within a tile, offsets are 32 bits wide."""
+    for statement in every_statement(kernel.body):
+        place = statement.place if isinstance(statement, Store) else statement.value if isinstance(statement, Let) else None
+        if place is not None and place.op == "load":
+            view = View(place, kernel.blocks)
+            if sum(abs(view.stride(axis, binding)) * block for axis, block in kernel.blocks.items()) >= 2**31:
+                raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")
+
+
+def _suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
+    view, tile = View(let.value, kernel.blocks), layout(let.target)
+    if view.gathered or len(tile) != 2 or tile[1] not in kernel.sizes:
+        return False
+    *outer, last = axes = descriptor_axes(kernel, let)
+    width = view.buffer.dtype.itemsize
+    steps = [view.stride(axis, binding) * width for axis in outer if axis in view.axes]
+    address = buffers[view.buffer].data_ptr() + view.offset(binding) * width
+    aligned = address % _TMA_ALIGNMENT == 0 and all(step > 0 and step % _TMA_ALIGNMENT == 0 for step in steps)
+    return aligned and len(axes) <= _TMA_RANK and view.stride(last, binding) == 1
+
+
+def _descriptor(kernel: Kernel, view: View, axes: tuple, binding: Binding) -> Callable[[Buffers], Any]:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    shape = [evaluate(axis.size, binding.symbols) for axis in axes]
+    strides = [view.stride(axis, binding) for axis in axes]
+    strides = [stride or max(strides) for stride in strides]  # an axis that only pads has one position
+    block, offset = [kernel.blocks.get(axis, 1) for axis in axes], view.offset(binding)
+
+    def make(buffers: Buffers) -> Any:
+        tensor = buffers[view.buffer]
+        return TensorDescriptor(tensor.as_strided(shape, strides, tensor.storage_offset() + offset), shape, strides, block)
+
+    return make
