@@ -73,8 +73,23 @@ def _interpreted(source):
     return module.kernel
 
 
+@functools.cache
+def _mend_interpreter():
+    """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_more(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_more
+
+
 def triton_interpreter(capability=90):
     """Needs TRITON_INTERPRET=1 from before Triton is imported."""
+    _mend_interpreter()
 
     class Interpreted(gpu.TritonBackend):
         card = CARDS[capability]

@@ -92,7 +92,9 @@ def _fused_class(original: type[torch.nn.Module], strict: bool) -> type:
         return _empty_module, (original, strict), self.__getstate__()
 
     members = {"forward": _fused_function(original.forward, strict), "__reduce_ex__": reduce}
-    return type(original.__name__, (original,), {**members, "__module__": original.__module__, "_softfuse_class": original})
+    return type(
+        original.__name__, (original,), {**members, "__module__": original.__module__, "_softfuse_class": original}
+    )
 
 
 def _empty_module(original: type[torch.nn.Module], strict: bool) -> Any:

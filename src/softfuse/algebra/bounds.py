@@ -34,7 +34,7 @@ def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> di
     found: dict[Node, Interval] = {}
 
     def enter(node: Node) -> bool:
-        if (known := Interval(node, node) if node.op == "const" else given(node)) is not None:
+        if (known := Interval(node, node) if node.op in ("const", "size") else given(node)) is not None:
             found[node] = known
         elif node.op not in OPS and node.op not in ("cast", "narrow", "detach"):
             found[node] = unknown(node)
@@ -66,7 +66,9 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
         case "where":
             return _choice(*args)
         case "lt" | "le":
-            return Interval(_both(node.op, a.high, b.low) or FALSE, ~(_both(_CONVERSE[node.op], b.high, a.low) or FALSE))
+            return Interval(
+                _both(node.op, a.high, b.low) or FALSE, ~(_both(_CONVERSE[node.op], b.high, a.low) or FALSE)
+            )
         case "eq" | "ne":
             return _equality(node.op, a, b)
         case "and" | "or" if node.dtype == BOOL:

@@ -65,7 +65,9 @@ class Arguments:
         for axis in (*kernel.owned, *kernel.grid):
             self.names.axis(axis)
 
-    def number(self, key: Hashable, wish: str, value: Callable[[Binding], int | float], dtype: torch.dtype = INT) -> str:
+    def number(
+        self, key: Hashable, wish: str, value: Callable[[Binding], int | float], dtype: torch.dtype = INT
+    ) -> str:
         return self.parameters.setdefault(key, Parameter(self.names.of(key, wish), dtype, value)).name
 
     def pointer(self, buffer: Buffer) -> str:

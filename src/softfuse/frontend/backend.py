@@ -24,7 +24,9 @@ _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy"
 _machine_faults_reported: set[str] = set()
 
 
-def backend(module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable:
+def backend(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable:
     options = dict(options or {})
     strict = bool(options.pop("strict", False))
     if options:
@@ -40,9 +42,11 @@ class CompiledGraph:
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.edited: list[int] = []
+        self.failed = False
         try:
             self.compile([isinstance(x, torch.nn.Parameter) for x in example_inputs])
         except Exception as error:
+            self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
         if self.fused and compat.is_last_recompilation():
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
@@ -78,14 +82,27 @@ class CompiledGraph:
             report_fallback(message, self.strict)
 
     def __call__(self, *args: Any) -> Any:
+        if self.failed:  # if the input is at fault, eager's error comes first
+            result = self.original(*args)
+            self.report()
+            return result
+        self.report()
+        return self.run(args)
+
+    def report(self) -> None:
         for unfused in self.unfused:
             if not recording.note(unfused) and unfused.fallback and (self.strict or not self.warned):
                 report_fallback(unfused.message, self.strict)
         self.warned = True
+
+    def run(self, args: Sequence[Any]) -> Any:
         if self.fused is None:
             return self.original(*args)
         if self.edited and _overlap(args, self.edited):
-            report_fallback("An argument that is edited in place shares memory with another, so this call runs unfused.", self.strict)
+            report_fallback(
+                "An argument that is edited in place shares memory with another, so this call runs unfused.",
+                self.strict,
+            )
             return self.original(*args)
         captured, module = self.fused
         try:

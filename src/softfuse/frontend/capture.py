@@ -50,7 +50,9 @@ def aliases_an_argument(node: fx.Node) -> bool:
 def _edited(node: fx.Node) -> Tensor | None:
     """The tensor that the node edits in place, if any."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    by_operator = getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
+    by_operator = (
+        getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
+    )
     edits = by_operator or name == "setitem" or (name.endswith("_") and not name.endswith(("__", "and_", "or_", "is_")))
     target = node.kwargs.get("out") or (node.args[0] if node.args and (edits or node.kwargs.get("inplace")) else None)
     value = example(target) if isinstance(target, fx.Node) and node.op != "placeholder" else None
@@ -69,7 +71,9 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     tracer = _Tracer(module, opaque, items)
 
     def run(*args: Any) -> Any:
-        return tracer.run(*args[: len(placeholders)], initial_env=dict(zip(items, args[len(placeholders) :], strict=True)))
+        return tracer.run(
+            *args[: len(placeholders)], initial_env=dict(zip(items, args[len(placeholders) :], strict=True))
+        )
 
     examples += map(example, items)
     with compat.detect_fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
@@ -77,8 +81,29 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
         traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
+    _remove_inner_mutation(traced.graph)
     scalars = [placeholders.index(node.args[0]) for node in items]
     return Captured(traced, scalars, tracer.calls, tracer.ever_recording, tracer.recording)
+
+
+def _remove_inner_mutation(graph: fx.Graph) -> None:
+    """Functionalisation does not look inside composite ops, and some of them edit their own temporaries."""
+    for node in graph.nodes:
+        if not isinstance(node.target, compat.OpOverload) or not compat.schema(node.target).is_mutable:
+            continue
+        name, _, overload = node.target.__name__.partition(".")
+        pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
+        edited = node.all_input_nodes[0]
+        is_own = edited.op == "call_function" and edited.meta.get("source") is node.meta.get("source")
+        is_unshared = is_own and not any(getattr(x.target, "is_view", False) for x in (edited, *edited.users))
+        if (
+            name.endswith("_")
+            and name != "copy_"
+            and pure
+            and is_unshared
+            and torch.Tag.nondeterministic_seeded not in pure.tags
+        ):
+            node.target = pure
 
 
 class _Tracer(fx.Interpreter):
@@ -124,8 +149,15 @@ class _Tracer(fx.Interpreter):
         # Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops.
         given = [x for arg in node.all_input_nodes for x in _tensors(example(arg))]
         if isinstance(result, Tensor | tuple | list) and any(x.requires_grad for x in given) and _edited(node) is None:
-            stops = iter([not x.requires_grad or (not self.recording and not aliases_an_argument(node)) for x in _tensors(example(node))])
-            result = compat.tree_map_only(Tensor, lambda x: x.detach() if next(stops, False) and x.is_floating_point() else x, result)
+            stops = iter(
+                [
+                    not x.requires_grad or (not self.recording and not aliases_an_argument(node))
+                    for x in _tensors(example(node))
+                ]
+            )
+            result = compat.tree_map_only(
+                Tensor, lambda x: x.detach() if next(stops, False) and x.is_floating_point() else x, result
+            )
         return result
 
     def tag(self, source: fx.Node) -> None:

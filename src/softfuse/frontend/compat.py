@@ -55,6 +55,10 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
 def storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
+from softfuse.frontend import compat
 from softfuse.frontend.seeds import kind, numel
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
@@ -17,7 +18,7 @@ class Inlining:
 
     def pays(self, node: fx.Node, pair: int | None) -> bool:
         """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
-        if kind(node) not in _CHEAP:
+        if kind(node) not in _CHEAP or _is_edited(node):
             return False
         inputs = _tensor_inputs(node)
         if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):
@@ -28,10 +29,19 @@ class Inlining:
         """The size of the largest tensor that must be in memory for this one to be computed."""
         if node not in self._stored:
             least = numel(node)
-            if kind(node) in _CHEAP and depth < _DEEPEST:
+            if kind(node) in _CHEAP and not _is_edited(node) and depth < _DEEPEST:
                 least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
             self._stored[node] = least
         return self._stored[node]
+
+
+def _is_edited(node: fx.Node) -> bool:
+    """A composite op may fill a temporary of its own in place, through a view."""
+    for user in node.users:
+        if isinstance(user.target, compat.OpOverload) and user.args and user.args[0] is node:
+            if compat.schema(user.target).is_mutable or (user.target.is_view and _is_edited(user)):
+                return True
+    return False
 
 
 def _tensor_inputs(node: fx.Node) -> list[fx.Node]:

@@ -86,7 +86,9 @@ class _Lowerer:
     def __init__(self, graph: fx.Graph, shapes: Shapes) -> None:
         self.result, self.shapes, self.inlining = Lowered(shapes), shapes, Inlining()
         self.tracked = self.result.tracked
+        # Of the op that is being visited.
         self.requirements: list[Value] = []
+        self.seeds: frozenset[fx.Node] = frozenset()
 
     def visit(self, node: fx.Node, is_seed: bool) -> None:
         if isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)) and op_name(node).startswith("sym_"):
@@ -98,7 +100,7 @@ class _Lowerer:
             sources = {arg: sources[arg] for arg in large}
         if not (is_seed or large or (sources and self.extends(node, sources))):
             return
-        seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
+        seeds = self.seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
         self.requirements = [x for source in sources.values() for x in source.requirements]
         try:
             value = self.apply(node, self.operands(node, sources, is_seed))
@@ -146,7 +148,13 @@ class _Lowerer:
             try:
                 value = self.read(chain[base])
                 for view in reversed(chain[:base]):
-                    value = self.apply(view, fx.node.map_arg((view.args, view.kwargs), lambda x, v=value, s=view.all_input_nodes[0]: v if x is s else self.untracked(x, None)))
+                    value = self.apply(
+                        view,
+                        fx.node.map_arg(
+                            (view.args, view.kwargs),
+                            lambda x, v=value, s=view.all_input_nodes[0]: v if x is s else self.untracked(x, None),
+                        ),
+                    )
             except Unsupported:
                 continue
             if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
@@ -161,6 +169,9 @@ class _Lowerer:
             return self.result.scalars.setdefault(node, sympy.Dummy("x", integer=not isinstance(value, torch.SymFloat)))
         if isinstance(value, int | float):
             return value
+        if (own := self.tracked.get(node)) and own.seeds <= self.seeds and not own.has_features:  # behind a broadcast
+            self.requirements += own.requirements
+            return compat.tree_map_only(Value, self.shapes.current, own.value)
         if node not in self.tracked and self.inlining.pays(node, pair):
             try:
                 return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))

@@ -31,7 +31,9 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
     found: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
-        numbers: Iterable[tuple[int | None, Any]] = enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]
+        numbers: Iterable[tuple[int | None, Any]] = (
+            enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]
+        )
         for dim, number in numbers:
             if isinstance(number, torch.SymInt) and compat.hint(number) is not None:
                 for expr in (compat.first_expression(number), compat.expression(number)):
@@ -40,7 +42,9 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
     return found
 
 
-def find_regions(graph: fx.Graph, parameters: Container[fx.Node], graph_break: str | None) -> tuple[Lowered, list[Unfused]]:
+def find_regions(
+    graph: fx.Graph, parameters: Container[fx.Node], graph_break: str | None
+) -> tuple[Lowered, list[Unfused]]:
     numbers = {
         symbol: node.meta["val"] if dim is None else node.meta["val"].shape[dim]
         for symbol, (node, dim) in size_symbols(graph).items()
@@ -55,7 +59,9 @@ def find_regions(graph: fx.Graph, parameters: Container[fx.Node], graph_break: s
             if obstacle.node.users and dropped.isdisjoint(obstacle.seeds):
                 dropped |= obstacle.seeds
                 if obstacle.cause:
-                    message = f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
+                    message = (
+                        f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
+                    )
                     unfused.append(Unfused(message, any(seeds[seed] for seed in obstacle.seeds)))
         if not dropped:
             returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]

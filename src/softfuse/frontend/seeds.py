@@ -12,8 +12,20 @@ from torch import Tensor, fx
 
 from softfuse.frontend import compat
 from softfuse.frontend.aten.table import lowering_of
+from softfuse.frontend.opaque import STAND_IN
 
-_NORMALISERS = {"_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin"}
+_NORMALISERS = {
+    "_softmax",
+    "_log_softmax",
+    "_safe_softmax",
+    "logsumexp",
+    "amax",
+    "amin",
+    "max",
+    "min",
+    "argmax",
+    "argmin",
+}
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
 
@@ -33,6 +45,7 @@ def kind(node: fx.Node) -> str | None:
 
 
 def op_name(node: fx.Node) -> str:
+    node = node.meta["source"] if node.target is STAND_IN else node
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
@@ -77,7 +90,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
-        if min(rows, columns) < 2 or not depth or not numel(node):
+        if min(rows, columns) < 2 or not depth or not numel(node) or not node.meta["val"].is_floating_point():
             continue
         normalised = any(op_name(user) in _NORMALISERS for user in reached(node))
         weights = [side for side in matrices(node) if _origin(side) in parameters]
@@ -91,7 +104,11 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             seeds.append(Seed(node, expands or (normalised and len(shape) == 3)))
     # A product that only feeds the operand of a seed is a projection, whatever its shape.
     evident = {seed.node for seed in seeds if seed.evident}
-    return [seed for seed in seeds if seed.evident or not any(user in evident and _grows(seed.node, user) for user in reached(seed.node))]
+    return [
+        seed
+        for seed in seeds
+        if seed.evident or not any(user in evident and _grows(seed.node, user) for user in reached(seed.node))
+    ]
 
 
 def _is_contracted(node: fx.Node) -> bool:

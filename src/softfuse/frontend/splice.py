@@ -73,7 +73,9 @@ class _Splicer:
                 key, *operands = fx.node.map_arg(node.args, self.result)
                 self.copies[node] = self.call(self.captured.opaque[key], *operands)  # type: ignore[index]
             elif node.target is aten.copy_.default and node.args[0] in edited:
-                self.copies[node] = self.new.call_function(node.target, (self.originals[node.args[0]], self.result(node.args[1])))
+                self.copies[node] = self.new.call_function(
+                    node.target, (self.originals[node.args[0]], self.result(node.args[1]))
+                )
             else:
                 self.copies[node] = self.new.node_copy(node, self.result)
                 self.copies[node].target = _SAFER.get(node.target, node.target)
@@ -122,7 +124,11 @@ class _Splicer:
         for needed in self.needs(self.programs[node]):
             self.result(needed)
         if node not in self.copies:
-            ready = [x for x, program in self.programs.items() if x not in self.copies and self.copies.keys() >= set(self.needs(program))]
+            ready = [
+                x
+                for x, program in self.programs.items()
+                if x not in self.copies and self.copies.keys() >= set(self.needs(program))
+            ]
             seeds = self.lowered.tracked[node].seeds
             self.add_region([x for x in reversed(ready) if self.lowered.tracked[x].seeds & seeds])
         return self.copies[node]

@@ -60,7 +60,9 @@ class Shapes:
     def holds(self, relation: Any, a: Size, b: Size) -> bool:
         """Whether it holds now. Dynamo then guards that it goes on doing so."""
         claim = relation(a, b)
-        return bool(claim if isinstance(claim, sympy.logic.boolalg.BooleanAtom) else self.shape_env.evaluate_expr(claim))
+        return bool(
+            claim if isinstance(claim, sympy.logic.boolalg.BooleanAtom) else self.shape_env.evaluate_expr(claim)
+        )
 
     def equal(self, a: Size, b: Size) -> bool:
         return same_size(a, b) or (self.hint(a) == self.hint(b) and self.holds(sympy.Eq, a, b))
@@ -169,7 +171,9 @@ class Shapes:
 
     def at(self, value: Value, places: dict[int, Node]) -> Node:
         """The expression at these positions along some dimensions."""
-        return substitute(value.expr, {a: x for dim, at in places.items() for a, x in digits(at, value.dims[dim]).items()})
+        return substitute(
+            value.expr, {a: x for dim, at in places.items() for a, x in digits(at, value.dims[dim]).items()}
+        )
 
 
 def _quotient(a: Size, b: Size) -> Size | None:

@@ -87,6 +87,10 @@ class Interpreter:
                 value = evaluate(node.attr, self.symbols)
                 wide = torch.float64 if node.dtype.is_floating_point else node.dtype
                 return Named(torch.full((), value, dtype=wide, device=self.device).to(node.dtype), ())
+            case "size":
+                return Named(
+                    torch.full((), evaluate(node.attr.size, self.symbols), device=self.device, dtype=node.dtype), ()
+                )
             case "index":
                 window = self.window(node.attr)
                 return Named(torch.arange(window.start, window.stop, device=self.device), axes)

@@ -5,6 +5,7 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
 
     const     a number, or a sympy expression of run-time symbols
     index     the position along an axis
+    size      the length of an axis, which a kernel takes at run time even where it is known now
     load      a buffer's element, at one integer argument per dimension
     cast      conversion to the node's dtype
     narrow    rounding or wrapping to a smaller dtype, while staying in the node's own
@@ -197,6 +198,10 @@ TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 def index(axis: Axis) -> Node:
     return make("index", (), INT, axis)
+
+
+def size_of(axis: Axis) -> Node:
+    return make("size", (), INT, axis)
 
 
 def position(dim: Dim) -> Node:

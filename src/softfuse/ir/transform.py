@@ -92,7 +92,9 @@ def expand_axes(root: Node, table: Mapping[Axis, tuple[Node, tuple[Axis, ...]]])
         if node.op == "index":
             new[node] = table[node.attr][0] if node.attr in table else node
         else:
-            new[node] = _rebind(node, [new[arg] for arg in node.args], {a: table[a][1] for a in node.over if a in table})
+            new[node] = _rebind(
+                node, [new[arg] for arg in node.args], {a: table[a][1] for a in node.over if a in table}
+            )
     return new[root]
 
 

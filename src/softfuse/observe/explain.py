@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from softfuse.ir.axes import Axis, Symbols, evaluate, extent, ordered
 from softfuse.ir.program import Program
 from softfuse.ir.text import Text, program_text
 from softfuse.observe import recording
+from softfuse.observe.tiles import picture, sweep_tiles
 from softfuse.plan.schedule import Step
 from softfuse.plan.sweep import Sweep
 
@@ -46,7 +47,7 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explana
     """
     with recording.watching() as events:
         fuse(target)(*args, **kwargs)
-    calls = [event for event in events if isinstance(event[0], RegionCall)]
+        calls = [event for event in events if isinstance(event[0], RegionCall)]
     unfused = dict.fromkeys(event[0].message for event in events if isinstance(event[0], Unfused))
     avoided = [sum(evaluate(size, symbols) for size in call.avoided) for call, _, symbols, _ in calls]
     regions = (_region(*event, size) for event, size in zip(calls, avoided, strict=True))
@@ -69,16 +70,19 @@ def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recor
     variant = call.region.variant(tuple(recording_grad and tensor.requires_grad for tensor in tensors))
     text = Text()
     parts = ["As written:", _indented(program_text(call.region.program, text))]
-    parts += _steps("Forward", variant.forward.steps, symbols, text)
+    kinds = sweep_tiles(variant, tensors, symbols)
+    parts += _steps("Forward", variant.forward.steps, symbols, text, kinds)
     if variant.cotangents:
         saved = (text.names.of(buffer, buffer.name) for buffer in variant.derived.saved)
         parts.append(f"Saved for the backward pass: the inputs{''.join(f', {name}' for name in saved)}")
-        parts += _steps("Backward", variant.backward.steps, symbols, text)
+        parts += _steps("Backward", variant.backward.steps, symbols, text, {})
     parts.append(f"Not stored: {_amount(avoided)}, which eager allocates in the forward pass")
     return f"{call.place}\n{_indented(parts)}"
 
 
-def _steps(title: str, steps: Sequence[Step], symbols: Symbols, text: Text) -> Iterator[str]:
+def _steps(
+    title: str, steps: Sequence[Step], symbols: Symbols, text: Text, kinds: Mapping[Sweep, Tensor]
+) -> Iterator[str]:
     sweeps = [step for step in steps if isinstance(step, Sweep)]
     for step in steps:
         own = Text(text.names)
@@ -88,7 +92,7 @@ def _steps(title: str, steps: Sequence[Step], symbols: Symbols, text: Text) -> I
             continue
         products = f"{len(step.products)} matrix product{'' if len(step.products) == 1 else 's'} per tile"
         yield f"{title} sweep {sweeps.index(step) + 1} of {len(sweeps)}, {products}:"
-        yield _indented(_sweep(step, symbols, own))
+        yield _indented(_sweep(step, symbols, own) + (picture(kinds[step]) if step in kinds else []))
 
 
 def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:

@@ -74,7 +74,9 @@ class Constants:
                 yield number, where_true & (test.get(True, FALSE) | no.get(number, FALSE))
             return
         for combination in itertools.product(*(cases.items() for cases in args)):
-            folded = rebuild(node, (const(number, arg.dtype) for (number, _), arg in zip(combination, node.args, strict=True)))
+            folded = rebuild(
+                node, (const(number, arg.dtype) for (number, _), arg in zip(combination, node.args, strict=True))
+            )
             yield folded.number, all_of(condition for _, condition in combination)
         if len(args) == 2 and node.dtype.is_floating_point:
             yield from self._absorbed(node, *node.args)
@@ -99,7 +101,7 @@ class Constants:
 
     def _ordinary(self, node: Node) -> Node:
         """An empty row has a sum of 0, and the NaN that comes of it must not be skipped."""
-        risky = any(x.op == "log" or (x.op == "div" and x.args[1].axes) for x in walk([node]))
+        risky = any(x.op == "load" and x.dtype.is_floating_point for x in walk([node]))
         if node.is_large or not risky or not any(axis.long for axis in node.axes):
             return TRUE
         return self.below(node.apply("abs"), math.inf)

@@ -14,6 +14,9 @@ from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.target import Target
 
+# Below this many elements the choice is left to the program, so that new lengths keep their kernel.
+_SMALL_PARTIAL = 2**22
+
 
 @dataclass
 class Group:
@@ -59,7 +62,9 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     large = [o for o in large if set(o.axes) == space]
 
     first, second = long_axes(space)
-    choices = [_group(space, rows, columns, ready, large, target) for rows, columns in ((first, second), (second, first))]
+    choices = [
+        _group(space, rows, columns, ready, large, target) for rows, columns in ((first, second), (second, first))
+    ]
     group = max(choices, key=lambda choice: _merit(choice, target))
     for node in walk(o.value for o in outputs):
         if node.op == "sum" and node.over == group.streamed and _space(node) == space:
@@ -98,8 +103,10 @@ def _group(
 def _merit(group: Group, target: Target) -> tuple[int, ...]:
     if not target.keeps_partials:
         return (bool(group.members), sum(group.rows in node.axes for node in group.owned) > 0)
-    # Partial sums are kept once per thread, so the smaller outputs should be the shared ones.
-    return (len(group.members), bool(group.owned), -max((hinted_extent(x.axes) for x in group.shared), default=0))
+    # Partial sums are kept once per thread, so of two big outputs the smaller should be the shared one.
+    batch = group.space - {group.rows} - group.streamed
+    partial = max((hinted_extent(x.axes - batch) for x in group.shared), default=0)
+    return (len(group.members), bool(group.owned), -max(partial, _SMALL_PARTIAL))
 
 
 def split_reduction(node: Node, inner: frozenset[Axis]) -> Node:

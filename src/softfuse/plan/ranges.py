@@ -9,7 +9,7 @@ from softfuse.algebra.bounds import Interval, intervals
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import Buffer, Node, const, index, load, reduce
+from softfuse.ir.nodes import Buffer, Node, index, load, reduce, size_of
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import Sweep
 
@@ -59,7 +59,7 @@ class Ranges:
             return self.over_rows(node) if rows in node.axes else Interval(node, node)
         if node.op == "index":
             first = index(self.tiles) * self.blocks[columns]
-            return Interval(first, (first + (self.blocks[columns] - 1)).apply("minimum", const(columns.size - 1)))
+            return Interval(first, (first + (self.blocks[columns] - 1)).apply("minimum", size_of(columns) - 1))
         if not node.is_large:
             return self._summary(node) if any(x.op == "load" and columns in x.axes for x in below) else None
         if node.op == "load":

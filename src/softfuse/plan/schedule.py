@@ -76,6 +76,8 @@ class _Scheduler:
                 found.update({side: self.operand_dtype(side, product.feature) for side in sides})
             elif node.over and not node.is_large and node not in members and not _fits_prologue(node, group):
                 found[node] = node.dtype
+            elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
+                found[node] = node.dtype  # or else every tile would compute it again
             return node not in found
 
         walk(group.members, enter)
@@ -83,7 +85,9 @@ class _Scheduler:
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
         stored = {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
-        return stored.pop() if self.target.multiplies_halves and len(stored) == 1 and stored <= {*HALVES} else side.dtype
+        return (
+            stored.pop() if self.target.multiplies_halves and len(stored) == 1 and stored <= {*HALVES} else side.dtype
+        )
 
     def store_operands(self, operands: Mapping[Node, torch.dtype]) -> None:
         outputs = {}
@@ -95,13 +99,15 @@ class _Scheduler:
             self.steps.append(Program(rest))
         self.substitute({node: output.read() for node, output in outputs.items()})
 
+    def computed_earlier(self, node: Node) -> Sweep | None:
+        """A sweep that computes this value of its rows anyway, and so can store it for almost nothing."""
+        sweeps = (step for step in self.steps if isinstance(step, Sweep) and node.dtype.is_floating_point)
+        return next((x for x in sweeps if node.axes == {*x.batch, x.rows} and node in x.nodes), None)
+
     def add_to_earlier_sweep(self, output: Output) -> bool:
-        """A sweep that computes the value anyway can store it too."""
-        for at, step in enumerate(self.steps):
-            if isinstance(step, Sweep) and output.value in step.nodes and {*output.axes} == {*step.batch, step.rows}:
-                self.steps[at] = dataclasses.replace(step, owned=(*step.owned, output))
-                return True
-        return False
+        if sweep := self.computed_earlier(output.value):
+            self.steps[self.steps.index(sweep)] = dataclasses.replace(sweep, owned=(*sweep.owned, output))
+        return sweep is not None
 
     def sweep(self, group: Group) -> Sweep:
         (columns,) = long_axes(group.streamed)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index
+from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
 from softfuse.ir.transform import walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, Summary, block_count
@@ -46,7 +46,7 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
     when_full = dict(_settled(sweep, constants))
     if looks_dead is FALSE and not when_full:
         return None
-    whole = (index(tiles) + 1) * blocks[sweep.columns] <= const(sweep.columns.size)
+    whole = (index(tiles) + 1) * blocks[sweep.columns] <= size_of(sweep.columns)
     full = all_of([whole, *(constants.when(node, value.number) for node, value in when_full.items())])
 
     ranges.floors = {x: ranges.over_rows(state).low or state for x, state in maxima.items()}

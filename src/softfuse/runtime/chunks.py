@@ -20,7 +20,9 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     symbols = binding.symbols
     # Where a reduction is over batch and rows alike, chunks add up; the others each have their own positions.
     grid = (*sweep.batch, sweep.rows)
-    widest = max(evaluate(extent(node.axes.difference(grid)), symbols) for node in sweep.nodes if not _is_term(node, sweep))
+    widest = max(
+        evaluate(extent(node.axes.difference(grid)), symbols) for node in sweep.nodes if not _is_term(node, sweep)
+    )
     room, windows = max(1, _CHUNK // widest), []
     for axis in reversed(grid):
         size = evaluate(axis.size, symbols)

@@ -62,7 +62,9 @@ class CppBackend:
         kernel = printed.arguments.kernel
         binding = with_summaries(kernel, binding)
         parameters = printed.arguments.parameters.values()
-        numbers = struct.pack("".join("q" if p.dtype == INT else "d" for p in parameters), *(p.value(binding) for p in parameters))
+        numbers = struct.pack(
+            "".join("q" if p.dtype == INT else "d" for p in parameters), *(p.value(binding) for p in parameters)
+        )
         pointers = tuple(printed.arguments.pointers)
         head = struct.Struct(f"qq{1 + len(pointers)}Q")
         tasks = evaluate(extent((*self.sweep.owned_batch, self.sweep.part)), binding.symbols)

@@ -114,7 +114,9 @@ class TritonBackend:
         binding = with_summaries(kernel, binding)
         _require_small_offsets(kernel, binding)
         loads = (x for x in every_statement(kernel.body) if isinstance(x, Let) and x.value.op == "load")
-        described = frozenset(x for x in loads if self.card.capability >= 90 and _suits_tma(kernel, x, binding, buffers))
+        described = frozenset(
+            x for x in loads if self.card.capability >= 90 and _suits_tma(kernel, x, binding, buffers)
+        )
         if (kernel, described) not in self.printed:
             self.printed[kernel, described] = print_kernel(kernel, described)
         printed, symbols = self.printed[kernel, described], binding.symbols
@@ -123,7 +125,11 @@ class TritonBackend:
 
         def arguments(buffers: Buffers) -> list[Any]:
             buffers = summarised(kernel.summaries, kernel.blocks, buffers, symbols, self.device)
-            return [*(buffers[x] for x in printed.arguments.pointers), *(make(buffers) for make in descriptors), *numbers]
+            return [
+                *(buffers[x] for x in printed.arguments.pointers),
+                *(make(buffers) for make in descriptors),
+                *numbers,
+            ]
 
         grid = (-(-evaluate(x.size, symbols) // kernel.blocks.get(x, 1)) for x in (*kernel.owned, *kernel.grid))
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
@@ -160,7 +166,9 @@ def spilled_bytes(compiled: Any) -> int:
 def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
     """Within a tile, offsets are 32 bits wide."""
     for statement in every_statement(kernel.body):
-        place = statement.place if isinstance(statement, Store) else statement.value if isinstance(statement, Let) else None
+        place = (
+            statement.place if isinstance(statement, Store) else statement.value if isinstance(statement, Let) else None
+        )
         if place is not None and place.op == "load":
             view = View(place, kernel.blocks)
             if sum(abs(view.stride(axis, binding)) * block for axis, block in kernel.blocks.items()) >= 2**31:
@@ -189,6 +197,8 @@ def _descriptor(kernel: Kernel, view: View, axes: tuple, binding: Binding) -> Ca
 
     def make(buffers: Buffers) -> Any:
         tensor = buffers[view.buffer]
-        return TensorDescriptor(tensor.as_strided(shape, strides, tensor.storage_offset() + offset), shape, strides, block)
+        return TensorDescriptor(
+            tensor.as_strided(shape, strides, tensor.storage_offset() + offset), shape, strides, block
+        )
 
     return make

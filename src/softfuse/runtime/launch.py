@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
 def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
     integers = [x.attr for x in sweep.nodes if x.op == "const" and x.dtype == INT and x.number is None]
-    integers += [x.attr.size for x in sweep.nodes if x.op == "index"]
+    integers += [x.attr.size for x in sweep.nodes if x.op == "index"] + [sweep.rows.size, sweep.columns.size]
     largest = max((abs(evaluate(number, symbols)) for number in integers), default=0)
     limit = max(_SMALLEST_LIMIT, 1 << int(largest).bit_length())
     return Shape(tuple(evaluate(axis.size, symbols) for axis in sweep.features), limit)

@@ -119,5 +119,8 @@ class _Differentiable(torch.autograd.Function):
         for (buffer, _), term in zip(variant.derived.gradients, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term
         # Behind a step function the gradient is zero, not missing.
-        zeros = (torch.zeros_like(buffers[buffer]) if buffer in variant.reached and buffer not in totals else None for buffer in inputs)
+        zeros = (
+            torch.zeros_like(buffers[buffer]) if buffer in variant.reached and buffer not in totals else None
+            for buffer in inputs
+        )
         return None, None, *(totals.get(buffer, zero) for buffer, zero in zip(inputs, zeros, strict=True))

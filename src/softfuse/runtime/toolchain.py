@@ -19,7 +19,17 @@ from softfuse.errors import Unavailable
 from softfuse.runtime import cache
 
 # Contraction is off because the backward pass must round each score exactly as the forward pass did.
-FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-w", "-Wno-psabi")
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fwrapv",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-exceptions",
+    "-w",
+    "-Wno-psabi",
+)
 INSTRUCTIONS = {
     "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
     "AVX2": ("-mavx2", "-mfma", "-mtune=haswell"),

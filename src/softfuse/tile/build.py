@@ -24,6 +24,7 @@ from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Stor
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
+_LEAVES = ("const", "index", "size")
 # Tiles are sorted by vector code, so that passing over dead ones costs almost nothing.
 _TILES_AT_ONCE = 64
 
@@ -118,7 +119,9 @@ class _Builder:
     def add_to_shared(self, output: Output) -> None:
         node = output.value
         if node.op != "scatter":
-            total = self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0], node.axes)
+            total = (
+                self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0], node.axes)
+            )
             self.emit(Store(output.read(), total, add=True))
             return
         bins = dict(zip(node.attr.targets, map(self.subscript, node.args[1:]), strict=True))
@@ -191,7 +194,7 @@ class _Builder:
         """An expression for the node over tile variables."""
         if (known := self.recall(node)) is not None:
             return known
-        if node.op in ("const", "index"):
+        if node.op in _LEAVES:
             return make(node.op, (), self.widths.dtype(node), node.attr)
         with self.outermost_for(node):
             result = self.reduction(node) if node.over else self.elementwise(node)
@@ -204,7 +207,7 @@ class _Builder:
     def argument(self, node: Node, user: Node) -> Node:
         """What would be repeated along an axis or a loop of its user is computed once, into a variable."""
         same_place = node.axes == user.axes and self.varies_by_block(node) == self.varies_by_block(user)
-        return self.value(node) if same_place or node.op in ("const", "index") else self.variable(node)
+        return self.value(node) if same_place or node.op in _LEAVES else self.variable(node)
 
     def subscript(self, node: Node) -> Node:
         return node if affine(node) else self.variable(node)
@@ -291,7 +294,9 @@ class _Builder:
         if product.depth is self.sweep.rows:  # vectors then run along the features
             key, axes = (product.right, "by rows"), (product.depth, product.width)
             with self.outermost_for(product.right):
-                right = self.scopes[-1].known[key] = self.recall(key) or self.declare(product.right, product.right, axes)
+                right = self.scopes[-1].known[key] = self.recall(key) or self.declare(
+                    product.right, product.right, axes
+                )
         else:
             right = self.variable(product.right)
         self.emit(Product(target, left, right, product.depth, keep, label))

@@ -32,7 +32,7 @@ class Widths:
             return 1 if node.dtype == BOOL else math.inf
         if node.op == "const":
             return self.limit if node.number is None else abs(node.number)
-        if node.op == "index":
+        if node.op in ("index", "size"):
             return 2 * self.limit  # the last block may reach past the end
         if node.op in ("load", "narrow"):
             return torch.iinfo(node.attr.dtype if node.op == "load" else node.attr).max + 1

@@ -1,4 +1,4 @@
-// Elementary functions. The float32 polynomials are minimax fits, and tests/test_cpp_functions.py bounds their errors.
+// Elementary functions. The float32 polynomials are minimax fits, and tests/test_cpp.py bounds their errors.
 constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 
 #define BY_LANE(V, name, builtin)                                       \

@@ -51,7 +51,11 @@ def nests(body: Iterable[Statement], kernel: Kernel) -> list[Nest | Statement]:
         reduced = {x for x in written if layout(x) != last.axes}
         if isinstance(item, Nest) and shape == last.axes and reduced.isdisjoint(reads(statement)):
             last.statements += item.statements
-        elif len(last.axes) == 2 and written.isdisjoint(reads(statement)) and (written | read).isdisjoint(writes(statement)):
+        elif (
+            len(last.axes) == 2
+            and written.isdisjoint(reads(statement))
+            and (written | read).isdisjoint(writes(statement))
+        ):
             done.insert(-1, item)
         else:
             done.append(item)

@@ -18,7 +18,19 @@ from softfuse.emit.lines import Lines
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, INT, Node, const, lowest
 from softfuse.plan.skipping import DEAD, FULL
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, every_statement, layout, reads, writes
+from softfuse.tile.statements import (
+    Kernel,
+    Let,
+    Loop,
+    Product,
+    Statement,
+    Store,
+    Visit,
+    every_statement,
+    layout,
+    reads,
+    writes,
+)
 
 _HEADERS = ("vectors.h", "functions.h", "memory.h", "product.h")
 _WIDEST_VECTOR = 16
@@ -122,7 +134,9 @@ class _Printer:
         for axis in reversed(axes):
             name, positions = self.names.axis(axis), self.positions(axis)
             if axis in self.kernel.blocks:  # from the end, where a triangle's rows are longest
-                self.out.add(f"const i64 {name} = ({positions} - 1 - {number} % {positions}) * {self.kernel.blocks[axis]};")
+                self.out.add(
+                    f"const i64 {name} = ({positions} - 1 - {number} % {positions}) * {self.kernel.blocks[axis]};"
+                )
                 self.define_count(axis)
             else:
                 self.out.add(f"const i64 {name} = {number} % {positions};")
@@ -191,7 +205,9 @@ class _Printer:
 
     def loop(self, loop: Loop) -> None:
         name, step = self.names.axis(loop.axis), self.kernel.blocks.get(loop.axis, 1)
-        with self.out.block(f"for (i64 {name} = 0; {name} < {self.arguments.size(loop.axis)}; {name} += {step}) {{", "}"):
+        with self.out.block(
+            f"for (i64 {name} = 0; {name} < {self.arguments.size(loop.axis)}; {name} += {step}) {{", "}"
+        ):
             if loop.axis in self.kernel.blocks:
                 self.define_count(loop.axis)
             self.body(loop.body)
@@ -201,7 +217,9 @@ class _Printer:
         kind, first = f"{self.name(visit.kind)}[tile]", self.names.axis(tiles)
         with self.out.block(f"for (int tile = 0; tile < {self.count(tiles)}; tile++) {{", "}"):
             self.out.add(f"if ({kind} == {DEAD}) continue;")
-            self.out.add(f"const i64 {self.names.axis(visit.axis)} = ({first} + tile) * {self.kernel.blocks[visit.axis]};")
+            self.out.add(
+                f"const i64 {self.names.axis(visit.axis)} = ({first} + tile) * {self.kernel.blocks[visit.axis]};"
+            )
             self.define_count(visit.axis)
             if visit.full:
                 with self.out.block(f"if ({kind} == {FULL}) {{", "}"):
@@ -265,7 +283,9 @@ class _Printer:
             return
         lines = self.count(axes[0]) if len(axes) == 2 else "1"
         plain = len(axes) == 1 and not along_lanes
-        with contextlib.nullcontext() if plain else self.out.block(f"for (int line = 0; line < {lines}; line++) {{", "}"):
+        with (
+            contextlib.nullcontext() if plain else self.out.block(f"for (int line = 0; line < {lines}; line++) {{", "}")
+        ):
             for let in along_lanes:
                 self.out.add(f"{VECTOR[let.target.dtype]} {self.lanes_of(let)} = {self.identity(let.value)};")
             with self.out.block(f"for (int at = 0; at < {self.pitch(axes)}; at += LANES) {{", "}"):
@@ -328,6 +348,8 @@ class _Printer:
                 if parameter and node.dtype == BOOL:
                     return f"splat(-i32({parameter} != 0))"
                 return f"splat({f'{element}({parameter})' if parameter else literal(node)})"
+            case "size":
+                return f"splat({element}({self.arguments.size(node.attr)}))"
             case "index" if axes and node.attr is axes[-1]:
                 lanes = "as<vl>(lane_numbers())" if node.dtype == INT else "lane_numbers()"
                 return f"({lanes} + {element}({self.names.axis(node.attr)} + at))"

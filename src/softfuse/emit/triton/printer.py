@@ -70,7 +70,9 @@ class _Printer:
             name, size = self.names.axis(axis), arguments.size(axis)
             if axis in kernel.blocks:  # from the end, where a triangle's rows are longest
                 blocks = f"tl.cdiv({size}, {kernel.blocks[axis]})"
-                self.out.add(f"{name}, task = ({blocks} - 1 - task % {blocks}) * {kernel.blocks[axis]}, task // {blocks}")
+                self.out.add(
+                    f"{name}, task = ({blocks} - 1 - task % {blocks}) * {kernel.blocks[axis]}, task // {blocks}"
+                )
                 self.enter(axis)
             else:
                 self.out.add(f"{name}, task = (task % {size}).to(tl.int64), task // {size}")
@@ -107,7 +109,9 @@ class _Printer:
     def enter(self, axis: Axis) -> None:
         self.out.add(f"{self.lanes(axis)} = tl.arange(0, {self.kernel.blocks[axis]})")
         if axis not in self.whole:
-            self.out.add(f"{self.inside(axis)} = {self.lanes(axis)} < {self.arguments.size(axis)} - {self.names.axis(axis)}")
+            self.out.add(
+                f"{self.inside(axis)} = {self.lanes(axis)} < {self.arguments.size(axis)} - {self.names.axis(axis)}"
+            )
 
     def spread(self, text: str, axis: Axis, axes: Dim) -> str:
         return text if len(axes) < 2 else f"{text}[:, None]" if axis is axes[0] else f"{text}[None, :]"
@@ -152,10 +156,14 @@ class _Printer:
         else:
             self.blocks(axis, "0", size, loop.body, whole=axis in self.whole)
 
-    def blocks(self, axis: Axis, start: str, stop: str, body: Iterable[Statement], whole: bool, options: str = "") -> None:
+    def blocks(
+        self, axis: Axis, start: str, stop: str, body: Iterable[Statement], whole: bool, options: str = ""
+    ) -> None:
         before = set(self.whole)
         self.whole |= {axis} if whole else set()
-        with self.out.block(f"for {self.names.axis(axis)} in tl.range({start}, {stop}, {self.kernel.blocks[axis]}{options}):"):
+        with self.out.block(
+            f"for {self.names.axis(axis)} in tl.range({start}, {stop}, {self.kernel.blocks[axis]}{options}):"
+        ):
             self.enter(axis)
             self.body(body)
         self.whole = before
@@ -166,7 +174,9 @@ class _Printer:
         kind, count = self.name(visit.kind), self.kernel.blocks[tiles]
         self.out.add(f"{kind} = tl.where({self.inside(tiles)}, {kind}, {DEAD})")
         self.out.add(f"first = next_tile({kind} != {DEAD}, 0, {count})")
-        start, stop = (f"({self.names.axis(tiles)} + {x}) * {self.kernel.blocks[visit.axis]}" for x in ("first", "stop"))
+        start, stop = (
+            f"({self.names.axis(tiles)} + {x}) * {self.kernel.blocks[visit.axis]}" for x in ("first", "stop")
+        )
         with self.out.block(f"while first < {count}:"):
             self.out.add(f"stop = next_tile({kind} != {FULL}, first, {count})")
             self.blocks(visit.axis, start, stop, visit.full or visit.partial, whole=True)
@@ -198,7 +208,13 @@ class _Printer:
             text = f"tl.where({mask}, {text}, {typed_literal(const(0, x.dtype) if value.op == 'sum' else lowest(x.dtype))})"
         if x.dtype == BOOL:
             return f"tl.max({text}.to(tl.int32), {dim}) > 0"
-        function = "tl.sum" if value.op == "sum" else "max_with_nan" if value.op == "max" and x.dtype.is_floating_point else "tl.max"
+        function = (
+            "tl.sum"
+            if value.op == "sum"
+            else "max_with_nan"
+            if value.op == "max" and x.dtype.is_floating_point
+            else "tl.max"
+        )
         return f"{function}({text}, {dim})"
 
     def product(self, product: Product) -> None:
@@ -235,12 +251,16 @@ class _Printer:
             offsets = [self.spread(f"({self.lanes(x)} * {self.arguments.stride(place, x)})", x, axes) for x in own]
             text = self.corner(place, own) + (f" + ({' + '.join(offsets)})" if own else "")
             strides = {self.arguments.stride(place, x) for x in (*self.arguments.batch, *own)}
-            self.aligned |= strides if len(own) == 2 and not place.is_large else {self.arguments.stride(place, x) for x in own}
+            self.aligned |= (
+                strides if len(own) == 2 and not place.is_large else {self.arguments.stride(place, x) for x in own}
+            )
             return text
         terms = self.arguments.start(place)
         for dim, subscript in view.gathered.items():
             last, stride = self.arguments.dimension(view.buffer, dim)
-            terms.append(f"tl.minimum(tl.maximum({self.expression(subscript, axes)}, 0), {last}).to(tl.int64) * {stride}")
+            terms.append(
+                f"tl.minimum(tl.maximum({self.expression(subscript, axes)}, 0), {last}).to(tl.int64) * {stride}"
+            )
         return " + ".join(terms)
 
     def load(self, place: Node, axes: Dim) -> str:
@@ -259,11 +279,15 @@ class _Printer:
         value, mask = self.expression(store.value, axes), self.mask(axes, axes) or "None"
         view = View(place, self.kernel.blocks)
         if not store.add:
-            self.out.add(f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})")
+            self.out.add(
+                f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
+            )
         elif not view.gathered and view.is_constant_along_diagonals(*axes):
             rest = ", ".join(f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes)
             down, blocks = self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
-            self.out.add(f"add_diagonals({self.corner(place, axes)}, {down}, tl.where({mask}, {value}, 0.0), {rest}, {blocks})")
+            self.out.add(
+                f"add_diagonals({self.corner(place, axes)}, {down}, tl.where({mask}, {value}, 0.0), {rest}, {blocks})"
+            )
         else:
             addresses = f"tl.broadcast_to({self.addresses(place, axes)}, {self.shape(axes)})"
             self.out.add(f'tl.atomic_add({addresses}, {value}, {mask}, sem="relaxed")')
@@ -273,13 +297,17 @@ class _Printer:
     def expression(self, node: Node, axes: Dim) -> str:
         match node.op:
             case "var":
-                text = self.name(node) + ("" if self.stored_as.get(node, node.dtype) == node.dtype else f".to({triton_type(node.dtype)})")
+                text = self.name(node) + (
+                    "" if self.stored_as.get(node, node.dtype) == node.dtype else f".to({triton_type(node.dtype)})"
+                )
                 if len(own := layout(node)) == 2:
                     return text if own == axes else f"tl.trans({text})"
                 return self.spread(text, own[0], axes) if own else text
             case "const":
                 parameter = self.arguments.constant(node)
                 return f"tl.full([], {parameter}, {triton_type(node.dtype)})" if parameter else typed_literal(node)
+            case "size":
+                return f"tl.full([], {self.arguments.size(node.attr)}, {triton_type(node.dtype)})"
             case "index" if node.attr in axes:
                 text = self.spread(f"({self.names.axis(node.attr)} + {self.lanes(node.attr)})", node.attr, axes)
                 return text if node.dtype == torch.int32 else f"{text}.to(tl.int64)"

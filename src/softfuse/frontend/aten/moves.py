@@ -33,7 +33,9 @@ def arange(call: Call, *limits: Any, **_: Any) -> Value:
     start, _stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     dim = call.shapes.dim(call.result.shape[0])
     wide = INT if all(sympy.sympify(x).is_integer for x in (start, step)) else DOUBLE
-    return Value(converted(cast(position(dim), wide) * const(step, wide) + const(start, wide), call.dtype), (dim,), call.dtype)
+    return Value(
+        converted(cast(position(dim), wide) * const(step, wide) + const(start, wide), call.dtype), (dim,), call.dtype
+    )
 
 
 @lowers("creation", "eye")
@@ -148,11 +150,17 @@ def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> V
 
 
 @lowers("move", "slice_scatter")
-def slice_scatter(call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+def slice_scatter(
+    call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Value:
     dim %= len(x.dims)
     first, size = _from_start(call, start, extent(x.dims[dim])), extent(part.dims[dim])
     offset = position(x.dims[dim]) - const(first)
-    inside = (offset >= 0) & (offset < const(size * step)) & (offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE)
+    inside = (
+        (offset >= 0)
+        & (offset < const(size * step))
+        & (offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE)
+    )
     new = _edit_of(call, as_dtype(part, x.dtype), x, dim, first, step)
     (inside, new, old), dims = call.shapes.broadcast([Value(inside, x.dims, x.dtype), new, x])
     return Value(inside.where(new, old), dims, x.dtype)
@@ -223,7 +231,9 @@ def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
 
 
 @lowers("lookup", "embedding")
-def embedding(call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Value:
+def embedding(
+    call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Value:
     if by_frequency or sparse:
         raise Unsupported("asks for a sparse or rescaled gradient")
     place = checked(call, indices.expr, extent(table.dims[0]), False)

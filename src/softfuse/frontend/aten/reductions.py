@@ -13,7 +13,7 @@ from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, roun
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
-from softfuse.ir.transform import rebind
+from softfuse.ir.transform import dependents, frontier, rebind, replace
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
@@ -136,7 +136,9 @@ def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], N
     """x[at] along one dimension. Along a long one, the tile that holds the element adds it to zeros."""
     along = x.dims[dim]
     rest = x.with_dims([() if other == dim else own for other, own in enumerate(x.dims)])
-    if any(own and not call.shapes.equal(extent(own), extent(new)) for own, new in zip(rest.dims, at.dims, strict=True)):
+    if any(
+        own and not call.shapes.equal(extent(own), extent(new)) for own, new in zip(rest.dims, at.dims, strict=True)
+    ):
         raise Unsupported("gathers from only a part of a large value")
     (_, place), dims = call.shapes.broadcast([Value(const(0), rest.dims, INT), at])
     along = call.shapes.factors(along)
@@ -148,8 +150,16 @@ def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], N
     if dims[dim]:
         raise Unsupported("gathers several positions along a long axis")
     hit = position(apart).apply("eq", rebind(place, apart))
-    picked = _largest(hit & expr, apart) if expr.dtype == BOOL else sum_over(hit.where(expr, 0), apart)
-    return Value(picked, dims, x.dtype)
+
+    def pick(node: Node) -> Node:
+        return _largest(hit & node, apart) if node.dtype == BOOL else sum_over(hit.where(node, 0), apart)
+
+    # Picking before a row's statistics are applied lets the pick share their sweep.
+    waiting = dependents([expr], lambda node: node.reduces_large)
+    ends = frontier([expr], lambda node: node not in waiting or bool(node.over) or node.op == "load")
+    return Value(
+        replace([expr], {end: end if end.axes.isdisjoint(apart) else pick(end) for end in ends})[0], dims, x.dtype
+    )
 
 
 @lowers("lookup", "gather")

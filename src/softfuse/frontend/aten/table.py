@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from softfuse.frontend import compat
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
 
@@ -47,7 +48,7 @@ def lowers(kind: Kind, *names: str) -> Callable[[Callable[..., Any]], Callable[.
 
 
 def lowering_of(target: Any) -> Lowering | None:
-    if getattr(target, "namespace", None) != "aten" or target._schema.is_mutable:
+    if getattr(target, "namespace", None) != "aten" or compat.schema(target).is_mutable:
         return None
     return TABLE.get(target.__name__) or TABLE.get(target.__name__.partition(".")[0])
 

@@ -1,0 +1,147 @@
+"""The C++ prelude: its functions' errors, its conversions, and the same source on every instruction set."""
+
+import ctypes
+import math
+import platform
+import shutil
+import subprocess
+from unittest import mock
+
+import pytest
+import torch
+from oracle import assert_agrees, leaves, qkv, step
+from programs import PROGRAMS, Shape
+
+import softfuse
+from softfuse.emit.cpp.printer import prelude
+from softfuse.runtime import toolchain
+
+# The greatest error, in units of the last place.
+BOUNDS = {
+    "exp": 3,
+    "exp2": 3,
+    "expm1": 3,
+    "tanh": 4,
+    "log": 2,
+    "log2": 3,
+    "log1p": 3,
+    "erf": 3,
+    "sigmoid": 4,
+    "logsigmoid": 5,
+}
+SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 88.7, 88.8, 1e38, -1e38, 1e-30]
+HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@pytest.fixture(scope="module")
+def library():
+    loop = 'extern "C" void {}(const {}* x, {}* y, i64 n) {{ for (i64 at = 0; at < n; at += LANES) {}; }}\n'
+    source = "".join(loop.format(f"of_{f}", "float", "float", f"write(y + at, {f}(read(x + at)))") for f in BOUNDS)
+    for half in HALVES:
+        source += loop.format(f"to_{half}s", "float", half, "put(y + at, 1, LANES, read(x + at))")
+        source += loop.format(f"from_{half}s", half, "float", "write(y + at, fetch<vf>(x + at, 1, LANES))")
+    return toolchain.load(source)
+
+
+def mapped(function, x, dtype):
+    padded = torch.cat([x, x.new_zeros(16)])
+    y = torch.empty_like(padded, dtype=dtype)
+    function(ctypes.c_void_p(padded.data_ptr()), ctypes.c_void_p(y.data_ptr()), ctypes.c_longlong(len(x)))
+    return y[: len(x)]
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_error_bounds(library, name):
+    sizes = torch.logspace(-20, 20, 100_000)
+    x = torch.cat(
+        [torch.linspace(-130, 130, 400_001), torch.linspace(-5, 5, 400_001), sizes, -sizes, torch.tensor(SPECIAL)]
+    )
+    exact = getattr(torch.nn.functional if name == "logsigmoid" else torch, name)(x.double())
+    found = mapped(getattr(library, f"of_{name}"), x, torch.float32)
+    ordinary = exact.float().isfinite()
+    torch.testing.assert_close(found[~ordinary], exact.float()[~ordinary], equal_nan=True)
+    last_place = torch.exp2(exact.abs().log2().floor() - 23)
+    # Results near the smallest normal number may be flushed to 0.
+    assert ((found - exact).abs() <= BOUNDS[name] * last_place + 4e-38)[ordinary].all()
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_half_precision_converts_as_in_pytorch(library, name):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(HALVES[name])
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(
+        mapped(getattr(library, f"from_{name}s"), every, torch.float32), every.float(), **exactly
+    )
+    between = every.float()[:-1] / 2 + every.float()[1:] / 2
+    x = torch.cat([every.float(), between, between.nextafter(between * 2), torch.tensor([*SPECIAL, 65519.0, 65520.0])])
+    torch.testing.assert_close(mapped(getattr(library, f"to_{name}s"), x, HALVES[name]), x.to(HALVES[name]), **exactly)
+
+
+def documents(dtype=torch.float32):
+    return PROGRAMS["documents"].fn, PROGRAMS["documents"].inputs(Shape(2, 2, 150, 24, dtype))
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_every_vector_width(lanes):
+    with mock.patch.object(toolchain, "FLAGS", (*toolchain.FLAGS, f"-DLANES={lanes}")):
+        assert_agrees(*documents())
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+def test_clang(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    assert_agrees(*documents(torch.bfloat16))
+
+
+def printed_sources():
+    function, args = documents()
+    with mock.patch.object(toolchain, "load", wraps=toolchain.load) as load:
+        step(softfuse.fuse(function, strict=True), leaves(args))
+    return [call.args[0] for call in load.call_args_list]
+
+
+def assembly(command, source):
+    command = [*command, *toolchain.FLAGS, "-S", "-x", "c++", "-", "-o", "-"]
+    return subprocess.run(command, input=prelude() + source, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize(("instructions", "register"), [("AVX2", "ymm"), ("AVX512", "zmm")])
+def test_products_use_the_widest_registers(instructions, register):
+    text = assembly([*toolchain.compiler(), *toolchain.INSTRUCTIONS[instructions]], printed_sources()[0])
+    assert sum("vfmadd" in line and register in line for line in text.splitlines()) > 100
+
+
+NEON_CHECK = """
+int main() {
+  static float a[7 * 20], b[20 * 32], c[7 * 32];
+  for (int n = 0; n < 7 * 20; n++) a[n] = n % 5 - 2;
+  for (int n = 0; n < 20 * 32; n++) b[n] = n % 7 - 3;
+  product<32, 20, 1, NOTHING>(c, a, b, 7, 20, c);
+  for (int n = 0; n < 7 * 32; n++) {
+    for (int t = 0; t < 20; t++) c[n] -= a[n / 32 * 20 + t] * b[t * 32 + n % 32];
+    if (c[n] != 0) return 1;
+  }
+  return abs(log(exp(splat(3.f))) - 3.f)[0] > 1e-6f;
+}
+"""
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["aarch64-linux-gnu-g++", "qemu-aarch64"])), reason="needs an ARM toolchain"
+)
+def test_neon(tmp_path):
+    assert all(assembly(["aarch64-linux-gnu-g++"], source).count("fmla") > 100 for source in printed_sources())
+    command = ["aarch64-linux-gnu-g++", *toolchain.FLAGS, "-static", "-x", "c++", "-", "-o", tmp_path / "check"]
+    subprocess.run(command, input=prelude() + NEON_CHECK, text=True, check=True)
+    assert subprocess.run(["qemu-aarch64", tmp_path / "check"]).returncode == 0
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_any_number_of_threads(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_agrees(PROGRAMS["causal"].fn, qkv(1, 1, 600, 16))
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,201 @@
+"""Dead tiles: which are skipped, and that skipping never changes a result."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from backends import running_on, tile_interpreter
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_agrees, calls_of, leaves, qkv, step
+from programs import PROGRAMS, Shape, positions, scores
+
+import softfuse
+from softfuse.observe.tiles import sweep_tiles
+from softfuse.plan.target import CPU, GPU
+from softfuse.runtime import toolchain
+
+LOWEST = torch.finfo(torch.float32).min
+HIDE = {
+    "masked_fill": lambda s, keep: s.masked_fill(~keep, -math.inf).softmax(-1),
+    "where": lambda s, keep: torch.where(keep, s, -math.inf).softmax(-1),
+    "added -inf": lambda s, keep: (s + torch.where(keep, 0, -math.inf).to(s.dtype)).softmax(-1),
+    "log": lambda s, keep: (s + keep.to(s.dtype).log()).softmax(-1),
+    "finfo.min": lambda s, keep: (s + (1 - keep.to(s.dtype)) * LOWEST).softmax(-1),
+    "-1e9": lambda s, keep: s.masked_fill(keep == 0, -1e9).softmax(-1),
+    "-1e4": lambda s, keep: (s - 1e4 * (~keep)).softmax(-1),
+    "product": lambda s, keep: s.tanh() * keep,
+    "scaled later": lambda s, keep: (s.masked_fill(~keep, -math.inf) / 3).softmax(-1),
+    "sigmoid": lambda s, keep: s.masked_fill(~keep, -math.inf).sigmoid(),
+    "log_softmax": lambda s, keep: s.masked_fill(~keep, -math.inf).log_softmax(-1).exp(),
+}
+
+
+def live_shares(function, args):
+    """Of the forward sweep and the backward one."""
+    (call,) = calls_of(function, *leaves(args))
+    return [float((kinds != 0).float().mean()) for kinds in sweep_tiles(*call, backward=True).values()]
+
+
+@pytest.mark.parametrize("hide", HIDE)
+def test_any_spelling_of_a_band_skips_the_same_tiles(hide):
+    def function(q, k, v):
+        s = scores(q, k)
+        i, j = positions(s)
+        return HIDE[hide](s, (j <= i) & (i - j < 64)) @ v
+
+    args = qkv(1, 2, 512, 16)
+    assert live_shares(function, args) == [15 / 64] * 2
+    assert_agrees(function, args)
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("causal", 0.54),
+        ("sliding_window", 0.18),
+        ("documents", 0.2),
+        ("neighbourhood", 0.29),
+        ("additive_padding", 0.99),
+    ],
+)
+def test_live_tiles(name, most):
+    shares = live_shares(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(2, 2, 1024, 16)))
+    assert len(shares) == 2 and max(shares) <= most
+
+
+DATA = {
+    "dense boolean": (lambda s, mask: s.masked_fill(~mask, -math.inf), lambda keep: keep),
+    "dense float": (lambda s, mask: s + mask, lambda keep: torch.where(keep, 0, LOWEST)),
+    "buffer of ones": (lambda s, mask: s.masked_fill(mask == 0, -math.inf), lambda keep: keep.float()),
+}
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_mask_argument_is_summarised_at_every_call(name):
+    apply, make = DATA[name]
+
+    def function(q, k, v, mask):
+        return apply(scores(q, k), mask).softmax(-1) @ v
+
+    args, keep = [x.requires_grad_() for x in qkv(2, 2, 256, 16)], torch.ones(256, 256, dtype=torch.bool)
+    mask, fused = make(keep.tril()), softfuse.fuse(function, strict=True)
+    assert live_shares(function, (*args, mask)) == [10 / 16] * 2
+    assert_agrees(function, (*args, mask), fused)
+    with mock.patch.object(toolchain, "load", side_effect=AssertionError("built a kernel")):
+        mask.data.copy_(make(keep.triu()))  # in place, and unseen by the version counter
+        assert_agrees(function, (*args, mask), fused)
+
+
+def test_a_window_may_change_at_run_time():
+    function = PROGRAMS["sliding_window"].fn
+    args, fused = qkv(1, 2, 300, 16), softfuse.fuse(function, strict=True)
+    for window in (10, 70):
+        assert_agrees(function, (*args, window), fused)
+    with mock.patch.object(toolchain, "load", side_effect=AssertionError("built a kernel")):
+        for window in (2, 129, 2**19):
+            assert_agrees(function, (*args, window), fused)
+    assert_agrees(function, (*args, 2**40), fused)
+
+
+def test_a_score_that_outweighs_a_finite_mask_is_not_skipped():
+    def function(q, k, v):
+        s = q @ k.mT
+        i, j = positions(s)
+        return (s - 1e3 * (j > i)).softmax(-1) @ v
+
+    q, k, v = qkv(1, 300, 16)
+    k[0, 290] = q[0, 3] * 200
+    assert_agrees(function, (q, k, v))
+
+
+def test_an_empty_row_poisons_every_column_as_in_eager():
+    def function(q, k, keep):
+        return scores(q, k).masked_fill(~keep, -math.inf).softmax(-1).sum(-2)
+
+    keep = torch.ones(200, 200, dtype=torch.bool).tril()
+    keep[3] = False
+    assert_agrees(function, (*qkv(2, 200, 16)[:2], keep))
+
+
+def test_a_long_window_is_linear():
+    def function(q, k, v):
+        s = scores(q, k)
+        i, j = positions(s)
+        return s.masked_fill((j > i) | (i - j >= 50), -math.inf).softmax(-1) @ v
+
+    q, k, v = leaves(qkv(1, 200_000, 8))
+    (out,), (dq, _, _) = step(softfuse.fuse(function, strict=True), (q, k, v))
+    torch.testing.assert_close(out[:, -100:], function(*(x[:, -149:] for x in (q, k, v)))[:, -100:])
+    assert dq.isfinite().all()
+
+
+small = st.integers(1, 40)
+numbers = st.recursive(
+    st.sampled_from(["i", "j", "i", "j", "ids[:, None]", "ids", "limit"]) | small.map("(i * 0 + {})".format),
+    lambda inner: (
+        st.builds("({} {} {})".format, inner, st.sampled_from("+--*"), inner)
+        | st.builds("({} {} {})".format, inner, st.sampled_from(["//", "%", "*"]), small | small.map(lambda n: -n))
+        | inner.map("abs({})".format)
+        | st.builds("{}.clamp(max={})".format, inner, small)
+    ),
+    max_leaves=4,
+)
+masks = st.recursive(
+    st.builds("(j + {} {} {})".format, numbers, st.sampled_from(["<", "<=", ">", ">=", "==", "!="]), numbers),
+    lambda inner: st.builds("({} {} {})".format, inner, st.sampled_from("&|^"), inner) | inner.map("(~{})".format),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=40)
+@given(mask=masks, hide=st.sampled_from(sorted(HIDE)), target=st.sampled_from([CPU, GPU]))
+def test_skipping_never_changes_a_result(mask, hide, target):
+    source = f"lambda q, k, v, ids, limit, i, j: HIDE[{hide!r}](scores(q, k), {mask}) @ v"
+    inner = eval(source, {"HIDE": HIDE, "scores": scores})
+
+    def function(q, k, v, ids, limit):
+        return inner(q, k, v, ids, limit, torch.arange(45)[:, None], torch.arange(45))
+
+    torch.manual_seed(0)
+    with running_on(tile_interpreter(target, block=8)):
+        assert_agrees(function, (*qkv(1, 45, 4), torch.randint(0, 30, (45,)).sort().values, torch.tensor(20)))
+
+
+BIASES = {
+    "slope": (lambda w, i, j: w * (j - i).abs(), (2, 1, 1)),
+    "gate": (lambda w, i, j: w - w.mT, (3, 2, 150, 1)),
+    "whole table": (lambda w, i, j: w[:, i - j + 149], (2, 299)),
+    "negative subscripts": (lambda w, i, j: w[(j - i) // 2], (150,)),
+    "buckets": (
+        lambda w, i, j: torch.embedding(w, ((j - i).abs() + 1).double().log2().long()).permute(2, 0, 1),
+        (9, 2),
+    ),
+    "grid": (lambda w, i, j: w[i // 15 - j // 15 + 9, i % 15 - j % 15 + 14], (19, 29)),
+    "pair": (lambda w, i, j: w, (2, 150, 150)),
+    "slice of a pair": (lambda w, i, j: w[:150, 10:160], (170, 170)),
+}
+
+
+@pytest.mark.parametrize("name", BIASES)
+def test_gradients_of_what_a_bias_is_made_from(name):
+    bias, shape = BIASES[name]
+
+    def function(q, k, v, w):
+        s = scores(q, k)
+        i, j = positions(s)
+        return (s + bias(w, i, j)).masked_fill(j > i + 9, -math.inf).softmax(-1) @ v
+
+    assert_agrees(function, (*qkv(3, 2, 150, 16), torch.randn(shape) / 4))
+
+
+def test_explain_draws_the_tiles():
+    text = str(softfuse.explain(PROGRAMS["causal"].fn, *qkv(1, 1, 256, 16)))
+    assert "62% of 64 x 64 tiles are live" in text
+    assert [line.strip() for line in text.splitlines() if set(line.strip()) <= set("#+.") and line.strip()] == [
+        "+...",
+        "#+..",
+        "##+.",
+        "###+",
+    ]

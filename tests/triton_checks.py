@@ -1,0 +1,67 @@
+"""Run by test_triton.py, in a process of its own: Triton decides at import whether it interprets or compiles."""
+
+import os
+
+import pytest
+import torch
+from backends import running_on, triton_compiler, triton_interpreter
+from edge_cases import EDGES
+from oracle import assert_agrees, leaves, qkv, step
+from programs import PROGRAMS, Shape, causal
+
+import softfuse
+from softfuse.runtime import gpu
+
+interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
+compiled = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs the compiler")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+CORE = ["plain", "causal", "handwritten", "alibi", "softcap", "grouped_query", "wide_keys", "sigmoid"]
+CORE += ["with_statistics", "key_importance", "linear_cross_entropy"]
+MASKS = ["sliding_window", "prefix_lm", "documents", "relative_bias", "additive_padding", "neighbourhood"]
+MASKS += ["forgetting", "evoformer"]
+
+
+@interpreted
+@pytest.mark.parametrize("name", [*CORE, *MASKS, "nearest_neighbour", "relative_keys", "retention"])
+def test_interpreted(name):
+    with running_on(triton_interpreter(90)):
+        assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 140, 16)))
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["alibi", "wide_keys", "additive_padding"])
+def test_interpreted_in_float16_without_tma(name):
+    with running_on(triton_interpreter(80)):
+        assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 2, 140, 24, torch.float16)))
+
+
+@interpreted
+@pytest.mark.parametrize("name", sorted(set(EDGES) - {"batch_past_a_grid_limit", "groups_that_do_not_divide"}))
+def test_interpreted_edge_cases(name):
+    with running_on(triton_interpreter(90)):
+        assert_agrees(*EDGES[name]())
+
+
+@interpreted
+def test_interpreted_with_features_wider_than_a_tile():
+    with running_on(triton_interpreter(90)):
+        assert_agrees(causal, qkv(1, 70, 300))
+
+
+@compiled
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", CORE + MASKS)
+def test_compiles_without_spills(name, capability):
+    if name in MASKS and capability == 80:
+        pytest.skip("one card is enough for the masks")
+    binaries = []
+    with running_on(triton_compiler(capability, binaries)):
+        args = PROGRAMS[name].inputs(Shape(2, 4, 64, 64 if name != "linear_cross_entropy" else 32, torch.bfloat16))
+        step(softfuse.fuse(PROGRAMS[name].fn, strict=True), leaves(args))
+    assert len(binaries) >= 3
+    for sweep, _, binary in binaries:
+        assert gpu.spilled_bytes(binary) == 0
+        if sweep.products:
+            assert ("wgmma" if capability == 90 else "mma.sync") in binary.asm["ptx"]
+            assert ("cp.async.bulk.tensor" in binary.asm["ptx"]) == (capability == 90)
