@@ -75,7 +75,8 @@ def _interpreted(source):
 
 @functools.cache
 def _mend_interpreter():
-    """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses."""
+    """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     patch = interpreter._patch_lang_tensor
@@ -84,6 +85,12 @@ def _mend_interpreter():
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def binary_op(self, a, b, op):
+        result = op(a.data, b.data)
+        is_test = result.dtype == np.bool_
+        return interpreter.TensorHandle(result, tl.int1) if is_test else arithmetic(self, a, b, op)
+
+    arithmetic, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
     interpreter._patch_lang_tensor = patch_more
 
 

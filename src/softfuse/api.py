@@ -97,7 +97,7 @@ def _fused_class(original: type[torch.nn.Module], strict: bool) -> type:
     )
 
 
-def _empty_module(original: type[torch.nn.Module], strict: bool) -> Any:
+def _empty_module(original: Any, strict: bool) -> Any:
     """Pickles of fused modules name this function."""
     return object.__new__(_fused_class(original, strict))
 

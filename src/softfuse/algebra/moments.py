@@ -109,10 +109,11 @@ def expansions(node: Node) -> Iterable[tuple[Node, Expansion]]:
     for difference in walk(node.args, lambda x: not x.axes.isdisjoint(node.over)):
         shift = _shift_for(difference, node.over) if difference.op == "sub" else None
         expansion = shift and expand(node.args[0], node.over, difference, shift)
-        if shift and expansion and len(expansion) <= _MOST_MOMENTS:
-            # About a pivot, only an exponential forgets the masked scores that came before a real one.
-            if all(bool(moment.rate) == (shift.op == "pivot") for moment in expansion):
-                yield shift, expansion
+        if not shift or not expansion or len(expansion) > _MOST_MOMENTS:
+            continue
+        # About a pivot, only an exponential forgets the masked scores that came before a real one.
+        if all(bool(moment.rate) == (shift.op == "pivot") for moment in expansion):
+            yield shift, expansion
 
 
 def write_as_moments(node: Node) -> Node | None:

@@ -67,7 +67,9 @@ def derive_recurrence(
         return {variable: values[node] for node, variable in states.mine.items()}
 
     init = {node: _identity(node) for node in states.mine}
-    return Recurrence(over, *map(by_variable, (init, step, states.theirs, merge)), states.mine)
+    return Recurrence(
+        over, by_variable(init), by_variable(step), by_variable(states.theirs), by_variable(merge), states.mine
+    )
 
 
 def _identity(node: Node) -> Node:

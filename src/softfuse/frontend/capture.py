@@ -76,7 +76,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
         )
 
     examples += map(example, items)
-    with compat.detect_fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+    with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
         traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
@@ -132,9 +132,9 @@ class _Tracer(fx.Interpreter):
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
             raise Unsupported(f"calls `{name}` at {label_of(node).place}, which acts on autograd itself")
         edited = _edited(node)
-        if edited is not None and self.ever_recording and compat.storage(edited) in self.learning:
-            if not (self.recording and edited.requires_grad):
-                raise Unsupported(f"edits a tensor behind autograd's back at {label_of(node).place}")
+        unseen = edited is not None and not (self.recording and edited.requires_grad)
+        if edited is not None and unseen and self.ever_recording and compat.storage(edited) in self.learning:
+            raise Unsupported(f"edits a tensor behind autograd's back at {label_of(node).place}")
 
     def call(self, node: fx.Node) -> Any:
         arguments = self.fetch_args_kwargs_from_env(node)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.exc import TorchRuntimeError
-from torch._guards import CompileContext, detect_fake_mode
+from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -19,7 +19,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "TorchRuntimeError",
-    "detect_fake_mode",
     "make_fx",
     "tree_flatten",
     "tree_leaves",
@@ -31,6 +30,10 @@ __all__ = [
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 SDPA = torch._C._nn.scaled_dot_product_attention
+
+
+def fake_mode() -> Any:
+    return TracingContext.get().fake_mode
 
 
 def graph_being_traced() -> torch.fx.Graph:

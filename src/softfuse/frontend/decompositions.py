@@ -39,7 +39,7 @@ def _filled(number: Any, like: bool) -> Callable[..., Tensor]:
     """A new tensor needs only the shape of its model, which may then go unstored."""
 
     def create(model: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-        shape, *fill = (model.shape, *args) if like else args
+        shape, fill = (model.shape, args) if like else (args[0], args[1:])
         return torch.full(shape, fill[0] if fill else number, dtype=dtype or model.dtype, device=device or model.device)
 
     return create

@@ -38,9 +38,9 @@ class Inlining:
 def _is_edited(node: fx.Node) -> bool:
     """A composite op may fill a temporary of its own in place, through a view."""
     for user in node.users:
-        if isinstance(user.target, compat.OpOverload) and user.args and user.args[0] is node:
-            if compat.schema(user.target).is_mutable or (user.target.is_view and _is_edited(user)):
-                return True
+        op = user.target if isinstance(user.target, compat.OpOverload) and user.args[:1] == (node,) else None
+        if op and (compat.schema(op).is_mutable or (op.is_view and _is_edited(user))):
+            return True
     return False
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,7 +133,7 @@ class _Lowerer:
                 return compat.tree_map_only(Value, self.shapes.current, sources[arg].value)
             return self.matrix(arg) if arg in sides else self.untracked(arg, pair)
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), fetch)
+        args, kwargs = _mapped((node.args, node.kwargs), fetch)
         if is_seed:
             *bias, a, b = args
             args = (*bias, lengthened(a, -2), lengthened(b, -1))
@@ -148,20 +148,14 @@ class _Lowerer:
             try:
                 value = self.read(chain[base])
                 for view in reversed(chain[:base]):
-                    value = self.apply(
-                        view,
-                        fx.node.map_arg(
-                            (view.args, view.kwargs),
-                            lambda x, v=value, s=view.all_input_nodes[0]: v if x is s else self.untracked(x, None),
-                        ),
-                    )
+                    value = self.apply(view, ((value, *_mapped(view.args[1:], self.untracked)), view.kwargs))
             except Unsupported:
                 continue
             if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
                 return value
         return self.read(node)
 
-    def untracked(self, node: fx.Node, pair: int | None) -> Any:
+    def untracked(self, node: fx.Node, pair: int | None = None) -> Any:
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt) and compat.hint(value) is not None:
             return compat.expression(value)
@@ -180,7 +174,7 @@ class _Lowerer:
         return self.read(node)
 
     def read(self, node: fx.Node) -> Value:
-        tensor = node.meta.get("val")
+        tensor: Any = node.meta.get("val")
         _require_plain(tensor)
         if node.op == "get_attr" and tensor.ndim == 0:  # a number that the user wrapped in a tensor
             number = getattr(node.graph.owning_module, str(node.target))
@@ -212,6 +206,10 @@ class _Lowerer:
         value = lowering.function(call, *args, **kwargs)
         self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
         return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)
+
+
+def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:
+    return fx.node.map_arg(arguments, function)
 
 
 def _require_plain(tensor: Any) -> None:

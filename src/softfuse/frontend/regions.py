@@ -76,7 +76,8 @@ def find_regions(
 
 def _never_reduced(lowered: Lowered) -> set[fx.Node]:
     """Seeds whose large values are all returned anyway. A vendor's GEMM does that best."""
-    reduced, every = set(), set()
+    reduced: set[fx.Node] = set()
+    every: set[fx.Node] = set()
     for tracked in lowered.tracked.values():
         every |= tracked.seeds
         if isinstance(tracked.value, Value) and not tracked.is_large:

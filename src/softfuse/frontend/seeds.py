@@ -65,7 +65,8 @@ def matrices(node: fx.Node) -> list[fx.Node]:
 
 def reached(seed: fx.Node) -> list[fx.Node]:
     """The ops that read the seed's result while it is still as large as it began."""
-    found, waiting = {}, [seed]
+    found: dict[fx.Node, None] = {}
+    waiting = [seed]
     while waiting:
         source = waiting.pop()
         for user in source.users:

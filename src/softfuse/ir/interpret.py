@@ -103,7 +103,7 @@ class Interpreter:
             case "scatter":
                 return self._scatter(node, args)
             case "sum" if len(args) == 2:
-                return contract(*args, axes)
+                return contract(args[0], args[1], axes)
         return self._reduce(node, args)
 
     def _load(self, node: Node, subscripts: list[Named]) -> Named:

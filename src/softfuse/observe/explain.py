@@ -48,10 +48,13 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explana
     with recording.watching() as events:
         fuse(target)(*args, **kwargs)
         calls = [event for event in events if isinstance(event[0], RegionCall)]
+        regions = tuple(_region(*event) for event in calls)
     unfused = dict.fromkeys(event[0].message for event in events if isinstance(event[0], Unfused))
-    avoided = [sum(evaluate(size, symbols) for size in call.avoided) for call, _, symbols, _ in calls]
-    regions = (_region(*event, size) for event, size in zip(calls, avoided, strict=True))
-    return Explanation(tuple(regions), tuple(unfused), sum(avoided))
+    return Explanation(regions, tuple(unfused), sum(_avoided(call, symbols) for call, _, symbols, _ in calls))
+
+
+def _avoided(call: RegionCall, symbols: Symbols) -> int:
+    return sum(evaluate(size, symbols) for size in call.avoided)
 
 
 def _amount(size: float) -> str:
@@ -66,7 +69,7 @@ def _indented(lines: Sequence[str] | str) -> str:
     return textwrap.indent(lines if isinstance(lines, str) else "\n".join(lines), "  ")
 
 
-def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recording_grad: bool, avoided: int) -> str:
+def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recording_grad: bool) -> str:
     variant = call.region.variant(tuple(recording_grad and tensor.requires_grad for tensor in tensors))
     text = Text()
     parts = ["As written:", _indented(program_text(call.region.program, text))]
@@ -76,7 +79,7 @@ def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recor
         saved = (text.names.of(buffer, buffer.name) for buffer in variant.derived.saved)
         parts.append(f"Saved for the backward pass: the inputs{''.join(f', {name}' for name in saved)}")
         parts += _steps("Backward", variant.backward.steps, symbols, text, {})
-    parts.append(f"Not stored: {_amount(avoided)}, which eager allocates in the forward pass")
+    parts.append(f"Not stored: {_amount(_avoided(call, symbols))}, which eager allocates in the forward pass")
     return f"{call.place}\n{_indented(parts)}"
 
 

@@ -21,9 +21,8 @@ def _by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:
     found: set[Node] = set()
     for node in walk(roots):
         form = affine(node)
-        if form and form.steps.get(rows, 0) + form.steps.get(columns, 0) == 0:
-            found.add(node)
-        elif node.op != "index" and found.issuperset(node.args) and not long_axes(node.over):
+        cancels = form and form.steps.get(rows, 0) + form.steps.get(columns, 0) == 0
+        if cancels or (node.op != "index" and found.issuperset(node.args) and not long_axes(node.over)):
             found.add(node)
     return found
 

@@ -81,7 +81,7 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
 def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
     """Each mask, with the value under which it lets the scores through."""
     wishes: dict[Node, set[Node]] = {}
-    for node in walk(sweep.program.values, lambda x: x.inexact or x.over or not x.is_large):
+    for node in walk(sweep.program.values, lambda x: x.inexact or bool(x.over) or not x.is_large):
         if not (node.inexact and node.is_large):
             continue
         if node.op == "where" and (node.args[1].axes == set()) != (node.args[2].axes == set()):

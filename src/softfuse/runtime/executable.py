@@ -39,7 +39,7 @@ class Executable:
         backend = backend_for(device)
         self.steps = schedule(program, backend.target if backend else CPU)
         self.sweeps = {
-            step: _SweepRunner(step, device, backend and backend(step, device), on_fallback)
+            step: _SweepRunner(step, device, backend(step, device) if backend else None, on_fallback)
             for step in self.steps
             if isinstance(step, Sweep)
         }

@@ -57,7 +57,7 @@ class TritonBackend:
 
     @functools.cached_property
     def card(self) -> Card:
-        card = torch.cuda.get_device_properties(self.device)
+        card: Any = torch.cuda.get_device_properties(self.device)
         return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin)
 
     def parts(self, symbols: Symbols) -> int:

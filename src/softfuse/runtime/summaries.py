@@ -37,7 +37,7 @@ def summarised(
         axes = ordered(summary.value.axes)
         tensor = value.along(axes)
         tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
-        for dim in sorted((dim for dim, axis in enumerate(axes) if axis.long), key=lambda dim: -tensor.stride(dim)):
+        for dim in sorted((dim for dim, axis in enumerate(axes) if axis.long), key=tensor.stride().__getitem__)[::-1]:
             tensor = _pooled(tensor, dim, blocks[axes[dim]], summary.greatest)
         result[summary.buffer] = allocate(summary.buffer, symbols, device).copy_(tensor)
     return result

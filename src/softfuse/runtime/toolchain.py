@@ -31,7 +31,8 @@ FLAGS = (
     "-Wno-psabi",
 )
 INSTRUCTIONS = {
-    "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
+    "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma",
+               "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
     "AVX2": ("-mavx2", "-mfma", "-mtune=haswell"),
 }  # fmt: skip
 _INSTALL = "Install one (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), or name one in CXX"

@@ -72,7 +72,7 @@ class _Builder:
         else:
             self.count_users([skipping.kind])
             with self.loops((*filter(None, [skipping.passes]), *sweep.streamed[:-1], skipping.tiles)):
-                self.scopes[-1].known.update(state)
+                self.scopes[-1].known.update(state.items())
                 kind = self.variable(skipping.kind, [skipping.tiles])
                 self.scopes[-1].known.clear()  # the state moves on from here
                 full = self.tile(state, skipping.when_full) if skipping.when_full else ()

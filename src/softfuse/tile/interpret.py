@@ -51,18 +51,20 @@ class _Block:
                     self.variables[target] = Named(total + self.tile(target * keep, axes) if keep else total, axes)
                 case Store(place, value, add):
                     tensor, axes = self.interpreter.buffers[place.attr], layout(value)
-                    at = (
-                        self.tile(x, axes).long().clamp(0, n - 1) for x, n in zip(place.args, tensor.shape, strict=True)
+                    ends = zip(place.args, tensor.shape, strict=True)
+                    tensor.index_put_(
+                        tuple(self.tile(x, axes).long().clamp(0, n - 1) for x, n in ends),
+                        self.tile(value, axes).to(tensor.dtype),
+                        add,
                     )
-                    tensor.index_put_(tuple(at), self.tile(value, axes).to(tensor.dtype), add)
                 case Loop(axis, inner):
-                    for self.windows[axis] in _windows(self.kernel, axis, self.interpreter.symbols):
+                    for window in _windows(self.kernel, axis, self.interpreter.symbols):
+                        self.windows[axis] = window
                         self.run(inner)
                 case Visit(axis, kind, partial, full):
                     blocks = _windows(self.kernel, axis, self.interpreter.symbols)
-                    for at, found in zip(
-                        self.windows[layout(kind)[0]], self.variables[kind].tensor.tolist(), strict=True
-                    ):
+                    kinds = self.variables[kind].tensor.tolist()
+                    for at, found in zip(self.windows[layout(kind)[0]], kinds, strict=True):
                         self.windows[axis] = blocks[at]
                         self.run(() if found == DEAD else full if found == FULL and full else partial)
 

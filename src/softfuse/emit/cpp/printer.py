@@ -40,7 +40,7 @@ default delete do double dynamic_cast else enum explicit export extern false flo
 mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
 reinterpret_cast requires return short signed sizeof static static_assert static_cast struct switch template this
 thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while
-xor xor_eq linux unix given scratch task item rest tasks items line at tile flush kernel run Given"""
+xor xor_eq linux unix given scratch thread task item rest tasks items line at tile flush kernel run Given"""
 
 
 class Printed(NamedTuple):
@@ -113,7 +113,8 @@ class _Printer:
             "// Every thread runs this, and takes tasks until none is left.",
             'extern "C" void kernel(Given* given) {',
             "  [[maybe_unused]] FlushDenormals flush;",
-            f"  char* const scratch = given->scratch + __atomic_fetch_add(&given->next_thread, 1, 0) * {self.scratch_bytes};",
+            "  const i64 thread = __atomic_fetch_add(&given->next_thread, 1, 0);",
+            f"  char* const scratch = given->scratch + thread * {self.scratch_bytes};",
             *(f"  const auto {name} = given->{name};" for _, name in fields),
             str(self.out),
             "}",

@@ -76,8 +76,8 @@ class _Printer:
                 self.enter(axis)
             else:
                 self.out.add(f"{name}, task = (task % {size}).to(tl.int64), task // {size}")
-        for axis, size in kernel.sizes.items():
-            if kernel.blocks[axis] >= size:
+        for axis, width in kernel.sizes.items():
+            if kernel.blocks[axis] >= width:
                 self.out.add(f"{self.names.axis(axis)} = 0")
                 self.enter(axis)
         self.body(kernel.body)
@@ -205,7 +205,8 @@ class _Printer:
         axes = next(layouts, (*kept, axis))
         text, dim = self.filled(x, axes), axes.index(axis)
         if mask := self.mask([axis], axes):
-            text = f"tl.where({mask}, {text}, {typed_literal(const(0, x.dtype) if value.op == 'sum' else lowest(x.dtype))})"
+            identity = const(0, x.dtype) if value.op == "sum" else lowest(x.dtype)
+            text = f"tl.where({mask}, {text}, {typed_literal(identity)})"
         if x.dtype == BOOL:
             return f"tl.max({text}.to(tl.int32), {dim}) > 0"
         function = (

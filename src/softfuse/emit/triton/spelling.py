@@ -10,7 +10,8 @@ from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, Node
 from softfuse.ir.text import dtype_name
 
 _SIGNS = {
-    "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 SPELLING = (
     {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}

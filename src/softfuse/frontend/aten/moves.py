@@ -162,8 +162,8 @@ def slice_scatter(
         & (offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE)
     )
     new = _edit_of(call, as_dtype(part, x.dtype), x, dim, first, step)
-    (inside, new, old), dims = call.shapes.broadcast([Value(inside, x.dims, x.dtype), new, x])
-    return Value(inside.where(new, old), dims, x.dtype)
+    (inside, edited, old), dims = call.shapes.broadcast([Value(inside, x.dims, x.dtype), new, x])
+    return Value(inside.where(edited, old), dims, x.dtype)
 
 
 def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step: Size) -> Value:

@@ -95,11 +95,14 @@ def _xlogy(x: Node, y: Node) -> Node:
 _ON_BOOLEANS = ("bitwise_and __and__", "bitwise_or __or__", "bitwise_xor __xor__", "bitwise_not")
 for _names, _name in zip(_ON_BOOLEANS, ("and", "or", "xor", "not"), strict=True):
     _pointwise(_names, _op(_name))
-for _name in "mul neg abs sqrt exp exp2 expm1 log log2 log1p tanh sigmoid erf atan sin cos maximum minimum".split():
+for _name in (
+    *("mul", "neg", "abs", "sqrt", "maximum", "minimum"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "atan", "sin", "cos"),
+):
     _pointwise(_name, _op(_name))
 for _name in ("floor", "ceil"):
     _pointwise(_name, _rounding(_name))
-for _names, _formula in {
+_FORMULAS: dict[str, Callable[..., Node]] = {
     "round.default": _rounding("round"),
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
@@ -130,7 +133,8 @@ for _names, _formula in {
     "lerp": lambda a, b, weight: a + (b - a) * weight,
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
-}.items():
+}
+for _names, _formula in _FORMULAS.items():
     _pointwise(_names, _formula)
 _pointwise("clamp clamp_min", _clamp, exact_scalars=False)
 _pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)

@@ -83,7 +83,7 @@ lowers("reduction", "argmin")(_extremum(_opposite, False))
 
 def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
     @lowers("reduction", name)
-    def lower(call: Call, x: Value, dim: int, *_: Any) -> Value:
+    def lower(call: Call, x: Value, dim: int, *options: Any) -> Value:
         _, u, total = _shifted(cast(x.expr, compute_dtype(call.dtype)), _along(x, dim, True)[0])
         return Value(formula(u, total), x.dims, call.dtype)
 
