@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from softfuse.plan.sweep import SCAN_BLOCK
 from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import executable, gpu
 from softfuse.runtime.chunks import in_chunks
@@ -45,6 +46,7 @@ def tile_interpreter(target=CPU, block=32):
         def prepare(self, binding, buffers):
             sweep, shape = self.sweep, shape_of(self.sweep, binding.symbols)
             blocks = {sweep.rows: block, sweep.columns: block, **shape.sizes(sweep)}
+            blocks |= dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
             kernel = build_kernel(sweep, target, blocks, shape.sizes(sweep), shape.limit)
             where = binding.symbols, self.device
             return lambda given: run_kernel(kernel, summarised(kernel.summaries, blocks, given, *where), *where)

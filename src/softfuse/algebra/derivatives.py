@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from softfuse.ir.affine import factors_of
 from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
-from softfuse.ir.nodes import Buffer, Label, Node, cast, labelled, make, reduce, scatter, sum_over
+from softfuse.ir.nodes import Buffer, Label, Node, RowFunction, cast, labelled, make, reduce, scan, scatter, sum_over
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output
 from softfuse.ir.transform import replace, rewrite, substitute, walk
@@ -28,6 +31,16 @@ class Gradient(NamedTuple):
 
     of: Buffer
     output: Output
+
+
+class _PullBack(NamedTuple):
+    """The cotangent of one argument of a PyTorch function, given all of them and then the result's."""
+
+    function: Callable[..., Tensor]
+    at: int
+
+    def __call__(self, *args: Tensor) -> Tensor:
+        return torch.func.vjp(self.function, *args[:-1])[1](args[-1])[self.at]
 
 
 def detached(root: Node) -> Node:
@@ -89,7 +102,7 @@ def _passed_to(node: Node, cotangent: Cotangent, was_large: bool) -> Cotangent:
 def _combined(node: Node, cotangents: list[Cotangent]) -> Iterator[Cotangent]:
     totals: dict[frozenset[Axis], Node] = {}
     for value, over in cotangents:
-        if node.over:  # a postponed axis could be captured by the node's own
+        if not node.is_elementwise:  # a postponed axis could be captured by the node's own
             value, over = sum_over(value, over), frozenset()
         totals[over] = totals[over] + value if over in totals else value
     for over, total in totals.items():
@@ -107,6 +120,11 @@ def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
             return (cast(g, x.dtype),)
         case "narrow" | "sum":
             return (g,)
+        case "scan":
+            return (scan(g, node.attr.axis, not node.attr.reverse),)
+        case "rowwise":
+            pulled = (RowFunction(node.attr.axis, _PullBack(node.attr.function, at)) for at in range(len(node.args)))
+            return tuple(make("rowwise", (*node.args, g), node.dtype, attr) for attr in pulled)
         case "scatter":
             return (substitute(g, dict(zip(node.attr.targets, others, strict=True))),)
         case "max" if others:

@@ -16,7 +16,7 @@ from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
 from softfuse.frontend.labels import label_of
 from softfuse.frontend.regions import Unfused, find_regions
-from softfuse.frontend.seeds import kind, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
 from softfuse.frontend.splice import splice
 from softfuse.observe import recording
 
@@ -57,9 +57,10 @@ class CompiledGraph:
             return {node for node, yes in zip(graph.find_nodes(op="placeholder"), is_parameter, strict=False) if yes}
 
         captured = capture(self.original)
-        if not product_seeds(captured.module.graph, parameters(captured.module.graph)):
+        graph = captured.module.graph
+        if not product_seeds(graph, parameters(graph)) and not broadcast_seeds(graph, (), ()):
             return
-        if foreign := _foreign_calls(captured.module.graph):
+        if foreign := _foreign_calls(graph):
             captured = capture(self.original, foreign)
         graph = captured.module.graph
         lowered, self.unfused = find_regions(graph, parameters(graph), compat.ends_in_graph_break(self.original))
@@ -75,10 +76,9 @@ class CompiledGraph:
             message = f"The code around {label_of(nodes[0]).place} {cause}, so it runs unfused."
             self.unfused.append(Unfused(message, True))
 
-    def report_machine_fault(self, cause: str) -> None:
-        message = f"{cause} Until then, regions run in PyTorch on bounded chunks of rows, which is slower."
-        if not recording.note(Unfused(message, True)) and (self.strict or cause not in _machine_faults_reported):
-            _machine_faults_reported.add(cause)
+    def report_machine_fault(self, message: str) -> None:
+        if not recording.note(Unfused(message, True)) and (self.strict or message not in _machine_faults_reported):
+            _machine_faults_reported.add(message)
             report_fallback(message, self.strict)
 
     def __call__(self, *args: Any) -> Any:
@@ -141,7 +141,7 @@ def _foreign_calls(graph: fx.Graph) -> set[fx.Node]:
         learns = bool(results) and all(isinstance(x, Tensor) for x in results) and any(x.requires_grad for x in results)
         passable = not any(isinstance(x, torch.SymFloat | torch.SymBool) for x in arguments)
         unknown = any(kind(node) is None and not op_name(node).startswith("sym_") for node in nodes)
-        useful = any(kind(node) == "product" for node in nodes)
+        useful = any(kind(node) in ("product", "random") for node in nodes)
         return learns and passable and unknown and not useful and not aliases_an_argument(source)
 
     return {source for source, nodes in ops.items() if is_foreign(source, nodes)}

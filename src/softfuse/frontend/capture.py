@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from softfuse.errors import Unsupported
 from softfuse.frontend import compat
-from softfuse.frontend.decompositions import DECOMPOSITIONS, attention
+from softfuse.frontend.decompositions import DECOMPOSITIONS, attention, dropout
 from softfuse.frontend.labels import label_of
 from softfuse.frontend.opaque import OpaqueCall, like
 
@@ -82,8 +82,19 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
     _remove_inner_mutation(traced.graph)
+    _offer_seeds(traced.graph)
     scalars = [placeholders.index(node.args[0]) for node in items]
     return Captured(traced, scalars, tracer.calls, tracer.ever_recording, tracer.recording)
+
+
+def _offer_seeds(graph: fx.Graph) -> None:
+    """Draws the seeds that a dropout needs if it is fused. They are not drawn otherwise."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default):
+        device = node.meta["val"][0].device
+        with graph.inserting_before(node), compat.fake_mode():
+            seeds = graph.call_function(torch.randint, (2**30, (2,)), {"device": device})
+            seeds.meta.update(val=torch.empty(2, dtype=torch.int64, device=device), optional=True)
+        node.meta["seeds"] = seeds
 
 
 def _remove_inner_mutation(graph: fx.Graph) -> None:
@@ -141,6 +152,8 @@ class _Tracer(fx.Interpreter):
         is_plain_attention = node.target is compat.SDPA and _can_spell_out(*arguments)
         if is_plain_attention:
             result = attention(*arguments[0], **arguments[1])
+        elif node.target is torch.nn.functional.dropout:
+            result = dropout(*arguments[0], **arguments[1])
         elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
             self.calls.append(OpaqueCall(node, arguments, self.recording))
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
@@ -170,8 +183,8 @@ class _Tracer(fx.Interpreter):
 
 
 def _can_spell_out(args: tuple, kwargs: dict) -> bool:
-    """With dropout, or with arguments that it refuses, PyTorch's own function has the last word."""
+    """With arguments that it refuses, PyTorch's own function has the last word."""
     given = inspect.signature(attention).bind(*args, **kwargs).arguments
     mask, query = given.get("attn_mask"), given["query"]
     fits = mask is None or (not given.get("is_causal") and mask.dtype in (torch.bool, torch.float32, query.dtype))
-    return fits and not given.get("dropout_p") and query.dtype == given["key"].dtype == given["value"].dtype
+    return fits and query.dtype == given["key"].dtype == given["value"].dtype

@@ -22,7 +22,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """What `scaled_dot_product_attention` means, without dropout."""
+    """What `scaled_dot_product_attention` means."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT
@@ -32,7 +32,14 @@ def attention(
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    return aten._safe_softmax(scores, -1).to(value.dtype) @ value
+    return dropout(aten._safe_softmax(scores, -1).to(value.dtype), dropout_p) @ value
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """One op on every device. On the CPU, PyTorch's own is four."""
+    if not training or inplace or not 0 < p < 1:
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    return aten.native_dropout(input, p, True)[0]
 
 
 def _filled(number: Any, like: bool) -> Callable[..., Tensor]:

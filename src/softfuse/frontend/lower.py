@@ -16,7 +16,7 @@ from softfuse.frontend import compat
 from softfuse.frontend.aten.products import lengthened
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name
+from softfuse.frontend.seeds import hinted_shape, kind, long_dims, matrices, numel, op_name
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position
@@ -59,6 +59,7 @@ class Lowered:
     tracked: dict[fx.Node, Tracked] = field(default_factory=dict)
     buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
     scalars: dict[fx.Node, sympy.Symbol] = field(default_factory=dict)
+    inlined: set[fx.Node] = field(default_factory=set)
     obstacles: list[Obstacle] = field(default_factory=list)
 
 
@@ -96,7 +97,7 @@ class _Lowerer:
         sources = {arg: self.tracked[arg] for arg in node.all_input_nodes if arg in self.tracked}
         large = [arg for arg, source in sources.items() if source.is_large]
         is_seed = is_seed and not any(arg in large for arg in matrices(node))
-        if kind(node) == "product":  # its small operands are stored in any case
+        if kind(node) == "product" or is_seed:  # its small operands are stored in any case
             sources = {arg: sources[arg] for arg in large}
         if not (is_seed or large or (sources and self.extends(node, sources))):
             return
@@ -114,7 +115,7 @@ class _Lowerer:
 
     def extends(self, node: fx.Node, sources: dict[fx.Node, Tracked]) -> bool:
         """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""
-        if kind(node) in (None, "product") or numel(node) > max(map(numel, sources)):
+        if kind(node) in (None, "product", "random") or numel(node) > max(map(numel, sources)):
             return False
         if not any(source.has_features for source in sources.values()):
             return True
@@ -135,8 +136,11 @@ class _Lowerer:
 
         args, kwargs = _mapped((node.args, node.kwargs), fetch)
         if is_seed:
-            *bias, a, b = args
-            args = (*bias, lengthened(a, -2), lengthened(b, -1))
+            args = list(args)
+            for at, dim in long_dims(node):
+                args[at] = lengthened(args[at], dim)
+        if "seeds" in node.meta:
+            kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs
 
     def matrix(self, node: fx.Node) -> Value:
@@ -168,6 +172,7 @@ class _Lowerer:
             return compat.tree_map_only(Value, self.shapes.current, own.value)
         if node not in self.tracked and self.inlining.pays(node, pair):
             try:
+                self.result.inlined.add(node)
                 return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))
             except (Unsupported, RefusedByEager):
                 pass

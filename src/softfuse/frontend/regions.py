@@ -13,9 +13,10 @@ from torch import Tensor, fx
 from softfuse.frontend import compat
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, op_name, product_seeds
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.transform import walk
+from softfuse.plan.sweep import BY_ROWS
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def find_regions(
     shape_env = next((number.node.shape_env for number in numbers.values()), None)
     hints = {symbol: compat.hint(number) for symbol, number in numbers.items()}
     seeds, unfused = dict(product_seeds(graph, parameters)), []
+    broadcasts_tried = False
     while True:
         lowered = lower(graph, seeds, Shapes(hints, shape_env))
         dropped: set[fx.Node] = set()
@@ -69,8 +71,13 @@ def find_regions(
                 message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
                 unfused.append(Unfused(message, any(seeds[seed] for seed in lowered.tracked[node].seeds)))
             dropped = _never_reduced(lowered)
+        if not dropped and not broadcasts_tried:
+            broadcasts_tried, more = True, broadcast_seeds(graph, lowered.tracked, lowered.inlined)
+            if more:
+                seeds |= dict(more)
+                continue
         if not dropped:
-            return lowered, list(dict.fromkeys(unfused + _random_operands(lowered)))
+            return lowered, list(dict.fromkeys(unfused + _half_fused(lowered)))
         seeds = {seed: evident for seed, evident in seeds.items() if seed not in dropped}
 
 
@@ -85,11 +92,16 @@ def _never_reduced(lowered: Lowered) -> set[fx.Node]:
     return every - reduced
 
 
-def _random_operands(lowered: Lowered) -> list[Unfused]:
+def _half_fused(lowered: Lowered) -> list[Unfused]:
+    """Regions that are correct and partly fused, but that the user should know about."""
     found = []
-    values = [tracked.value.expr for tracked in lowered.tracked.values() if isinstance(tracked.value, Value)]
-    large = {node.attr for node in walk(values) if node.op == "load" and node.is_large}
+    values = {node: tracked.value.expr for node, tracked in lowered.tracked.items() if isinstance(tracked.value, Value)}
+    nodes = walk(values.values())
+    large = {node.attr for node in nodes if node.op == "load" and node.is_large}
     for node, buffer in lowered.buffers.items():
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            found.append(Unfused(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).", True))
-    return found
+            found.append(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).")
+    for label in (node.label for node in nodes if node.op in BY_ROWS and node.label):
+        cost = "so that part runs in PyTorch on a bounded number of rows at a time"
+        found.append(f"{label.place} `{label.code}` needs a whole row at once, {cost}.")
+    return [Unfused(message, True) for message in found]

@@ -28,6 +28,8 @@ _NORMALISERS = {
 }
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
+# Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
+_FEWEST_PAIRED = 32
 
 
 class Seed(NamedTuple):
@@ -63,8 +65,28 @@ def matrices(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in node.args if isinstance(arg, fx.Node)][-2:]
 
 
+def long_dims(seed: fx.Node) -> list[tuple[int, int]]:
+    """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
+    at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
+    if kind(seed) == "product":
+        return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
+    shapes = [[1] * len(hinted_shape(seed)) + hinted_shape(seed.args[n]) for n in at]
+    if len(shapes) < 2 or None in shapes[0] + shapes[1]:
+        return []
+    found = []
+    for n, own, other in zip(at, shapes, reversed(shapes), strict=True):
+        dims = [dim for dim in range(-len(hinted_shape(seed)), 0) if own[dim] > 1 and other[dim] == 1]
+        found += [(n, max(reversed(dims), key=own.__getitem__))] if dims else []
+    return found if len(found) == 2 else []
+
+
+def _pair(seed: fx.Node) -> list[int]:
+    return [hinted_shape(seed.args[at])[dim] for at, dim in long_dims(seed)]
+
+
 def reached(seed: fx.Node) -> list[fx.Node]:
-    """The ops that read the seed's result while it is still as large as it began."""
+    """The ops that read the seed's result while it is still large."""
+    least = numel(seed) / 2 if kind(seed) == "product" else math.prod(_pair(seed))
     found: dict[fx.Node, None] = {}
     waiting = [seed]
     while waiting:
@@ -74,7 +96,7 @@ def reached(seed: fx.Node) -> list[fx.Node]:
             if user not in found and not is_table:
                 found[user] = None
                 adds_bias = kind(user) == "product" and source not in matrices(user)
-                if (adds_bias or kind(user) not in (None, "product")) and 2 * numel(user) >= numel(seed):
+                if (adds_bias or kind(user) not in (None, "product")) and numel(user) >= least:
                     waiting.append(user)
     return list(found)
 
@@ -110,6 +132,21 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         for seed in seeds
         if seed.evident or not any(user in evident and _grows(seed.node, user) for user in reached(seed.node))
     ]
+
+
+def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
+    """Elementwise ops that pair every row with every column, and that are no mere bias of another region."""
+    seeds = []
+    for node in graph.nodes:
+        if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
+            continue
+        if not getattr(node.meta["val"], "is_floating_point", bool)() or min(_pair(node), default=0) < _FEWEST_PAIRED:
+            continue
+        users = reached(node)
+        is_operand = any(user in tracked for user in users)
+        if not is_operand and any(kind(user) in ("reduction", "product") for user in users):
+            seeds.append(Seed(node, any(op_name(user) in _NORMALISERS for user in users)))
+    return seeds
 
 
 def _is_contracted(node: fx.Node) -> bool:

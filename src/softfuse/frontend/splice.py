@@ -94,7 +94,8 @@ class _Splicer:
     def live(self) -> set[fx.Node]:
         live: set[fx.Node] = set()
         for node in reversed(self.old.nodes):
-            if node not in live and not (node.is_impure() or node.target is STAND_IN):
+            is_impure = node.is_impure() and node not in self.lowered.tracked
+            if node not in live and (node.meta.get("optional") or not (is_impure or node.target is STAND_IN)):
                 continue
             live.add(node)
             if node in self.lowered.tracked:

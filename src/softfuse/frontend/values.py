@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from softfuse.algebra.indices import simplified_at
 from softfuse.errors import Unsupported
 from softfuse.frontend import compat
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
@@ -171,7 +172,7 @@ class Shapes:
 
     def at(self, value: Value, places: dict[int, Node]) -> Node:
         """The expression at these positions along some dimensions."""
-        return substitute(
+        return simplified_at(
             value.expr, {a: x for dim, at in places.items() for a, x in digits(at, value.dims[dim]).items()}
         )
 

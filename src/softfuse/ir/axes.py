@@ -28,6 +28,8 @@ class Axis:
     size: Size
     hint: int
     long: bool = False
+    # For a concatenation, the size of each piece and the axes that it had.
+    pieces: tuple[tuple[Size, tuple[Axis, ...]], ...] = ()
     serial: int = field(default_factory=_serial.__next__)
 
     def fresh(self, long: bool | None = None) -> Axis:

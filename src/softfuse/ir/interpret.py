@@ -100,6 +100,12 @@ class Interpreter:
                 return Named(args[0].tensor.to(node.dtype), args[0].axes)
             case "narrow":
                 return Named(args[0].tensor.to(node.attr).to(node.dtype), args[0].axes)
+            case "take":
+                (x, at), (axis,) = args, node.over
+                source = x.along((*axes, axis)).expand(self.shape((*axes, axis)))
+                return Named(source.gather(-1, at.along(axes).expand(self.shape(axes))[..., None])[..., 0], axes)
+            case "scan" | "rowwise" | "ranking":
+                return self._along_rows(node, args)
             case "scatter":
                 return self._scatter(node, args)
             case "sum" if len(args) == 2:
@@ -131,6 +137,13 @@ class Interpreter:
             top = torch.where((x == top) | (x != x), positions[0], torch.iinfo(torch.int64).max).amin(dims)
         return Named(top.clamp(min=torch.finfo(top.dtype).min) if node.op == "pivot" else top, kept)
 
+    def _along_rows(self, node: Node, args: list[Named]) -> Named:
+        (axis,), new = node.over or [node.attr.axis], node.attr.targets if node.over else (node.attr.axis,)
+        others = ordered(node.axes.difference(new))
+        rows = [arg.along((*others, axis)).expand(self.shape((*others, axis))) for arg in args]
+        result = _running_sum(rows[0], *node.attr[1:]) if node.op == "scan" else node.attr.function(*rows)
+        return Named(result, (*others, *new))
+
     def _scatter(self, node: Node, args: list[Named]) -> Named:
         targets = node.attr.targets
         kept = ordered(node.axes.difference(targets))
@@ -143,6 +156,12 @@ class Interpreter:
             return Named(total.index_put_(tuple(at), args[0].tensor), targets)
         values = args[0].along(axes).expand(self.shape(axes))
         return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
+
+
+def _running_sum(x: Tensor, reverse: bool, block: int | None) -> Tensor:
+    size = x.shape[-1]
+    x = torch.nn.functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block)) if block else x[..., None, :]
+    return (x.flip(-1).cumsum(-1).flip(-1) if reverse else x.cumsum(-1)).flatten(-2)[..., :size]
 
 
 def _operands(node: Node) -> tuple[Node, ...]:

@@ -14,6 +14,9 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
     argmax    the position (second argument) of the first maximum
     pivot     a maximum that is never -inf, and `centre` a mean: shifts that no result depends on
     scatter   a sum, sorted into bins along new axes by the remaining arguments
+    take      the first argument at the position along one axis that the second gives
+    scan      a running sum along an axis, or within each block of it
+    rowwise   a PyTorch function of whole rows; `ranking` is one that returns a few positions along a new axis
     var       a named tile, in recurrences and kernels
 """
 
@@ -21,7 +24,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,7 +35,8 @@ from softfuse.ir.ops import OPS
 
 BOOL, INT, FLOAT, DOUBLE = torch.bool, torch.int64, torch.float32, torch.float64
 HALVES = (torch.float16, torch.bfloat16)
-REDUCTIONS = frozenset({"sum", "max", "argmax", "pivot", "centre", "scatter"})
+REDUCTIONS = frozenset({"sum", "max", "argmax", "pivot", "centre", "scatter", "take", "ranking"})
+ALONG_AN_AXIS = ("scan", "rowwise")
 
 Operand: TypeAlias = "Node | int | float | bool"
 
@@ -67,6 +71,23 @@ class Bins(NamedTuple):
     targets: tuple[Axis, ...]
 
 
+class Ranking(NamedTuple):
+    over: frozenset[Axis]
+    targets: tuple[Axis, ...]
+    function: Callable[..., torch.Tensor]
+
+
+class Scan(NamedTuple):
+    axis: Axis
+    reverse: bool
+    block: int | None = None
+
+
+class RowFunction(NamedTuple):
+    axis: Axis
+    function: Callable[..., torch.Tensor]
+
+
 class Node:
     __slots__ = ("__weakref__", "args", "attr", "axes", "dtype", "inexact", "label", "op")
     op: str
@@ -82,7 +103,11 @@ class Node:
         """The axes that this node reduces."""
         if self.op not in REDUCTIONS:
             return frozenset()
-        return self.attr.over if self.op == "scatter" else self.attr
+        return self.attr if isinstance(self.attr, frozenset) else self.attr.over
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.over and self.op not in ALONG_AN_AXIS
 
     @property
     def is_large(self) -> bool:
@@ -170,9 +195,11 @@ def make(op: str, args: tuple[Node, ...], dtype: torch.dtype, attr: Any = None) 
         node.axes = frozenset({attr})
     elif op == "var":
         node.axes = frozenset(attr.axes)
-    elif op == "scatter":
+    elif op in ("scatter", "ranking"):
         node.axes |= frozenset(attr.targets)
-    node.inexact = (op == "sum" and dtype.is_floating_point) or any(arg.inexact for arg in args)
+    elif op in ALONG_AN_AXIS:
+        node.axes |= {attr.axis}
+    node.inexact = (op in ("sum", "scan") and dtype.is_floating_point) or any(arg.inexact for arg in args)
     return _interned.setdefault(key, node)
 
 
@@ -253,6 +280,14 @@ def sum_over(x: Node, over: Iterable[Axis]) -> Node:
 
 def scatter(x: Node, over: Iterable[Axis], bins: dict[Axis, Node]) -> Node:
     return make("scatter", (x, *bins.values()), x.dtype, Bins(frozenset(over), tuple(bins)))
+
+
+def take(x: Node, axis: Axis, at: Node) -> Node:
+    return make("take", (x, at), x.dtype, frozenset({axis}))
+
+
+def scan(x: Node, axis: Axis, reverse: bool = False) -> Node:
+    return make("scan", (x,), x.dtype, Scan(axis, reverse))
 
 
 def apply(op: str, *operands: Operand) -> Node:

@@ -60,6 +60,17 @@ def _divisor(b: torch.Tensor) -> torch.Tensor:
     return torch.where(b == 0, 1, b)
 
 
+SCRAMBLED_RANGE = 2**30
+
+
+def _scramble(x: torch.Tensor) -> torch.Tensor:
+    """Two rounds of multiply and shift on the low 32 bits, with the constants of Wellons' lowbias32."""
+    x, low = x.long(), 0xFFFFFFFF
+    x = ((x & low) ^ ((x & low) >> 16)) * 0x7FEB352D & low
+    x = (x ^ (x >> 15)) * 0x846CA68B & low
+    return (x ^ (x >> 16)) >> 2
+
+
 OPS: dict[str, Op] = {
     "add": Op(torch.add, lambda g, y, a, b: (g, g), "rising"),
     "sub": Op(torch.sub, lambda g, y, a, b: (g, -g)),
@@ -102,6 +113,7 @@ OPS: dict[str, Op] = {
     "not": Op(torch.bitwise_not, monotone="falling"),
     "shift_left": Op(torch.bitwise_left_shift),
     "shift_right": Op(torch.bitwise_right_shift),
+    "scramble": Op(_scramble),
     # On integers only, and signed as in Python.
     "floordiv": Op(lambda a, b: torch.div(a, _divisor(b), rounding_mode="floor")),
     "mod": Op(lambda a, b: torch.remainder(a, _divisor(b))),

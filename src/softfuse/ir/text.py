@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 
 from softfuse.ir.axes import Axis, ordered
-from softfuse.ir.nodes import REDUCTIONS, Node
+from softfuse.ir.nodes import ALONG_AN_AXIS, REDUCTIONS, Node
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
@@ -94,9 +94,13 @@ class Text:
             return (f"{node.attr:.6g}" if isinstance(node.attr, float) else str(node.attr)), _ATOM
         if node.op == "index":
             return self.names.axis(node.attr), _ATOM
+        if node.op == "size":
+            return f"size({self.names.axis(node.attr)})", _ATOM
         if node.op == "var":
             return self.names.of(node, node.attr.name), _ATOM
         over = "_" + "".join(map(self.names.axis, ordered(node.over))) if node.over else ""
+        if node.op in ALONG_AN_AXIS:
+            over = ("_back" if node.op == "scan" and node.attr.reverse else "") + f"_{self.names.axis(node.attr.axis)}"
         args = ", ".join(map(self.formula, node.args))
         if node.op == "load":
             return f"{self.names.of(node.attr, node.attr.name)}[{args}]", _ATOM

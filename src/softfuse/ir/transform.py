@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
 
-from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import Bins, Node, index, labelled, rebuild
+from softfuse.errors import Unsupported
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, same_size
+from softfuse.ir.nodes import ALONG_AN_AXIS, Node, index, labelled, rebuild
 
 Rule = Callable[[Node], Node | None]
 
@@ -91,6 +94,11 @@ def expand_axes(root: Node, table: Mapping[Axis, tuple[Node, tuple[Axis, ...]]])
     for node in walk([root]):
         if node.op == "index":
             new[node] = table[node.attr][0] if node.attr in table else node
+        elif node.op in ALONG_AN_AXIS and node.attr.axis in table:
+            axis, *others = table[node.attr.axis][1]
+            if others:
+                raise Unsupported("splits the axis of a running sum or a sort")
+            new[node] = rebuild(node, (new[arg] for arg in node.args), node.attr._replace(axis=axis))
         else:
             new[node] = _rebind(
                 node, [new[arg] for arg in node.args], {a: table[a][1] for a in node.over if a in table}
@@ -102,12 +110,26 @@ def _rebind(node: Node, args: list[Node], parts: Mapping[Axis, tuple[Axis, ...]]
     if not parts:
         return rebuild(node, args)
     over = frozenset(part for axis in node.over for part in parts.get(axis, (axis,)))
-    return rebuild(node, args, Bins(over, node.attr.targets) if node.op == "scatter" else over)
+    return rebuild(node, args, over if isinstance(node.attr, frozenset) else node.attr._replace(over=over))
 
 
 def rebind(node: Node, avoid: Container[Axis]) -> Node:
     """The same reduction, over fresh axes in place of those in `avoid`."""
     return rename(node, {axis: axis.fresh() for axis in sorted(node.over, key=lambda a: a.serial) if axis in avoid})
+
+
+def _moved_along(node: Node, values: Mapping[Axis, Node]) -> Any:
+    """A scan's axis may be renamed or reversed. Read at any other position, it would be another scan."""
+    axis = node.attr.axis
+    form = affine(values.get(axis) or index(axis))
+    elsewhere = [values.get(other) or index(other) for other in node.axes - {axis}]
+    for new, step in form.steps.items() if form and len(form.steps) == 1 else ():
+        if form and same_size(new.size, axis.size) and not any(new in value.axes for value in elsewhere):
+            if (step, form.offset) == (1, 0):
+                return node.attr._replace(axis=new)
+            if node.op == "scan" and step == -1 and same_size(form.offset, axis.size - 1):
+                return node.attr._replace(axis=new, reverse=not node.attr.reverse)
+    raise Unsupported("slices or shifts the result of a running sum or a sort")
 
 
 def substitute(root: Node, values: Mapping[Axis, Node]) -> Node:
@@ -123,6 +145,8 @@ def substitute(root: Node, values: Mapping[Axis, Node]) -> Node:
             new[node] = node
         elif node.op == "index":
             new[node] = values[node.attr]
+        elif node.op in ALONG_AN_AXIS:
+            new[node] = rebuild(node, (new[arg] for arg in node.args), _moved_along(node, values))
         elif shadows(node):
             free = {axis: value for axis, value in values.items() if axis in node.axes}
             apart = rebind(node, frozenset().union(*(value.axes for value in free.values())))

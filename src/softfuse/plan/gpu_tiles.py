@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from softfuse.ir.axes import Axis
-from softfuse.plan.sweep import Sweep
+from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
 _SMALLEST_DOT = 16
 # A wider feature is cut into blocks: its accumulator alone would fill the registers.
@@ -33,7 +33,8 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
         shapes = [(128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     choices = [(shape, _WIDEST_FEATURE * 2 // max(2, element_bytes)) for shape in shapes]
     choices += [((32, 16, 8, 1), 64), ((16, 16, 8, 1), 32)]
+    fixed = dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
     return [
-        Tiling({sweep.rows: rows, sweep.columns: columns, **features(widest)}, warps, stages)
+        Tiling({sweep.rows: rows, sweep.columns: columns, **features(widest), **fixed}, warps, stages)
         for (rows, columns, warps, stages), widest in choices
     ]

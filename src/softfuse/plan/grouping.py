@@ -12,7 +12,8 @@ from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
-from softfuse.plan.target import Target
+from softfuse.plan.sweep import whole_axes
+from softfuse.plan.target import CPU, Target
 
 # Below this many elements the choice is left to the program, so that new lengths keep their kernel.
 _SMALL_PARTIAL = 2**22
@@ -58,16 +59,21 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     space = _space(ready[0]) if ready else frozenset(large[0].axes)
     if len(long_axes(space)) != 2:
         raise Unsupported("makes a value with more than two long axes")
-    ready = [node for node in ready if _space(node) == space]
-    large = [o for o in large if set(o.axes) == space]
+    whole = whole_axes([ready[0] if ready else large[0].value])
+    if len(whole) > 1:
+        raise Unsupported("needs whole rows and whole columns at once")
+    ready = [node for node in ready if _space(node) == space and whole_axes([node]) == whole]
+    large = [o for o in large if set(o.axes) == space and whole_axes([o.value]) == whole]
+    target = CPU if whole else target  # chunks run one after another, so they can add to anything
 
     first, second = long_axes(space)
     choices = [
         _group(space, rows, columns, ready, large, target) for rows, columns in ((first, second), (second, first))
     ]
+    choices = [choice for choice in choices if choice.rows not in whole]
     group = max(choices, key=lambda choice: _merit(choice, target))
     for node in walk(o.value for o in outputs):
-        if node.op == "sum" and node.over == group.streamed and _space(node) == space:
+        if not whole and node.op == "sum" and node.over == group.streamed and _space(node) == space:
             awaited = _awaited(node.args)
             moment = as_moment(node) if len(awaited) == 1 and awaited[0] in group.owned else None
             if moment and moment[0] is awaited[0]:
@@ -77,7 +83,7 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
 
 def _has_product(value: Node) -> bool:
     """Without one, a large output costs no more in PyTorch than it does to store."""
-    return any(node.is_large and node.over and node.args[0].op != "load" for node in walk([value]))
+    return any(x.is_large and not x.is_elementwise and x.args[0].op != "load" for x in walk([value]))
 
 
 def _is_batch_sum(node: Node) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.axes import Axis, ordered
 from softfuse.ir.nodes import Node, const, index, load, scatter
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, output_of
@@ -22,7 +22,7 @@ def _by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:
     for node in walk(roots):
         form = affine(node)
         cancels = form and form.steps.get(rows, 0) + form.steps.get(columns, 0) == 0
-        if cancels or (node.op != "index" and found.issuperset(node.args) and not long_axes(node.over)):
+        if cancels or (node.op != "index" and found.issuperset(node.args) and node.is_elementwise):
             found.add(node)
     return found
 

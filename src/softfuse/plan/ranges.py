@@ -53,7 +53,7 @@ class Ranges:
         if node in self.floors:
             return Interval(self.floors[node], None)
         below = walk([node])
-        if any(columns in x.over for x in below):
+        if any(columns in x.over or x.op == "scan" for x in below):
             return None
         if columns not in node.axes:
             return self.over_rows(node) if rows in node.axes else Interval(node, node)

@@ -13,19 +13,21 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import HALVES, Node, reduce
+from softfuse.ir.nodes import HALVES, Node, index, load, reduce
 from softfuse.ir.program import Output, Program, output_of
-from softfuse.ir.transform import dependents, replace, walk
+from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.offsets import Diagonals
-from softfuse.plan.sweep import Sweep, is_row_reduction
+from softfuse.plan.scans import scan_by_blocks
+from softfuse.plan.sweep import Sweep, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
+from softfuse.plan.unrolling import unroll_mixed_axes
 
 Step: TypeAlias = Sweep | Program
 
 
 def schedule(program: Program, target: Target) -> list[Step]:
-    return _Scheduler(program, target).finish()
+    return _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
 
 
 def _name(node: Node, otherwise: str) -> str:
@@ -43,7 +45,7 @@ class _Scheduler:
             # Each preparation changes the nodes, so the group is then chosen again.
             if wider := [node for node in group.owned if node.over != group.streamed]:
                 self.substitute({node: split_reduction(node, group.streamed) for node in wider})
-            elif self.use_diagonals(group):
+            elif self.store_taken(group) or self.use_diagonals(group):
                 continue
             elif operands := self.operands(group):
                 self.store_operands(operands)
@@ -54,6 +56,18 @@ class _Scheduler:
     def substitute(self, table: Mapping[Node, Node]) -> None:
         values = replace((output.value for output in self.pending), table)
         self.pending = list(Program(tuple(self.pending)).with_values(values).outputs)
+
+    def store_taken(self, group: Group) -> bool:
+        """A kernel takes from a computed value by loading from a buffer that holds it."""
+        table = {}
+        for node in frontier(group.members, lambda node: node.op == "take"):
+            (source, at), (axis,) = node.args, node.over
+            others = sorted(ordered(source.axes - {axis}), key=lambda other: other.long)
+            output = output_of(source, "taken", ((other,) for other in (axis, *others)))
+            self.steps.append(Program((output,)))
+            table[node] = load(output.buffer, (at, *map(index, others)))
+        self.substitute(table)
+        return bool(table)
 
     def use_diagonals(self, group: Group) -> bool:
         diagonals = Diagonals(group.rows, *long_axes(group.streamed))
@@ -74,7 +88,12 @@ class _Scheduler:
             if product := as_matrix_product(node):
                 sides = (side for side in (product.left, product.right) if not side.is_large and not _is_view(side))
                 found.update({side: self.operand_dtype(side, product.feature) for side in sides})
-            elif node.over and not node.is_large and node not in members and not _fits_prologue(node, group):
+            elif (
+                not node.is_elementwise
+                and not node.is_large
+                and node not in members
+                and not _fits_prologue(node, group)
+            ):
                 found[node] = node.dtype
             elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
                 found[node] = node.dtype  # or else every tile would compute it again
@@ -115,7 +134,7 @@ class _Scheduler:
         streamed = (*ordered(group.streamed - {columns}), columns)
         waits = {node for node in group.owned if any(map(needs_sweep, walk(node.args)))}
         moments = {node: moment for node in group.owned if node in waits and (moment := as_moment(node))}
-        recurrence = derive_recurrence(group.streamed, group.owned, moments)
+        recurrence = derive_recurrence(group.streamed, [] if whole_axes(group.members) else group.owned, moments)
 
         part = Axis(sympy.Dummy("parts"), 1)
         shared = {node: _partials(node, part) for node in group.shared}
@@ -131,7 +150,7 @@ class _Scheduler:
         after = dependents(roots, set(group.owned).__contains__)
         local = set(group.owned)
         for node in walk(roots):
-            if not node.over and local.issuperset(node.args) and any(node.axes <= shape for shape in shapes):
+            if node.is_elementwise and local.issuperset(node.args) and any(node.axes <= shape for shape in shapes):
                 local.add(node)
         here = after & local
 
@@ -157,7 +176,7 @@ def _is_view(node: Node) -> bool:
 def _fits_prologue(node: Node, group: Group) -> bool:
     """Whether a block can reduce this once, before its loop."""
     grid = group.space - group.streamed
-    flat = not any(x.over for x in walk(node.args))
+    flat = all(x.is_elementwise for x in walk(node.args))
     return is_row_reduction(node) and group.rows in node.axes and node.axes <= grid and flat
 
 

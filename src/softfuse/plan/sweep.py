@@ -8,9 +8,13 @@ from functools import cached_property
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.nodes import Buffer, Node, index
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
+
+# A running sum restarts in each block of this length, so tiles must have that length too.
+SCAN_BLOCK = 64
+BY_ROWS = ("rowwise", "ranking")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,16 @@ class Sweep:
         return walk(self.program.values)
 
     @cached_property
+    def block_numbers(self) -> dict[Axis, Node]:
+        """The long axes that are cut into blocks of SCAN_BLOCK, with the node that numbers those."""
+        numbers = {axis: index(axis).apply("floordiv", SCAN_BLOCK) for axis in (self.rows, self.columns)}
+        return {axis: number for axis, number in numbers.items() if number in self.nodes}
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return bool(whole_axes(self.program.values))
+
+    @cached_property
     def products(self) -> list[MatrixProduct]:
         return [product for node in self.nodes if (product := as_matrix_product(node))]
 
@@ -64,6 +78,12 @@ class Sweep:
         """The short axes that lie along a tile. A kernel is built for their sizes, and for no others."""
         reduced = (axis for node in self.nodes if is_row_reduction(node) for axis in node.over)
         return tuple(dict.fromkeys([*(product.feature for product in self.products), *reduced]))
+
+
+def whole_axes(roots: list[Node]) -> frozenset[Axis]:
+    """The axes along which PyTorch must see a large value all at once."""
+    found = ([node.attr.axis] if node.op == "rowwise" else node.over for node in walk(roots) if node.op in BY_ROWS)
+    return frozenset().union(*found)
 
 
 def is_row_reduction(node: Node) -> bool:

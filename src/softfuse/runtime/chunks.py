@@ -9,7 +9,7 @@ import torch
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
 from softfuse.ir.interpret import Interpreter
-from softfuse.plan.sweep import Sweep
+from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.runtime.launch import Buffers, Launch
 
 # Elements of one large value. A backward pass holds about six of them at once.
@@ -27,6 +27,7 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     for axis in reversed(grid):
         size = evaluate(axis.size, symbols)
         step = max(1, min(size, room))
+        step = max(1, step // SCAN_BLOCK) * SCAN_BLOCK if axis in sweep.block_numbers else step
         windows.append([(axis, range(start, min(start + step, size))) for start in range(0, size, step)])
         room //= size
 

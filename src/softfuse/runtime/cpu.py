@@ -15,7 +15,7 @@ from softfuse.emit.arguments import Binding
 from softfuse.emit.cpp.printer import Printed, print_kernel
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.nodes import INT
-from softfuse.plan.sweep import Sweep
+from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
 from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
@@ -23,8 +23,8 @@ from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
 
-# A float32 tile is then 16 KiB, so that it and one operand fit the smallest L1 cache.
-_BLOCK = 64
+# A float32 tile of 64 x 64 is 16 KiB, so that it and one operand fit the smallest L1 cache.
+_BLOCK = SCAN_BLOCK
 # Past this, more copies of the shared outputs cost more than the threads that they keep busy.
 _PARTIAL_BYTES = 256 * 2**20
 _CACHE_LINE = 64

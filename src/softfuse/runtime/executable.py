@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from softfuse.emit.arguments import Binding
-from softfuse.errors import Unavailable
+from softfuse.errors import Unavailable, Unsupported
 from softfuse.ir.axes import Symbols
 from softfuse.ir.interpret import allocate, run_program
 from softfuse.ir.nodes import Buffer
@@ -37,9 +37,15 @@ class Executable:
     def __init__(self, program: Program, device: torch.device, on_fallback: Callable[[str], None]) -> None:
         self.program, self.device = program, device
         backend = backend_for(device)
-        self.steps = schedule(program, backend.target if backend else CPU)
+        try:
+            self.steps = schedule(program, backend.target if backend else CPU)
+        except Unsupported as cause:
+            on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
+            self.steps = [program]
         self.sweeps = {
-            step: _SweepRunner(step, device, backend(step, device) if backend else None, on_fallback)
+            step: _SweepRunner(
+                step, device, backend(step, device) if backend and not step.needs_whole_rows else None, on_fallback
+            )
             for step in self.steps
             if isinstance(step, Sweep)
         }
@@ -79,10 +85,12 @@ class _SweepRunner:
         known[1](buffers)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+        if self.sweep.needs_whole_rows:  # the front end has said so
+            return in_chunks(self.sweep, self.device, binding)
         try:
             if self.backend is None:
                 raise Unavailable(f"has no kernels for {self.device.type} tensors")
             return self.backend.prepare(binding, buffers)
         except Unavailable as cause:
-            self.on_fallback(str(cause))
+            self.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
             return in_chunks(self.sweep, self.device, binding)

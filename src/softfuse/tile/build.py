@@ -12,10 +12,11 @@ import torch
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
-from softfuse.ir.nodes import INT, Label, Node, cast, const, load, lowest, make, position, reduce, var
+from softfuse.ir.nodes import INT, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, walk
+from softfuse.plan.ranges import block_count
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep, is_row_reduction
 from softfuse.plan.target import Target
@@ -55,6 +56,7 @@ class _Builder:
         self.sizes = {axis: size for axis, size in sizes.items() if axis not in scalars}
         widths = dict.fromkeys(product.width for product in sweep.products if product.depth.long)
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
+        self.counters = {axis: block_count(axis, blocks[axis]) for axis in sweep.block_numbers}
         self.scopes = [_Scope(None)]
         self.users: Counter[Node] = Counter()
         self.varies: dict[Node, bool] = {}
@@ -86,11 +88,12 @@ class _Builder:
         owned = sweep.owned_batch
         grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, sweep.rows)
         body, summaries = tuple(self.scopes[0].statements), skipping.summaries if skipping else ()
-        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, body, summaries)
+        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, body, summaries, self.counters)
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
         """What is done for one tile, given that some nodes are known there."""
         sweep = self.sweep
+        known = {**known, **{sweep.block_numbers[axis]: index(counter) for axis, counter in self.counters.items()}}
         outputs = Program((*sweep.written, *sweep.shared))
         outputs = outputs.with_values(replace(outputs.values, known))
         steps = dict(zip(sweep.recurrence.step, replace(sweep.recurrence.step.values(), known), strict=True))
@@ -126,7 +129,12 @@ class _Builder:
             return
         bins = dict(zip(node.attr.targets, map(self.subscript, node.args[1:]), strict=True))
         place = load(output.buffer, (bins.get(dim[0]) or position(dim) for dim in output.dims))
-        self.emit(Store(place, self.variable(node.args[0], (self.sweep.rows, self.sweep.columns)), add=True))
+        pair = (self.sweep.rows, self.sweep.columns)
+        summed = [axis for axis in pair if axis not in place.axes]
+        if len(summed) == 1:  # a whole line of the tile goes to one bin
+            self.emit(Store(place, self.block_reduction(reduce("sum", node.args[0], summed)), add=True))
+        else:
+            self.emit(Store(place, self.variable(node.args[0], pair), add=True))
 
     # ---- scopes ---------------------------------------------------------------------------------
 
@@ -155,6 +163,7 @@ class _Builder:
         for node in walk([root], lambda node: node not in self.varies):
             if node not in self.varies:
                 per_block = node.op == "var" or self.sweep.columns in node.over
+                per_block |= node.op == "index" and node.attr is self.counters.get(self.sweep.columns)
                 self.varies[node] = per_block or any(self.varies[arg] for arg in node.args)
         return self.varies[root]
 
@@ -215,6 +224,10 @@ class _Builder:
     def elementwise(self, node: Node) -> Node:
         if node.op == "load":
             return make("load", tuple(map(self.subscript, node.args)), self.widths.dtype(node), node.attr)
+        if node.op == "scan":
+            x = self.variable(node.args[0], node.axes)
+            x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
+            return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         args = [self.argument(arg, node) for arg in node.args]
         if node.op == "cast":
             return cast(args[0], self.widths.dtype(node))

@@ -7,6 +7,7 @@ import math
 import torch
 
 from softfuse.ir.nodes import BOOL, INT, Node
+from softfuse.ir.ops import SCRAMBLED_RANGE
 
 INT32 = torch.int32
 _NO_LARGER_THAN_ARGUMENTS = ("neg", "abs", "sign", "where", "maximum", "minimum", "at_least", "at_most", "max")
@@ -36,6 +37,8 @@ class Widths:
             return 2 * self.limit  # the last block may reach past the end
         if node.op in ("load", "narrow"):
             return torch.iinfo(node.attr.dtype if node.op == "load" else node.attr).max + 1
+        if node.op == "scramble":
+            return SCRAMBLED_RANGE - 1
         args = [self.magnitude(arg) for arg in node.args]
         match node.op:
             case "add" | "sub":

@@ -41,6 +41,9 @@ class _Block:
         self.variables: dict[Node, Named] = {}
 
     def run(self, body: Iterable[Statement]) -> None:
+        for axis, counter in self.kernel.counters.items():
+            number = self.windows.get(axis, range(1)).start // self.kernel.blocks[axis]
+            self.windows[counter] = range(number, number + 1)
         for statement in body:
             match statement:
                 case Let(target, value):

@@ -18,7 +18,7 @@ from softfuse.plan.ranges import Summary
 
 @dataclass(frozen=True, eq=False)
 class Let:
-    """target = value. A load along a tile's axes, or a reduction over one of them, is the whole of its value."""
+    """target = value. A load, a reduction or a scan along the tile is the whole of its value."""
 
     target: Node
     value: Node
@@ -75,6 +75,7 @@ Statement: TypeAlias = Let | Product | Store | Loop | Visit
 class Kernel:
     """`blocks` has the tile's extent along each tile axis. `sizes` has the sizes that the kernel is built for.
 
+    `counters` gives some tile axes another axis, whose position is the number of their current block.
     A task is one position of `owned` and one `part`. It runs every `part.size`-th position of `grid`.
     """
 
@@ -85,6 +86,7 @@ class Kernel:
     sizes: Mapping[Axis, int]
     body: tuple[Statement, ...]
     summaries: tuple[Summary, ...]
+    counters: Mapping[Axis, Axis]
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)

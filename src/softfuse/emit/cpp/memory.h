@@ -109,6 +109,27 @@ template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)
     }
 }
 
+// Running sums within a tile, across its lines or along them.
+template <int PITCH, bool ACROSS, bool REVERSE, class T> INLINE void scan(T* to, const T* from, int lines, int count) {
+  if constexpr (ACROSS) {
+    for (int at = 0; at < PITCH; at += LANES) {
+      auto total = splat(T(0));
+      for (int n = 0; n < lines; n++) {
+        int place = (REVERSE ? lines - 1 - n : n) * PITCH + at;
+        write(to + place, total += read(from + place));
+      }
+    }
+  } else {
+    for (int line = 0; line < lines; line++) {
+      T total = 0;
+      for (int n = 0; n < count; n++) {
+        int place = line * PITCH + (REVERSE ? count - 1 - n : n);
+        to[place] = total += from[place];
+      }
+    }
+  }
+}
+
 // Tiny probabilities make denormal products, and each costs an x86 core a microcode assist.
 struct FlushDenormals {
 #ifdef __SSE__

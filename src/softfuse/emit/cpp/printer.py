@@ -146,6 +146,10 @@ class _Printer:
     def define_count(self, axis: Axis) -> None:
         rest = f"{self.arguments.size(axis)} - {self.names.axis(axis)}"
         self.out.add(f"const int {self.count(axis)} = least({self.kernel.blocks[axis]}, {rest});")
+        if counter := self.kernel.counters.get(axis):
+            self.out.add(
+                f"const i64 {self.names.axis(counter)} = {self.names.axis(axis)} / {self.kernel.blocks[axis]};"
+            )
 
     def pitch(self, axes: Dim) -> str:
         block = self.kernel.blocks[axes[-1]]
@@ -190,6 +194,8 @@ class _Printer:
             match item:
                 case Nest():
                     self.nest(item)
+                case Let(target, value) if value.op == "scan":
+                    self.scan(target, value)
                 case Let(target, value, label):
                     self.out.cite(label)
                     self.stage(target, value)
@@ -239,6 +245,13 @@ class _Printer:
         axes = layout(target)
         staged = f"staged<{self.pitch(axes)}>({self.space(target)}, {self.piece(place, axes)})"
         self.out.add(f"const {ELEMENT[target.dtype]}* const {self.name(target)} = {staged};")
+
+    def scan(self, target: Node, scan: Node) -> None:
+        self.declare(target)
+        axes = layout(target)
+        options = ", ".join(str(flag).lower() for flag in (scan.attr.axis is axes[0], scan.attr.reverse))
+        tiles, counts = f"{self.name(target)}, {self.name(scan.args[0])}", ", ".join(map(self.count, axes))
+        self.out.add(f"scan<{self.pitch(axes)}, {options}>({tiles}, {counts});")
 
     def store(self, place: Node, value: Node, add: bool) -> None:
         axes = layout(value)

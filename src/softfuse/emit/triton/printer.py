@@ -108,6 +108,9 @@ class _Printer:
 
     def enter(self, axis: Axis) -> None:
         self.out.add(f"{self.lanes(axis)} = tl.arange(0, {self.kernel.blocks[axis]})")
+        if counter := self.kernel.counters.get(axis):
+            number = f"tl.cast({self.names.axis(axis)} // {self.kernel.blocks[axis]}, tl.int64)"
+            self.out.add(f"{self.names.axis(counter)} = {number}")
         if axis not in self.whole:
             self.out.add(
                 f"{self.inside(axis)} = {self.lanes(axis)} < {self.arguments.size(axis)} - {self.names.axis(axis)}"
@@ -189,6 +192,10 @@ class _Printer:
         if value.op == "load":
             self.stored_as[let.target] = value.attr.dtype
             return self.described(let) if let in self.by_descriptor else self.load(value, axes)
+        if value.op == "scan":
+            text, (axis, reverse, _) = self.expression(value.args[0], axes), value.attr
+            text = f"tl.where({mask}, {text}, 0)" if (mask := self.mask([axis], axes)) else text
+            return f"tl.cumsum({text}, {axes.index(axis)}, reverse={reverse})"
         if value.over:
             return self.reduction(value, axes)
         if value.number is not None:
@@ -283,7 +290,7 @@ class _Printer:
             self.out.add(
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
             )
-        elif not view.gathered and view.is_constant_along_diagonals(*axes):
+        elif not view.gathered and len(axes) == 2 and view.is_constant_along_diagonals(*axes):
             rest = ", ".join(f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes)
             down, blocks = self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
             self.out.add(

@@ -17,7 +17,10 @@ SPELLING = (
     {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
     | {op: f"tl.{op}({{0}})" for op in ("abs", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
     | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow")}
-    | {op: f"{op}({{all}})" for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right")}
+    | {
+        op: f"{op}({{all}})"
+        for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right", "scramble")
+    }
     | dict.fromkeys(("maximum", "at_least"), "tl.maximum({all}, tl.PropagateNan.ALL)")
     | dict.fromkeys(("minimum", "at_most"), "tl.minimum({all}, tl.PropagateNan.ALL)")
     | {"neg": "(-{0})", "not": "(~{0})", "where": "tl.where({all})", "round": "libdevice.rint({0})"}
@@ -60,6 +63,14 @@ def shift_left(a, n):
 @triton.jit
 def shift_right(a, n):
     return a >> tl.where((n & 63) == n, n, 63)
+""",
+    "scramble": """
+@triton.jit
+def scramble(seed):
+    x = seed.to(tl.uint32)
+    x = (x ^ (x >> 16)) * tl.full([], 0x7FEB352D, tl.uint32)
+    x = (x ^ (x >> 15)) * tl.full([], 0x846CA68B, tl.uint32)
+    return ((x ^ (x >> 16)) >> 2).to(seed.dtype)
 """,
     "max_with_nan": """
 @triton.jit

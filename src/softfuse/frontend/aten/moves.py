@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend import compat
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, Size, extent, flatten
+from softfuse.ir.axes import Axis, Dim, Size, extent, flatten, same_size
 from softfuse.ir.nodes import DOUBLE, INT, TRUE, Node, cast, const, position
 from softfuse.ir.transform import replace
 
@@ -105,7 +106,11 @@ def _from_start(call: Call, index: Size | None, size: Size) -> Size:
 def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
     if start == 0 and call.shapes.equal(size, extent(x.dims[dim])):
         return x
-    new = call.shapes.dim(size, _is_long(x.dims[dim]))
+    new, offset = call.shapes.dim(size, _is_long(x.dims[dim])), 0
+    for length, own in x.dims[dim][0].pieces if len(x.dims[dim]) == 1 and step == 1 else ():
+        if same_size(offset, start) and same_size(length, size) and set(own).isdisjoint(x.axes):
+            new = call.shapes.factors(own)  # a piece of a concatenation gets its axes back
+        offset += length
     return Value(call.shapes.at(x, {dim: position(new) * const(step) + const(start)}), _replaced(x, dim, new), x.dtype)
 
 
@@ -175,8 +180,6 @@ def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step:
         moved = replace([part.expr], {position(own) * const(step) + const(first): position(outside)})[0]
         if own[0] not in moved.axes:
             return Value(moved, _replaced(part, dim, outside), part.dtype)
-    if any(axis.long for axis in own) and part.expr.inexact:
-        raise Unsupported("writes one large value into a slice of another")
     place = _clamped((position(outside) - const(first)).apply("floordiv", const(step)), extent(own))
     return Value(call.shapes.at(part, {dim: place}), _replaced(part, dim, outside), part.dtype)
 
@@ -185,6 +188,48 @@ def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step:
 def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
     dim %= len(x.dims)
     return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)
+
+
+@lowers("move", "cat")
+def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    dim %= len(parts[0].dims)
+    size, pieces = compat.expression(call.result.shape[dim]), tuple((extent(x.dims[dim]), x.dims[dim]) for x in parts)
+    if len(parts) == 1:
+        return parts[0]
+    axis = Axis(size, call.shapes.hint(size), any(_is_long(own) for _, own in pieces), pieces)
+    starts = list(itertools.accumulate((length for length, _ in pieces), initial=0))
+    moved = []
+    for x, start in zip(parts, starts, strict=False):
+        expr = call.shapes.at(
+            as_dtype(x, call.dtype), {dim: _clamped(position((axis,)) - const(start), extent(x.dims[dim]))}
+        )
+        moved.append(Value(expr, _replaced(x, dim, (axis,)), call.dtype))
+    (*exprs, joined), dims = call.shapes.broadcast(moved)
+    for expr, stop in reversed(list(zip(exprs, starts[1:], strict=False))):
+        joined = (position((axis,)) < const(stop)).where(expr, joined)
+    return Value(joined, dims, call.dtype)
+
+
+@lowers("move", "constant_pad_nd")
+def pad(call: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
+    if any(call.shapes.holds(sympy.Lt, width, 0) for width in widths):
+        raise Unsupported("pads by a negative width")
+    for dim, before, after in zip(reversed(range(len(x.dims))), widths[::2], widths[1::2], strict=False):
+        borders = [
+            Value(converted(fill, x.dtype), _replaced(x, dim, call.shapes.dim(n)), x.dtype) for n in (before, after)
+        ]
+        x = cat(call, borders[:1] * (before != 0) + [x] + borders[1:] * (after != 0), dim)
+    return x
+
+
+@lowers("move", "roll")
+def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    if not dims:
+        raise Unsupported("rolls a flattened tensor")
+    for shift, dim in zip(shifts, dims, strict=True):
+        place = (position(x.dims[dim]) - const(shift)).apply("mod", const(extent(x.dims[dim])))
+        x = Value(call.shapes.at(x, {dim: place}), x.dims, x.dtype)
+    return x
 
 
 def _clamped(place: Node, size: Size) -> Node:

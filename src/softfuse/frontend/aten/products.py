@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from softfuse.algebra.distances import FEW_COORDINATES, squared_distance
 from softfuse.algebra.factors import factors
 from softfuse.errors import Unsupported
+from softfuse.frontend.aten.reductions import norm, root
 from softfuse.frontend.aten.table import Call, converted, lowers
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, largest
+from softfuse.ir.axes import Dim, hinted_extent, largest
 from softfuse.ir.nodes import HALVES, Node, sum_over
 from softfuse.ir.transform import rename, replace
 
@@ -38,6 +40,17 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
     right = Value(_unrounded(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
     (x, y), dims = call.shapes.broadcast([left, right])
     return Value(sum_over(x * y, dims[-1]), dims[:-1], a.dtype)
+
+
+@lowers("product", "_cdist_forward", "_euclidean_dist")
+def distances(call: Call, a: Value, b: Value, order: float = 2, mode: Any = None) -> Value:
+    if a.is_large or b.is_large:
+        raise Unsupported("takes distances between rows of a large value")
+    left = a.with_dims((*a.dims[:-1], (), a.dims[-1]))
+    (x, y), dims = call.shapes.broadcast([left, b.with_dims((*b.dims[:-2], (), *b.dims[-2:]))])
+    if order == 2 and mode != 2 and hinted_extent(dims[-1]) > FEW_COORDINATES:  # eager takes a product too
+        return Value(root(squared_distance(x, y, frozenset(dims[-1])).apply("at_least", 0)), dims[:-1], a.dtype)
+    return norm(call, Value(x - y, dims, a.dtype), order, -1)
 
 
 @lowers("product", "mv")

@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from softfuse.algebra.derivatives import detached
+from softfuse.algebra.derivatives import attached, detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import checked
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
 from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, rebind, replace
+
+# Each pick costs a sweep.
+_MOST_PICKS = 128
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
@@ -50,6 +53,12 @@ def _shifted(x: Node, over: Dim) -> tuple[Node, Node, Node]:
     return pivot, x - pivot, sum_over((x - pivot).apply("exp"), over)
 
 
+def _unshifted(x: Node, over: Dim) -> Node:
+    """A softmax subtracts the maximum itself, so one that the user has subtracted before can go."""
+    top = attached(x.args[1]) if x.op == "sub" else x
+    return x.args[0] if top.op == "max" and top.over == {*over} and top.args[0] is attached(x.args[0]) else x
+
+
 def _logsumexp(x: Node, over: Dim) -> Node:
     pivot, _, total = _shifted(x, over)
     return pivot.apply("eq", math.inf).where(pivot, pivot + total.apply("log"))
@@ -84,7 +93,8 @@ lowers("reduction", "argmin")(_extremum(_opposite, False))
 def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
     @lowers("reduction", name)
     def lower(call: Call, x: Value, dim: int, *options: Any) -> Value:
-        _, u, total = _shifted(cast(x.expr, compute_dtype(call.dtype)), _along(x, dim, True)[0])
+        over = _along(x, dim, True)[0]
+        _, u, total = _shifted(cast(_unshifted(x.expr, over), compute_dtype(call.dtype)), over)
         return Value(formula(u, total), x.dims, call.dtype)
 
 
@@ -93,7 +103,7 @@ _normaliser("_log_softmax", lambda u, total: u - total.apply("log"))
 _normaliser("_safe_softmax", lambda u, total: u.apply("exp") / total.apply("eq", 0).where(1, total))
 
 
-def _root(x: Node) -> Node:
+def root(x: Node) -> Node:
     """A square root whose gradient at 0 is 0, as that of a norm is."""
     zero = x.apply("eq", 0)
     return zero.where(0, zero.where(1, x).apply("sqrt"))
@@ -111,9 +121,9 @@ def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., An
 
 
 lowers("reduction", "var.correction")(_spread(lambda x: x, False))
-lowers("reduction", "std.correction")(_spread(_root, False))
+lowers("reduction", "std.correction")(_spread(root, False))
 lowers("reduction", "var_mean.correction")(_spread(lambda x: x, True))
-lowers("reduction", "std_mean.correction")(_spread(_root, True))
+lowers("reduction", "std_mean.correction")(_spread(root, True))
 
 
 @lowers("reduction", "linalg_vector_norm")
@@ -121,7 +131,7 @@ def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool 
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
     if order == 2:
-        result = _root(sum_over(y * y, over))
+        result = root(sum_over(y * y, over))
     elif order in (1, math.inf):
         result = (sum_over if order == 1 else _largest)(y.apply("abs"), over)
     elif 1 < order < math.inf:
@@ -132,7 +142,7 @@ def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool 
     return Value(result, dims, call.dtype)
 
 
-def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], Node] = lambda at: at) -> Value:
+def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) -> Value:
     """x[at] along one dimension. Along a long one, the tile that holds the element adds it to zeros."""
     along = x.dims[dim]
     rest = x.with_dims([() if other == dim else own for other, own in enumerate(x.dims)])
@@ -144,11 +154,11 @@ def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], N
     along = call.shapes.factors(along)
     apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
     expr = call.shapes.onto(x, [apart if other == dim else own for other, own in enumerate(dims)])
-    place = checked(call, guard(place), extent(along), False)
+    place = place if in_range else checked(call, place, extent(along), False)
     if not x.is_large or not any(axis.long for axis in along):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
-    if dims[dim]:
-        raise Unsupported("gathers several positions along a long axis")
+    if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > _MOST_PICKS:
+        raise Unsupported("gathers many positions along a long axis")
     hit = position(apart).apply("eq", rebind(place, apart))
 
     def pick(node: Node) -> Node:
@@ -156,7 +166,7 @@ def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], N
 
     # Picking before a row's statistics are applied lets the pick share their sweep.
     waiting = dependents([expr], lambda node: node.reduces_large)
-    ends = frontier([expr], lambda node: node not in waiting or bool(node.over) or node.op == "load")
+    ends = frontier([expr], lambda node: node not in waiting or not node.is_elementwise or node.op == "load")
     return Value(
         replace([expr], {end: end if end.axes.isdisjoint(apart) else pick(end) for end in ends})[0], dims, x.dtype
     )
@@ -164,15 +174,27 @@ def _picked(call: Call, x: Value, dim: int, at: Value, guard: Callable[[Node], N
 
 @lowers("lookup", "gather")
 def gather(call: Call, x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Value:
-    return _picked(call, x, dim % len(x.dims), at)
+    return picked(call, x, dim % len(x.dims), at)
+
+
+@lowers("lookup", "scatter.value")
+def scatter(call: Call, x: Value, dim: int, at: Value, number: Any, **options: Any) -> Value:
+    dim %= len(x.dims)
+    sizes = ((extent(a), extent(b)) for other, (a, b) in enumerate(zip(x.dims, at.dims, strict=True)) if other != dim)
+    if not all(call.shapes.equal(*pair) for pair in sizes) or hinted_extent(at.dims[dim]) > _MOST_PICKS:
+        raise Unsupported("scatters to many positions, or to only a part of a large value")
+    places = at.with_dims((*at.dims[:dim], (), *at.dims[dim + 1 :], at.dims[dim]))
+    (old, place), (*dims, several) = call.shapes.broadcast([x.with_dims((*x.dims, ())), places])
+    hit = _largest(position(dims[dim]).apply("eq", checked(call, place, extent(dims[dim]), False)), several)
+    return Value(hit.where(converted(number, x.dtype), old), tuple(dims), x.dtype)
 
 
 @lowers("reduction", "nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple:
     classes = min(1, len(x.dims) - 1)
     target = target.with_dims((*target.dims[:classes], (), *target.dims[classes:]))
-    picked = _picked(call, x, classes, target, lambda at: at.apply("eq", ignored).where(0, at))
-    (value, label), dims = call.shapes.broadcast([picked, target])
+    safe = Value(target.expr.apply("eq", ignored).where(0, target.expr), target.dims, target.dtype)
+    (value, label), dims = call.shapes.broadcast([picked(call, x, classes, safe), target])
     counted = label.apply("ne", ignored)
     share = call.shapes.at(weight, {0: counted.where(label, 0)}) if weight else const(1, value.dtype)
     loss, total = counted.where(-value * detached(share), 0), sum_over(counted.where(detached(share), 0), flatten(dims))

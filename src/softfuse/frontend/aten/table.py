@@ -13,7 +13,7 @@ from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
 
 # A view costs nothing in PyTorch. A move reads its operands at other positions. A creation has no operand.
-Kind: TypeAlias = Literal["view", "move", "creation", "pointwise", "lookup", "reduction", "product"]
+Kind: TypeAlias = Literal["view", "move", "creation", "pointwise", "lookup", "random", "reduction", "product"]
 
 
 @dataclass

@@ -1,0 +1,107 @@
+"""ATen ops in which an element depends on others of its row: scans, rankings, and dropout's row keys."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.errors import Unsupported
+from softfuse.frontend.aten.reductions import picked
+from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import BOOL, INT, Node, Ranking, RowFunction, const, make, position, scan, take
+from softfuse.ir.ops import SCRAMBLED_RANGE
+
+
+def _axis(x: Value, dim: int) -> Axis:
+    if len(x.dims[dim]) != 1:
+        raise Unsupported("works along a dimension that was merged from several")
+    return x.dims[dim][0]
+
+
+@lowers("reduction", "cumsum")
+def cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    x = as_dtype(x, call.dtype)
+    if x.is_large and not _axis(x, dim).long:
+        raise Unsupported("takes a running sum along a batch axis of a large value")
+    return Value(rounded(scan(x.expr, _axis(x, dim)), call.dtype), x.dims, call.dtype) if x.dims[dim] else x
+
+
+def _by_rows(x: Value, dim: int, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Value:
+    """`function` works along the last dimension. PyTorch runs it on a bounded number of rows at a time."""
+    if not x.is_large or not _axis(x, dim).long:
+        raise Unsupported("needs all of a batch axis at once")
+    expr = make("rowwise", (x.expr,), dtype or x.expr.dtype, RowFunction(_axis(x, dim), function))
+    return Value(expr, x.dims, dtype or x.dtype)
+
+
+lowers("reduction", "cumprod")(lambda call, x, dim, dtype=None: _by_rows(as_dtype(x, call.dtype), dim, _cumprod))
+lowers("reduction", "logcumsumexp")(lambda call, x, dim: _by_rows(x, dim, _logcumsumexp))
+
+
+def _cumprod(x: Tensor) -> Tensor:
+    return x.cumprod(-1)
+
+
+def _logcumsumexp(x: Tensor) -> Tensor:
+    return x.logcumsumexp(-1)
+
+
+def _with_indices(x: Value, dim: int, function: Callable[[Tensor], Any]) -> tuple[Value, Value]:
+    return _by_rows(x, dim, lambda row: function(row)[0]), _by_rows(x, dim, lambda row: function(row)[1], INT)
+
+
+@lowers("reduction", "sort")
+def sort(call: Call, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple:
+    return _with_indices(x, dim, functools.partial(torch.sort, stable=True, dim=-1, descending=descending))
+
+
+lowers("reduction", "cummax")(lambda call, x, dim: _with_indices(x, dim, lambda row: row.cummax(-1)))
+lowers("reduction", "cummin")(lambda call, x, dim: _with_indices(x, dim, lambda row: row.cummin(-1)))
+
+
+def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: Callable[[Tensor], Tensor]) -> tuple:
+    """PyTorch finds the positions. The values are picked by a kernel, so that they equal the scores it sees."""
+    dim %= len(x.dims)
+    if not x.is_large or not _axis(x, dim).long or not isinstance(count, int):
+        raise Unsupported("ranks along a batch axis, or by a count that varies")
+    found, ranks = Axis(count, count), call.shapes.dim(count)
+    ranking = make("ranking", (x.expr,), INT, Ranking(frozenset(x.dims[dim]), (found,), positions))
+    at = Value(take(ranking, found, position(ranks)), (*x.dims[:dim], ranks, *x.dims[dim + 1 :]), INT)
+    values = picked(call, x, dim, at, in_range=True)
+    return tuple(y if keep else y.with_dims(y.dims[:dim] + y.dims[dim + 1 :]) for y in (values, at))
+
+
+@lowers("reduction", "topk")
+def topk(call: Call, x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple:
+    return _ranked(call, x, dim, k, True, lambda row: row.topk(k, -1, largest, sorted).indices)
+
+
+@lowers("reduction", "kthvalue")
+def kthvalue(call: Call, x: Value, k: Any, dim: int = -1, keepdim: bool = False) -> tuple:
+    return _ranked(call, x, dim, 1 if isinstance(k, int) else k, keepdim, lambda row: row.kthvalue(k, -1, True).indices)
+
+
+@lowers("reduction", "median.dim")
+def median(call: Call, x: Value, dim: int, keepdim: bool = False) -> tuple:
+    return _ranked(call, x, dim, 1, keepdim, lambda row: row.median(-1, True).indices)
+
+
+@lowers("random", "native_dropout")
+def dropout(call: Call, x: Value, p: Any, train: bool, seeds: Value) -> tuple[Value, Value]:
+    """Each bit is a hash of the seeds and the position, so the backward pass finds the same ones."""
+    first, second = (call.shapes.at(seeds, {0: const(at)}) for at in range(2))
+    *outer, last = [dim for dim in x.dims if dim] or [()]
+    for dim in sorted(outer, key=lambda dim: any(axis.long for axis in dim)):
+        first = first.apply("xor", position(dim)).apply("scramble")
+    bits: Node = first.apply("xor", second.apply("xor", position(last)).apply("scramble")).apply("scramble")
+    if not isinstance(p, int | float):
+        raise Unsupported("drops with a probability that varies")
+    kept = bits >= round(p * SCRAMBLED_RANGE)
+    factor = kept.where(const(1 / (1 - p) if p < 1 else 0, x.expr.dtype), 0)
+    return Value(rounded(x.expr * factor, x.dtype), x.dims, x.dtype), Value(kept, x.dims, BOOL)

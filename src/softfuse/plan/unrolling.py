@@ -1,0 +1,52 @@
+"""Writes out short axes that are mixed within a tile, such as heads or the coordinates of a point.
+
+With such an axis on the grid, each position would compute the scores of all the others again.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.nodes import Node, const, index, rebuild, reduce
+from softfuse.ir.program import Program
+from softfuse.ir.transform import rewrite, substitute, walk
+
+# Mixing grows the kernel with the square of this.
+_LONGEST = 16
+
+
+def _mixed_axes(program: Program) -> set[Axis]:
+    nodes = walk(program.values)
+    products = {node: product for node in nodes if (product := as_matrix_product(node))}
+    found: set[Axis] = set()
+    for node in nodes:
+        if node.op == "sum" and node.is_large and node not in products:
+            large = [x for x in factors(node.args[0]) if x.is_large]
+            new = node.axes.difference(*(x.axes for x in large))
+            is_pairwise = not node.args[0].inexact and any(x.op == "sub" and x.is_large for x in walk(large))
+            found |= node.over | new if new or is_pairwise else set()
+    found -= {product.feature for product in products.values()}
+    return {axis for axis in found if isinstance(axis.size, int) and axis.size <= _LONGEST and not axis.long}
+
+
+def unroll_mixed_axes(program: Program) -> Program:
+    mixed = _mixed_axes(program)
+
+    def unroll(node: Node) -> Node | None:
+        if not node.over or not any(arg.is_large for arg in node.args):
+            return None
+        for axis in ordered(mixed & node.over) if node.op == "sum" else ():
+            terms = (substitute(node.args[0], {axis: const(at)}) for at in range(axis.size))
+            total = functools.reduce(Node.__add__, terms)
+            return reduce("sum", total, node.over - {axis}) if len(node.over) > 1 else total
+        for axis in ordered(mixed & node.axes) if long_axes(node.over) and node.op != "scatter" else ():
+            cases = [rebuild(node, (substitute(x, {axis: const(at)}) for x in node.args)) for at in range(axis.size)]
+            chosen = cases.pop()
+            for at, case in enumerate(cases):
+                chosen = index(axis).apply("eq", at).where(case, chosen)
+            return chosen
+        return None
+
+    return program.with_values(rewrite(program.values, unroll)) if mixed else program
