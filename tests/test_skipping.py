@@ -119,6 +119,15 @@ def test_an_empty_row_poisons_every_column_as_in_eager():
     assert_agrees(function, (*qkv(2, 200, 16)[:2], keep))
 
 
+def test_a_nan_in_mask_arithmetic_proves_nothing():
+    def function(q, k, v):
+        s = scores(q, k)
+        i, j = positions(s)
+        return s.masked_fill(~((i - j).float().sqrt() < 12), -math.inf).softmax(-1) @ v
+
+    assert_agrees(function, qkv(1, 256, 16))
+
+
 def test_a_long_window_is_linear():
     def function(q, k, v):
         s = scores(q, k)

@@ -14,6 +14,9 @@ import torch
 from softfuse.errors import report_fallback
 from softfuse.frontend import compat
 from softfuse.frontend.backend import backend
+from softfuse.frontend.call import RegionCall
+from softfuse.frontend.regions import Unfused
+from softfuse.observe import recording
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +24,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _raise_limit = compat.config_setter(recompile_limit=128)
 _BACKENDS = {strict: functools.partial(backend, options={"strict": strict}) for strict in (False, True)}
 _state = threading.local()
+_SKIPPED = (
+    "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was fused."
+    " TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
+)
 
 
 @overload
@@ -62,18 +69,28 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
     is_users = inspect.isfunction(function) and not (function.__module__ or "").startswith("torch.")
     compiled = torch.compile(function if is_users else _own_frame(function), backend=_BACKENDS[strict])
 
+    has_skipped = False
+
     @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
     def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_skipped
         outer, _state.inside, restore = getattr(_state, "inside", False), True, _raise_limit()
+        skipped, calls, cause = compat.frames_skipped(), RegionCall.calls, None
         try:
-            return compiled(*args, **kwargs)
+            result = compiled(*args, **kwargs)
         except compat.TorchRuntimeError as error:
             cause = str(error).splitlines()[0]
         finally:
             _state.inside = outer
             restore()
-        result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
-        report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
+        if cause:
+            result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
+            report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
+        just_skipped = compat.frames_skipped() > skipped
+        has_skipped |= just_skipped
+        unseen = has_skipped and RegionCall.calls == calls and not recording.note(Unfused(_SKIPPED, True))
+        if unseen and (strict or just_skipped):
+            report_fallback(_SKIPPED, strict)
         return result
 
     @functools.wraps(function)

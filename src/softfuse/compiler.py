@@ -1,30 +1,42 @@
-"""The pipeline from a region's mathematics to what runs."""
+"""The pipeline from a region's mathematics to the programs that are planned and run."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from softfuse.algebra.derivatives import Gradient, differentiate
+from softfuse.algebra.derivatives import differentiate
 from softfuse.algebra.normal import finalise, normalise
 from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Output, Program
+from softfuse.ir.program import Program
 from softfuse.plan.saving import choose_saved
 
 
-class Derived(NamedTuple):
-    """`gradients` are the outputs of `backward`, but written in terms of the region's inputs alone."""
+class Backward(NamedTuple):
+    """Each output is a term in the gradient of the input at its position in `of`.
 
-    forward: Program
-    backward: Program
-    saved: tuple[Buffer, ...]
-    gradients: tuple[Gradient, ...]
+    `program` reads what the forward pass saved. `unsaved` is the same in terms of the inputs alone.
+    """
+
+    of: tuple[Buffer, ...]
+    program: Program
+    unsaved: Program
 
 
-def derive(program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer]) -> Derived:
-    """Both passes, for the gradients of `wanted` given cotangents of the outputs at these positions."""
-    program = normalise(program)
-    seeds: list[tuple[Output, Buffer]] = [(program.outputs[at], buffer) for at, buffer in cotangents.items()]
-    gradients = tuple(differentiate(seeds, wanted))
-    forward, backward, saved = choose_saved(program, Program(tuple(gradient.output for gradient in gradients)))
-    return Derived(finalise(forward), finalise(backward), saved, gradients)
+class Derived:
+    """A region's passes for the gradients of `wanted`, given cotangents of the outputs at some positions."""
+
+    def __init__(self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer]) -> None:
+        self._normal, self._cotangents, self._wanted = normalise(program), cotangents, wanted
+        self._passes = choose_saved(self._normal, self._gradients(cotangents)[1])
+        self.forward = finalise(self._passes.forward)
+        self.saved = tuple(output.buffer for output in self._passes.saved.values())
+
+    def backward(self, used: Collection[int]) -> Backward:
+        """Only the outputs in `used` count: a cotangent of zeros could meet an infinite slope."""
+        of, unsaved = self._gradients(used)
+        return Backward(of, finalise(self._passes.reading_saved(unsaved)), unsaved)
+
+    def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:
+        gradients = differentiate([(self._normal.outputs[at], self._cotangents[at]) for at in used], self._wanted)
+        return tuple(x.of for x in gradients), Program(tuple(x.output for x in gradients))

@@ -7,10 +7,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from softfuse.ir.nodes import BOOL, FALSE, INT, TRUE, Node, cast, const, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
 
+_PARTIAL = ("sqrt", "log", "log2", "log1p")
 _CONVERSE = {"lt": "le", "le": "lt"}
 
 
@@ -99,6 +102,14 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
             return Interval(_both("minimum", *ends), _both("maximum", *ends))
         case "mod" if b.low is b.high and b.low:
             return _remainder(a, b.low)
+        case "shift_right" if (node.args[1].number or 0) > 0:
+            return Interval(*(_both("shift_right", end, b.low) for end in a))
+        case "xor" if node.dtype == BOOL:
+            return _equality("ne", a, b)
+        case "narrow" if node.dtype == INT:
+            least, most = const(torch.iinfo(node.attr).min), const(torch.iinfo(node.attr).max)
+            fits = (_both("le", least, a.low) or FALSE) & (_both("le", a.high, most) or FALSE)
+            return Interval(fits.where(a.low or least, least), fits.where(a.high or most, most))
         case "cast" if node.dtype == BOOL:
             zero = const(0, node.args[0].dtype)
             return _equality("ne", a, Interval(zero, zero))
@@ -108,6 +119,8 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
     if len(args) > 1 or direction is None or node.op == "cast":
         return unknown(node)
     low, high = (end and rebuild(node, [end]) for end in a)
+    if node.op in _PARTIAL:  # part of the range may give NaN, which no bound covers
+        high = low and high and low.apply("eq", low).where(high, low)
     return Interval(low, high) if direction == "rising" else Interval(high, low)
 
 

@@ -24,6 +24,8 @@ class RegionCall:
     `avoided` has the bytes of each large tensor that eager would allocate.
     """
 
+    calls = 0
+
     def __init__(
         self,
         program: Program,
@@ -38,6 +40,7 @@ class RegionCall:
         self.region = Region(program, device, lambda cause: on_fallback(f"softfuse {cause}."))
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+        RegionCall.calls += 1
         device = self.region.device
         # PyTorch lets a CPU scalar meet tensors of any device, and negates lazily.
         tensors = [x if x.device == device and not x.is_neg() else x.to(device).resolve_neg() for x in tensors]

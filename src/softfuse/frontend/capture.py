@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from softfuse.errors import Unsupported
 from softfuse.frontend import compat
-from softfuse.frontend.decompositions import DECOMPOSITIONS, attention, dropout
+from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
 from softfuse.frontend.labels import label_of
 from softfuse.frontend.opaque import OpaqueCall, like
 
@@ -65,6 +64,14 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     examples = list(map(example, placeholders))
     if any(isinstance(x, Tensor) and (type(x) is not compat.FakeTensor or x.layout != torch.strided) for x in examples):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
+    edited = {compat.storage(x) for node in module.graph.nodes if (x := _edited(node)) is not None}
+    edited &= {compat.storage(x) for x in _tensors(examples)}
+    if any(
+        compat.storage(x) in edited
+        for node in module.graph.output_node().all_input_nodes
+        for x in _tensors(example(node))
+    ):
+        raise Unsupported("returns a view of an argument that it has edited")
     # A float argument that changes between calls arrives as a tensor, and is read with `item`.
     items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
     items = [node for node in items if compat.hint(example(node)) is not None]
@@ -148,30 +155,31 @@ class _Tracer(fx.Interpreter):
             raise Unsupported(f"edits a tensor behind autograd's back at {label_of(node).place}")
 
     def call(self, node: fx.Node) -> Any:
-        arguments = self.fetch_args_kwargs_from_env(node)
-        is_plain_attention = node.target is compat.SDPA and _can_spell_out(*arguments)
-        if is_plain_attention:
-            result = attention(*arguments[0], **arguments[1])
-        elif node.target is torch.nn.functional.dropout:
-            result = dropout(*arguments[0], **arguments[1])
+        args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
+        learns = any(x.requires_grad for arg in node.all_input_nodes for x in _tensors(example(arg)))
+        if learns and not self.recording and _edited(node) is not None:
+            args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
+        respelled = respelling(node.target, args, kwargs)
+        if respelled is not None:
+            result = respelled(example(node))
         elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
             self.calls.append(OpaqueCall(node, arguments, self.recording))
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:
-            result = super().run_node(node)
-        # Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops.
-        given = [x for arg in node.all_input_nodes for x in _tensors(example(arg))]
-        if isinstance(result, Tensor | tuple | list) and any(x.requires_grad for x in given) and _edited(node) is None:
-            stops = iter(
-                [
-                    not x.requires_grad or (not self.recording and not aliases_an_argument(node))
-                    for x in _tensors(example(node))
-                ]
-            )
-            result = compat.tree_map_only(
-                Tensor, lambda x: x.detach() if next(stops, False) and x.is_floating_point() else x, result
-            )
-        return result
+            result = getattr(self, node.op)(node.target, args, kwargs)
+        if _edited(node) is not None:
+            return result
+        return self.with_stops(node, result, arguments) if learns else result
+
+    def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:
+        """Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops."""
+        examples, given = iter(_tensors(example(node))), _tensors(arguments)
+
+        def stopped(x: Tensor) -> Tensor:
+            flows = next(examples, x).requires_grad and (self.recording or any(x is other for other in given))
+            return x if flows or not x.is_floating_point() else x.detach()
+
+        return compat.tree_map_only(Tensor, stopped, result)
 
     def tag(self, source: fx.Node) -> None:
         label = label_of(source)
@@ -180,11 +188,3 @@ class _Tracer(fx.Interpreter):
                 break
             node.meta.update(source=source, label=label)
             label = label._replace(name=None)  # only the last op yields the named value
-
-
-def _can_spell_out(args: tuple, kwargs: dict) -> bool:
-    """With arguments that it refuses, PyTorch's own function has the last word."""
-    given = inspect.signature(attention).bind(*args, **kwargs).arguments
-    mask, query = given.get("attn_mask"), given["query"]
-    fits = mask is None or (not given.get("is_causal") and mask.dtype in (torch.bool, torch.float32, query.dtype))
-    return fits and query.dtype == given["key"].dtype == given["value"].dtype

@@ -58,6 +58,18 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
+def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The dimensions from the largest stride down."""
+    strides = [hint(stride) or float("inf") for stride in tensor.stride()]
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+def frames_skipped() -> int:
+    """How many frames Dynamo has given up on, and left to run in eager."""
+    frames = torch._dynamo.utils.counters["frames"]
+    return frames["total"] - frames["ok"]
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from softfuse.frontend import compat
 
 aten = torch.ops.aten
 
@@ -40,6 +43,38 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not training or inplace or not 0 < p < 1:
         return torch.nn.functional.dropout(input, p, training, inplace)
     return aten.native_dropout(input, p, True)[0]
+
+
+def _fill_diagonal(x: Tensor, fill: Any) -> Tensor:
+    return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), fill)
+
+
+def _autocast(x: Any) -> Any:
+    lowered = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    active = lowered and torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if active else x
+
+
+def _laid_out_like(x: Tensor, example: Tensor) -> Tensor:
+    order = compat.stride_order(example)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def respelling(target: Any, args: tuple, kwargs: dict) -> Callable[[Any], Tensor] | None:
+    """For a call that tracing would hide or spoil, a function from the example of its result to the result."""
+    if target is torch.nn.functional.dropout:
+        return lambda example: dropout(*args, **kwargs)
+    if target == "fill_diagonal_" and len(args) == 2 and not kwargs and args[0].ndim == 2:
+        return lambda example: _fill_diagonal(*args)
+    if target is not compat.SDPA:
+        return None
+    given = {name: _autocast(x) for name, x in inspect.signature(attention).bind(*args, **kwargs).arguments.items()}
+    mask, dtype = given.get("attn_mask"), given["query"].dtype
+    # With arguments that it refuses, PyTorch's own function has the last word.
+    fits = mask is None or mask.dtype in (torch.bool, torch.float32, dtype)
+    if not fits or not dtype == given["key"].dtype == given["value"].dtype:
+        return None
+    return lambda example: _laid_out_like(attention(**given), example)
 
 
 def _filled(number: Any, like: bool) -> Callable[..., Tensor]:

@@ -63,16 +63,13 @@ class Lowered:
     obstacles: list[Obstacle] = field(default_factory=list)
 
 
-def stride_order(tensor: Tensor) -> tuple[int, ...]:
-    strides = [compat.hint(stride) or float("inf") for stride in tensor.stride()]
-    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
-
-
 def buffer_for(node: fx.Node, otherwise: str) -> Buffer:
     tensor, source = node.meta["val"], node
     while not (name := source.meta.get("label") and source.meta["label"].name) and kind(source) in ("view", "move"):
         source = source.all_input_nodes[0]
-    return Buffer(name or otherwise, tuple(map(compat.expression, tensor.shape)), tensor.dtype, stride_order(tensor))
+    return Buffer(
+        name or otherwise, tuple(map(compat.expression, tensor.shape)), tensor.dtype, compat.stride_order(tensor)
+    )
 
 
 def lower(graph: fx.Graph, seeds: Collection[fx.Node], shapes: Shapes) -> Lowered:
@@ -241,7 +238,7 @@ def _rehearse(node: fx.Node) -> None:
             return torch.ones([1] * len(hinted_shape(arg)), dtype=value.dtype, device="cpu")
         return 1.0 if isinstance(value, torch.SymFloat) else 1
 
-    if op_name(node) != "_to_copy" and not (op_name(node) == "_softmax" and node.args[2]):
+    if op_name(node) not in ("_to_copy", "index_put") and not (op_name(node) == "_softmax" and node.args[2]):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), tiny)
         try:
             with compat.unset_fake_temporarily(), torch.autocast("cpu", enabled=False):

@@ -28,6 +28,7 @@ _NORMALISERS = {
 }
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
+_WIDEST_HEAD = 128
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
 
@@ -117,13 +118,14 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             continue
         normalised = any(op_name(user) in _NORMALISERS for user in reached(node))
         weights = [side for side in matrices(node) if _origin(side) in parameters]
-        if weights:  # a vocabulary, not a projection
+        if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
-            seeds += [Seed(node, False)] if normalised and width > 4 * depth else []
+            seeds += [Seed(node, False)] if (normalised and width > 4 * depth) or _is_attended(node) else []
             continue
         expands = min(rows, columns) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
         may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
-        if normalised or expands or may_grow or (len(shape) == 3 and _is_contracted(node)):
+        unlike_mlp = len(shape) == 3 or depth < min(rows, columns, _WIDEST_HEAD + 1)
+        if normalised or expands or may_grow or (unlike_mlp and _is_contracted(node)):
             seeds.append(Seed(node, expands or (normalised and len(shape) == 3)))
     # A product that only feeds the operand of a seed is a projection, whatever its shape.
     evident = {seed.node for seed in seeds if seed.evident}
@@ -150,7 +152,12 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
 
 
 def _is_contracted(node: fx.Node) -> bool:
-    return any(kind(user) == "product" and len(hinted_shape(user)) == 3 for user in reached(node))
+    return any(kind(user) == "product" for user in reached(node))
+
+
+def _is_attended(node: fx.Node) -> bool:
+    users = reached(node)
+    return any(op_name(user) in ("_softmax", "_safe_softmax") for user in users) and _is_contracted(node)
 
 
 def _grows(first: fx.Node, second: fx.Node) -> bool:

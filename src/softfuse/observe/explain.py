@@ -78,7 +78,7 @@ def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recor
     if variant.cotangents:
         saved = (text.names.of(buffer, buffer.name) for buffer in variant.derived.saved)
         parts.append(f"Saved for the backward pass: the inputs{''.join(f', {name}' for name in saved)}")
-        parts += _steps("Backward", variant.backward.steps, symbols, text, {})
+        parts += _steps("Backward", variant.backward().executable.steps, symbols, text, {})
     parts.append(f"Not stored: {_amount(_avoided(call, symbols))}, which eager allocates in the forward pass")
     return f"{call.place}\n{_indented(parts)}"
 
@@ -95,7 +95,7 @@ def _steps(
             continue
         products = f"{len(step.products)} matrix product{'' if len(step.products) == 1 else 's'} per tile"
         yield f"{title} sweep {sweeps.index(step) + 1} of {len(sweeps)}, {products}:"
-        yield _indented(_sweep(step, symbols, own) + (picture(kinds[step]) if step in kinds else []))
+        yield _indented(_sweep(step, symbols, own) + (picture(step, kinds[step]) if step in kinds else []))
 
 
 def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:

@@ -52,12 +52,12 @@ def sweep_tiles(
         results = variant.forward(buffers, symbols)
         if backward:
             buffers.update({buffer: torch.ones_like(results[at]) for at, buffer in variant.cotangents.items()})
-            variant.backward(buffers, symbols)
-        sweeps = [*variant.forward.sweeps, *(variant.backward.sweeps if backward else ())]
+            variant.backward().executable(buffers, symbols)
+        sweeps = [*variant.forward.sweeps, *(variant.backward().executable.sweeps if backward else ())]
         return {sweep: kinds for sweep in sweeps if (kinds := tile_kinds(sweep, buffers, symbols, device)) is not None}
 
 
-def picture(kinds: Tensor) -> list[str]:
+def picture(sweep: Sweep, kinds: Tensor) -> list[str]:
     share = float((kinds != DEAD).float().mean())
     legend = ", ".join(
         f"{_SIGNS[kind]} {name}" for kind, name in ((FULL, "full"), (PARTIAL, "masked"), (DEAD, "skipped"))
@@ -68,4 +68,7 @@ def picture(kinds: Tensor) -> list[str]:
     for band in kinds[0].split(tall):
         cells = (cell.unique().tolist() for cell in band.split(wide, 1))
         lines.append("  " + "".join(_SIGNS[cell[0] if len(cell) == 1 else PARTIAL] for cell in cells))
-    return lines
+    skipping = plan_skipping(sweep, {sweep.rows: BLOCK, sweep.columns: BLOCK})
+    return lines + ["A second pass runs the skipped tiles of rows that found no real score."] * bool(
+        skipping and skipping.passes
+    )

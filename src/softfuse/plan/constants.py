@@ -102,7 +102,7 @@ class Constants:
     def _ordinary(self, node: Node) -> Node:
         """An empty row has a sum of 0, and the NaN that comes of it must not be skipped."""
         risky = any(x.op == "load" and x.dtype.is_floating_point for x in walk([node]))
-        if node.is_large or not risky or not any(axis.long for axis in node.axes):
+        if node.is_large or node in self.ranges.floors or not risky or not any(axis.long for axis in node.axes):
             return TRUE
         return self.below(node.apply("abs"), math.inf)
 

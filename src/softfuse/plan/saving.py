@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Program, output_of
+from softfuse.ir.nodes import Node
+from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
 
 class Passes(NamedTuple):
-    """`forward` has the program's own outputs first. `backward` reads `saved`, which are outputs of it."""
+    """`forward` has the program's own outputs first. `saved` has the output of it that holds each kept value."""
 
     forward: Program
-    backward: Program
-    saved: tuple[Buffer, ...]
+    saved: dict[Node, Output]
+
+    def reading_saved(self, backward: Program) -> Program:
+        return backward.with_values(replace(backward.values, {node: x.read() for node, x in self.saved.items()}))
 
 
 def choose_saved(forward: Program, backward: Program) -> Passes:
@@ -28,5 +30,4 @@ def choose_saved(forward: Program, backward: Program) -> Passes:
     results = {output.value: output for output in forward.outputs if output.value.axes == set(output.axes)}
     saved = {node: results.get(node) or output_of(node, (node.label and node.label.name) or node.op) for node in kept}
     added = [output for node, output in saved.items() if node not in results]
-    backward = backward.with_values(replace(backward.values, {node: output.read() for node, output in saved.items()}))
-    return Passes(Program((*forward.outputs, *added)), backward, tuple(output.buffer for output in saved.values()))
+    return Passes(Program((*forward.outputs, *added)), saved)

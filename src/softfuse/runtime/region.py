@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from softfuse.algebra.derivatives import differentiable
-from softfuse.compiler import Derived, derive
+from softfuse.compiler import Derived
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
+from softfuse.ir.transform import walk
 from softfuse.runtime.executable import Executable
 
 
@@ -51,19 +52,16 @@ class Variant:
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }
-        self.reached = {node.attr for node in active if node.op == "load"}
-        self.derived: Derived = derive(region.program, self.cotangents, self.wanted)
+        self.derived = Derived(region.program, self.cotangents, self.wanted)
         self.forward = Executable(self.derived.forward, region.device, region.on_fallback)
+        self._backward: dict[tuple[int, ...], BackwardPass] = {}
 
-    @functools.cached_property
-    def backward(self) -> Executable:
-        return Executable(self.derived.backward, self.region.device, self.region.on_fallback)
-
-    @functools.cached_property
-    def backward_region(self) -> Region:
-        """The backward pass as a region like any other, for gradients of gradients."""
-        program = Program(tuple(gradient.output for gradient in self.derived.gradients))
-        return Region(program, self.region.device, self.region.on_fallback)
+    def backward(self, used: tuple[int, ...] | None = None) -> BackwardPass:
+        """For cotangents of the outputs at these positions, by default all."""
+        used = tuple(self.cotangents) if used is None else used
+        if used not in self._backward:
+            self._backward[used] = BackwardPass(self, used)
+        return self._backward[used]
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
         with _without_autocast(self.region.device):
@@ -72,6 +70,26 @@ class Variant:
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
         by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
         return [by_buffer[buffer] for buffer in self.derived.saved]
+
+
+class BackwardPass:
+    def __init__(self, variant: Variant, used: tuple[int, ...]) -> None:
+        self.of, self.program, self._unsaved = variant.derived.backward(used)
+        self._where = variant.region.device, variant.region.on_fallback
+        values = [variant.region.program.values[at] for at in used]
+        # Behind a step function a gradient is zero, not missing.
+        active = differentiable(values, variant.wanted)
+        reached = active.intersection(walk(values, active.__contains__))
+        self.zero = {x.attr for x in reached if x.op == "load"}.difference(self.of)
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return Executable(self.program, *self._where)
+
+    @functools.cached_property
+    def region(self) -> Region:
+        """The pass as a region like any other, for gradients of gradients."""
+        return Region(self._unsaved, *self._where)
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
@@ -96,6 +114,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.save_for_backward(*tensors, *(tensor.data for tensor in saved))
         ctx.witnesses = [_witness(output) for output in outputs if any(output is tensor for tensor in saved)]
         ctx.variant, ctx.symbols = variant, symbols
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in variant.cotangents))
         return tuple(outputs)
 
@@ -104,23 +123,19 @@ class _Differentiable(torch.autograd.Function):
         variant: Variant = ctx.variant
         inputs, stored = variant.region.inputs, ctx.saved_tensors
         buffers = dict(zip(inputs, stored, strict=False))
-        buffers.update({buffer: given[at] for at, buffer in variant.cotangents.items()})
+        used = tuple(at for at in variant.cotangents if given[at] is not None)
+        buffers.update({variant.cotangents[at]: given[at] for at in used})
+        backward = variant.backward(used)
         if torch.is_grad_enabled():
-            region = variant.backward_region
-            terms = region([buffers[buffer] for buffer in region.inputs], ctx.symbols)
+            terms = backward.region([buffers[buffer] for buffer in backward.region.inputs], ctx.symbols)
         else:
             saved = stored[len(inputs) :]
             if any(witness._version != version for witness, version in ctx.witnesses):
                 saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
             buffers.update(zip(variant.derived.saved, saved, strict=True))
             with _without_autocast(variant.region.device):
-                terms = variant.backward(buffers, ctx.symbols)
-        totals: dict[Buffer, Tensor] = {}
-        for (buffer, _), term in zip(variant.derived.gradients, terms, strict=True):
+                terms = backward.executable(buffers, ctx.symbols)
+        totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
+        for buffer, term in zip(backward.of, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term
-        # Behind a step function the gradient is zero, not missing.
-        zeros = (
-            torch.zeros_like(buffers[buffer]) if buffer in variant.reached and buffer not in totals else None
-            for buffer in inputs
-        )
-        return None, None, *(totals.get(buffer, zero) for buffer, zero in zip(inputs, zeros, strict=True))
+        return None, None, *map(totals.get, inputs)

@@ -15,7 +15,7 @@ from softfuse.frontend import compat
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Axis, Dim, Size, extent, flatten, same_size
-from softfuse.ir.nodes import DOUBLE, INT, TRUE, Node, cast, const, position
+from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, const, position
 from softfuse.ir.transform import replace
 
 
@@ -146,7 +146,7 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return Value(call.shapes.at(x, places), x.dims, x.dtype)
 
 
-@lowers("move", "diagonal")
+@lowers("move", "diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
     a, b = a % len(x.dims), b % len(x.dims)
     dim = call.shapes.dim(call.result.shape[-1], _is_long(x.dims[a] + x.dims[b]))
@@ -266,6 +266,16 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     at = min(given) if max(given) - min(given) + 1 == len(given) else 0
     rest = [other for dim, other in enumerate(x.dims) if dim not in given]
     return _looked_up(call, x, places, [*rest[:at], *shape, *rest[at:]])
+
+
+@lowers("pointwise", "index_put")
+def index_put(call: Call, x: Value, indices: Sequence[Value | None], fill: Value, accumulate: bool = False) -> Value:
+    *skipped, mask = indices
+    if any(skipped) or mask is None or mask.dtype != BOOL or fill.axes:
+        raise Unsupported("assigns by anything but one boolean mask and one number")
+    mask = mask.with_dims([*mask.dims, *[()] * (len(x.dims) - len(skipped) - len(mask.dims))])
+    (old, chosen, new), dims = call.shapes.broadcast([x, mask, as_dtype(fill, x.dtype).with_dims(())])
+    return Value(chosen.where(old + new if accumulate else new, old), dims, x.dtype)
 
 
 @lowers("lookup", "index_select")
