@@ -39,7 +39,7 @@ def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> di
     def enter(node: Node) -> bool:
         if (known := Interval(node, node) if node.op in ("const", "size") else given(node)) is not None:
             found[node] = known
-        elif node.op not in OPS and node.op not in ("cast", "narrow", "detach"):
+        elif node.op not in OPS and node.op not in ("cast", "narrow", "detach", "scan"):
             found[node] = unknown(node)
         return node not in found
 
@@ -60,6 +60,8 @@ def _either(op: str, a: Node | None, b: Node | None) -> Node | None:
 
 def _bound(node: Node, args: list[Interval]) -> Interval:
     a, b = args[0], args[-1]
+    if node.op == "scan":  # only over whole axes can a sum of terms that are not negative be bounded
+        return Interval(const(0, node.dtype) if a.low and (a.low >= 0) is TRUE else None, None)
     if node.op != "narrow" and all(x.low is x.high is not None for x in args):
         point = rebuild(node, (x.low for x in args if x.low))
         return Interval(point, point)
@@ -119,6 +121,8 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
     if len(args) > 1 or direction is None or node.op == "cast":
         return unknown(node)
     low, high = (end and rebuild(node, [end]) for end in a)
+    if node.op in ("exp", "exp2", "sigmoid"):
+        low = low or const(0, node.dtype)
     if node.op in _PARTIAL:  # part of the range may give NaN, which no bound covers
         high = low and high and low.apply("eq", low).where(high, low)
     return Interval(low, high) if direction == "rising" else Interval(high, low)

@@ -17,6 +17,8 @@ from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
 
+_META = torch.device("meta")
+
 
 class Named(NamedTuple):
     """A tensor with one dimension per axis."""
@@ -126,10 +128,14 @@ class Interpreter:
         return Named(tensor.as_strided(self.shape(axes), list(strides.values()), offset).to(node.dtype), axes)
 
     def _reduce(self, node: Node, args: list[Named]) -> Named:
-        kept = ordered(node.axes)
+        # Keeping the operand's order in memory saves a transposition here, and another when it is stored.
+        strides = dict(zip(args[0].axes, args[0].tensor.stride(), strict=True))
+        kept = tuple(sorted(ordered(node.axes), key=lambda axis: -strides.get(axis, 0)))
         axes = (*kept, *ordered(node.over))
         x, *positions = (arg.along(axes).expand(self.shape(axes)) for arg in args)
         dims = tuple(range(len(kept), len(axes)))
+        if node.op == "sum" and all(x.shape[dim] == 1 for dim in dims):
+            return Named(x.squeeze(dims), kept)
         if node.op in ("sum", "centre"):
             return Named(x.sum(dims) if node.op == "sum" else x.mean(dims), kept)
         top = x.amax(dims, keepdim=node.op == "argmax")
@@ -187,7 +193,14 @@ def run_program(
 ) -> list[Tensor]:
     """Compute the program's outputs, and add them to `buffers`."""
     interpreter = Interpreter(buffers, symbols, device)
-    for output, value in zip(program.outputs, interpreter.run(program.values), strict=True):
-        buffers[output.buffer] = allocate(output.buffer, symbols, device)
-        interpreter.destination(output).copy_(value.along(output.axes))
+    values = interpreter.run(program.values)
+    for output in program.outputs:
+        tensor, wanted = values.pop(0).along(output.axes), allocate(output.buffer, symbols, _META)
+        is_new = (output.value.op in OPS or output.value.op == "sum") and program.values.count(output.value) == 1
+        is_laid_out = tensor.is_contiguous() and wanted.is_contiguous() and tensor.numel() == wanted.numel()
+        if is_new and is_laid_out and tensor.dtype == wanted.dtype:
+            buffers[output.buffer] = tensor.view(wanted.shape).data  # autograd must not see a view
+        else:
+            buffers[output.buffer] = allocate(output.buffer, symbols, device)
+            interpreter.destination(output).copy_(tensor)
     return [buffers[output.buffer] for output in program.outputs]

@@ -127,8 +127,8 @@ class _Builder:
             )
             self.emit(Store(output.read(), total, add=True))
             return
-        bins = dict(zip(node.attr.targets, map(self.subscript, node.args[1:]), strict=True))
-        place = load(output.buffer, (bins.get(dim[0]) or position(dim) for dim in output.dims))
+        bins = dict(zip(node.attr.targets, node.args[1:], strict=True))
+        place = load(output.buffer, self.subscripts(bins.get(dim[0]) or position(dim) for dim in output.dims))
         pair = (self.sweep.rows, self.sweep.columns)
         summed = [axis for axis in pair if axis not in place.axes]
         if len(summed) == 1:  # a whole line of the tile goes to one bin
@@ -218,12 +218,15 @@ class _Builder:
         same_place = node.axes == user.axes and self.varies_by_block(node) == self.varies_by_block(user)
         return self.value(node) if same_place or node.op in _LEAVES else self.variable(node)
 
-    def subscript(self, node: Node) -> Node:
-        return node if affine(node) else self.variable(node)
+    def subscripts(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        """A view keeps its affine subscripts. A gather takes every one that varies in the tile from a variable."""
+        nodes = tuple(nodes)
+        is_view = all(map(affine, nodes))
+        return tuple(x if is_view or (affine(x) and not self.layout(x.axes)) else self.variable(x) for x in nodes)
 
     def elementwise(self, node: Node) -> Node:
         if node.op == "load":
-            return make("load", tuple(map(self.subscript, node.args)), self.widths.dtype(node), node.attr)
+            return make("load", self.subscripts(node.args), self.widths.dtype(node), node.attr)
         if node.op == "scan":
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x

@@ -29,6 +29,8 @@ class Widths:
         return self._magnitudes[node]
 
     def _magnitude(self, node: Node) -> float:
+        if node.dtype.is_floating_point and node.op == "minimum" and node.args[0].op == "maximum":  # a clamp
+            return max(math.inf if x.number is None else abs(x.number) for x in (node.args[1], node.args[0].args[1]))
         if node.dtype != INT:
             return 1 if node.dtype == BOOL else math.inf
         if node.op == "const":

@@ -66,28 +66,59 @@ template <class V, class S> INLINE void put(S* to, i64 stride, int count, V valu
   else for (int lane = 0; lane < least(count, LANES); lane++) raw[lane * stride] = x[lane];
 }
 
-template <class V, class S> INLINE V gather(const S* from, vl offsets) {
+// One subscript of a gather, in each lane.
+template <class V> struct Subscript {
+  V at;
+  i64 stride;
+};
+template <class V> INLINE Subscript<V> subscript(V at, i64 last, i64 stride) {
+  if constexpr (__is_same(V, vi)) return {smaller(larger(at, V{}), splat(i32(least(last, 0x7fffffff)))), stride};
+  else return {smaller(larger(at, V{}), splat(last)), stride};
+}
+
+template <class V, class S, class... Subscripts> INLINE V gather(const S* from, Subscripts... by) {
   typename Stored<S>::Packed x;
-  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = ((const typename Stored<S>::Raw*)from)[offsets[lane]];
+  auto raw = (const typename Stored<S>::Raw*)from;
+  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = raw[(0 + ... + (by.at[lane] * by.stride))];
   return Stored<S>::template widen<V>(x);
 }
 
-template <class V, class T> INLINE void scatter(T* to, vl offsets, int count, V x) {
-  for (int lane = 0; lane < least(count, LANES); lane++) to[offsets[lane]] += x[lane];
+template <class V, class T, class... Subscripts> INLINE void scatter(V x, int count, T* to, Subscripts... by) {
+  UNROLL for (int lane = 0; lane < LANES; lane++)
+    if (lane < count) to[(0 + ... + (by.at[lane] * by.stride))] += x[lane];
 }
 
-template <class V> INLINE vl offset(V at, i64 last, i64 stride) {
-  return as<vl>(smaller(larger(at, V{}), as<V>(splat(last)))) * stride;
+template <class V> INLINE void transpose(V (&x)[LANES]) {
+  UNROLL for (int width = 1; width < LANES; width *= 2) UNROLL for (int n = 0; n < LANES; n++) {
+    if (n & width) continue;
+    V a = x[n], b = x[n | width];
+    vi lane = lane_numbers(), upper = (lane & width) != 0;
+    x[n] = mixed(a, b, where(upper, (lane ^ width) + LANES, lane));
+    x[n | width] = mixed(a, b, where(upper, lane + LANES, lane ^ width));
+  }
 }
 
 // A piece of a tensor: `lines` lines of `count` elements.
 template <class S> struct Piece { S* data; int lines; i64 line_stride; int count; i64 stride; };
 
 template <int PITCH, class T, class S> static __attribute__((noinline)) void stage(T* tile, Piece<S> from) {
-  for (int at = 0; at < PITCH; at += LANES)
-    for (int line = 0; line < from.lines; line++) {
+  typedef decltype(read(tile)) V;
+  int turned = 0;
+  if constexpr (sizeof(T) == 4) {
+    turned = from.line_stride == 1 && from.stride != 1 ? from.lines / LANES * LANES : 0;
+    for (int at = 0; at < PITCH; at += LANES)
+      for (int line = 0; line < turned; line += LANES) {
+        V x[LANES];
+        UNROLL for (int n = 0; n < LANES; n++)
+          x[n] = at + n < from.count ? fetch<V>(from.data + line + (at + n) * from.stride, 1, LANES) : V{};
+        transpose(x);
+        UNROLL for (int n = 0; n < LANES; n++) write(tile + (line + n) * PITCH + at, x[n]);
+      }
+  }
+  for (int line = turned; line < from.lines; line++)
+    for (int at = 0; at < PITCH; at += LANES) {
       const S* source = from.data + line * from.line_stride + at * from.stride;
-      write(tile + line * PITCH + at, fetch<decltype(read(tile))>(source, from.stride, from.count - at));
+      write(tile + line * PITCH + at, fetch<V>(source, from.stride, from.count - at));
     }
 }
 
@@ -100,13 +131,32 @@ template <int PITCH, class T, class S> INLINE const T* staged(T* tile, Piece<S> 
 }
 
 template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)) void store(Piece<S> to, const T* tile) {
-  for (int line = 0; line < to.lines; line++)
-    for (int at = 0; at < to.count; at += LANES) {
-      S* place = to.data + line * to.line_stride + at * to.stride;
-      auto x = read(tile + line * PITCH + at);
-      if constexpr (ADD) x += fetch<decltype(x)>(place, to.stride, to.count - at);
-      put(place, to.stride, to.count - at, x);
-    }
+  typedef decltype(read(tile)) V;
+  auto finish = [](S* place, i64 stride, int count, V x) __attribute__((always_inline)) {
+    if constexpr (ADD) x += fetch<V>(place, stride, count);
+    put(place, stride, count, x);
+  };
+  int turned = 0;
+  if constexpr (sizeof(T) == 4) {
+    turned = to.line_stride == 1 && to.stride != 1 ? to.lines / LANES * LANES : 0;
+    for (int at = 0; at < to.count; at += LANES)
+      for (int line = 0; line < turned; line += LANES) {
+        V x[LANES];
+        UNROLL for (int n = 0; n < LANES; n++) x[n] = read(tile + (line + n) * PITCH + at);
+        transpose(x);
+        UNROLL for (int n = 0; n < LANES; n++)
+          if (at + n < to.count) finish(to.data + line + (at + n) * to.stride, 1, LANES, x[n]);
+      }
+  }
+  if (to.stride == 1 && to.count == PITCH) {  // the usual case, with a loop that the compiler can see through
+    for (int line = turned; line < to.lines; line++)
+      UNROLL for (int at = 0; at < PITCH; at += LANES)
+        finish(to.data + line * to.line_stride + at, 1, LANES, read(tile + line * PITCH + at));
+    return;
+  }
+  for (int line = turned; line < to.lines; line++)
+    for (int at = 0; at < to.count; at += LANES)
+      finish(to.data + line * to.line_stride + at * to.stride, to.stride, to.count - at, read(tile + line * PITCH + at));
 }
 
 // Running sums within a tile, across its lines or along them.

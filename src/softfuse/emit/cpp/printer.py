@@ -334,7 +334,7 @@ class _Printer:
 
     def scatter(self, store: Store, axes: Dim) -> None:
         value = self.expression(store.value, axes)
-        self.out.add(f"scatter({self.gathered(store.place, axes)}, {self.count(axes[-1])} - at, {value});")
+        self.out.add(f"scatter({value}, {self.count(axes[-1])} - at, {self.gathered(store.place, axes)});")
 
     # ---- expressions ----------------------------------------------------------------------------
 
@@ -343,11 +343,11 @@ class _Printer:
         return f"{self.name(variable)} + {f'line * {self.pitch(axes)} + ' if len(axes) == 2 else ''}at"
 
     def gathered(self, place: Node, axes: Dim) -> str:
-        offsets = [
-            f"offset({self.expression(subscript, axes)}, {', '.join(self.arguments.dimension(place.attr, dim))})"
+        subscripts = [
+            f"subscript({self.expression(subscript, axes)}, {', '.join(self.arguments.dimension(place.attr, dim))})"
             for dim, subscript in View(place, self.kernel.blocks).gathered.items()
         ]
-        return f"{' + '.join(self.arguments.start(place))}, {' + '.join(offsets) or 'vl{}'}"
+        return ", ".join([" + ".join(self.arguments.start(place)), *subscripts])
 
     def expression(self, node: Node, axes: Dim) -> str:
         element = ELEMENT[node.dtype]

@@ -45,6 +45,17 @@ INLINE vi lane_numbers() {
   return x;
 }
 
+// Lanes of `a` and then `b`, by number.
+template <class V> INLINE V mixed(V a, V b, vi numbers) {
+#ifdef __clang__
+  V x;
+  UNROLL for (int n = 0; n < LANES; n++) x[n] = numbers[n] < LANES ? a[numbers[n]] : b[numbers[n] - LANES];
+  return x;
+#else
+  return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
 // GCC compares a vector wider than a register lane by lane, so 64-bit ones are compared in halves.
 typedef double half_vd __attribute__((vector_size(LANES * 4)));
 typedef i64 half_vl __attribute__((vector_size(LANES * 4)));
@@ -71,6 +82,8 @@ INLINE vd where(vi mask, vd a, vd b) { return (vd)where(mask, (vl)a, (vl)b); }
 // One instruction each, but a NaN in `a` is lost.
 INLINE vf larger(vf a, vf b) { return a > b ? a : b; }
 INLINE vf smaller(vf a, vf b) { return a < b ? a : b; }
+INLINE vi larger(vi a, vi b) { return a > b ? a : b; }
+INLINE vi smaller(vi a, vi b) { return a < b ? a : b; }
 template <class V> INLINE V larger(V a, V b) { return where(lt(b, a), a, b); }
 template <class V> INLINE V smaller(V a, V b) { return where(lt(a, b), a, b); }
 template <class V> INLINE V maximum(V a, V b) { return where(ne(a, a), a, larger(a, b)); }

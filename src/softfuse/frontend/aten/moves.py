@@ -233,17 +233,24 @@ def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
 
 
 def _clamped(place: Node, size: Size) -> Node:
-    return place.apply("maximum", 0).apply("minimum", const(size - 1))
+    return place.apply("maximum", 0).apply("minimum", const(size - 1, place.dtype))
 
 
 def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
     """A subscript that is safe to read at. That it was in range becomes a requirement, unless that is proved."""
+    if index.op == "cast" and index.args[0].op in ("floor", "ceil", "round") and isinstance(size, int) and size < 2**24:
+        # A whole number is checked while it is a float, which vector units do faster than a 64-bit integer.
+        return cast(_clamped(_checked(call, index.args[0], size, wraps), size), INT)
+    return _checked(call, index, size, wraps)
+
+
+def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
     low, high = intervals([index], whole_axes)[index]
-    lowest = const(-size if wraps else 0)
-    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < const(size)) is TRUE
-    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < const(size)))
+    lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
+    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < end) is TRUE
+    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
     if wraps and not (low is not None and (low >= 0) is TRUE):
-        index = (index < 0).where(index + const(size), index)
+        index = (index < 0).where(index + end, index)
     return index if above and below else _clamped(index, size)
 
 
