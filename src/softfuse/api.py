@@ -11,9 +11,9 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from softfuse import compat
 from softfuse.errors import report_fallback
-from softfuse.frontend import compat
-from softfuse.frontend.backend import backend
+from softfuse.frontend.backend import regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
 from softfuse.observe import recording
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 _raise_limit = compat.config_setter(recompile_limit=128)
-_BACKENDS = {strict: functools.partial(backend, options={"strict": strict}) for strict in (False, True)}
+_BACKENDS = {strict: functools.partial(regions_only, strict=strict) for strict in (False, True)}
 _state = threading.local()
 _SKIPPED = (
     "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was fused."

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, fx
 
+from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
-from softfuse.frontend import compat
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
+from softfuse.frontend.inductor import with_inductor
 from softfuse.frontend.labels import label_of
 from softfuse.frontend.regions import Unfused, find_regions
 from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
@@ -25,26 +28,36 @@ _machine_faults_reported: set[str] = set()
 
 
 def backend(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable:
+    """For `torch.compile`: regions are fused, and Inductor compiles the rest."""
     options = dict(options or {})
     strict = bool(options.pop("strict", False))
     if options:
         raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
-    return CompiledGraph(module, example_inputs, strict)
+    graph = CompiledGraph(module, strict)
+    graph.use_inductor(inputs, mode)
+    return graph
+
+
+def regions_only(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
+    """For `fuse`: the rest runs op by op, so that the first call waits for nothing but the kernels."""
+    return CompiledGraph(module, strict)
 
 
 class CompiledGraph:
     """Reports fallbacks when it is called, since Dynamo would wrap an error raised while compiling."""
 
-    def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any], strict: bool) -> None:
+    def __init__(self, original: fx.GraphModule, strict: bool) -> None:
         self.original, self.strict, self.warned = original, strict, False
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
+        self.optimised: Callable | None = None
         self.edited: list[int] = []
         self.failed = False
+        self.has_checkpoints = self.compile_checkpoints()
         try:
-            self.compile([isinstance(x, torch.nn.Parameter) for x in example_inputs])
+            self.compile()
         except Exception as error:
             self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
@@ -52,9 +65,39 @@ class CompiledGraph:
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
             self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))
 
-    def compile(self, is_parameter: list[bool]) -> None:
+    def compile_checkpoints(self) -> bool:
+        """Dynamo moves checkpointed code into subgraphs. Each that has a region becomes a graph of its own."""
+        found = False
+        for node in self.original.graph.nodes:
+            if getattr(node.target, "__name__", None) == compat.CHECKPOINT and "context_fn" not in node.kwargs:
+                body = getattr(self.original, node.args[0].target)
+                inner = CompiledGraph(body, self.strict)
+                if (
+                    inner.fused or inner.unfused or inner.has_checkpoints
+                ) and "_checkpoint_context_fn" not in body.meta:
+                    node.target, node.args, node.kwargs, found = checkpointed(inner), node.args[1:], {}, True
+                    node.meta["opaque"] = True
+        if found:
+            self.original.recompile()
+        return found
+
+    def use_inductor(self, inputs: Sequence[Any], mode: str | None) -> None:
+        if self.has_checkpoints or self.failed:  # tracing would undo the checkpoints
+            return
+        if self.fused is None:
+            self.optimised = with_inductor(copy.copy(self.original), inputs, mode)
+            return
+        captured, module = self.fused
+        if not captured.scalars and captured.enables_grad == torch.is_grad_enabled():
+            with compat.no_autocast():
+                self.optimised = with_inductor(copy.deepcopy(module), inputs, mode)
+
+    def compile(self) -> None:
+        examples = [example(node) for node in self.original.graph.find_nodes(op="placeholder")]
+
         def parameters(graph: fx.Graph) -> set[fx.Node]:
-            return {node for node, yes in zip(graph.find_nodes(op="placeholder"), is_parameter, strict=False) if yes}
+            pairs = zip(graph.find_nodes(op="placeholder"), examples, strict=False)
+            return {node for node, value in pairs if isinstance(value, torch.nn.Parameter)}
 
         captured = capture(self.original)
         graph = captured.module.graph
@@ -97,7 +140,7 @@ class CompiledGraph:
 
     def run(self, args: Sequence[Any]) -> Any:
         if self.fused is None:
-            return self.original(*args)
+            return (self.optimised or self.original)(*args)
         if self.edited and _overlap(args, self.edited):
             report_fallback(
                 "An argument that is edited in place shares memory with another, so this call runs unfused.",
@@ -107,10 +150,17 @@ class CompiledGraph:
         captured, module = self.fused
         try:
             with _as_captured(captured):
-                return module.forward(*args, *(args[at].item() for at in captured.scalars))
+                return (self.optimised or module.forward)(*args, *(args[at].item() for at in captured.scalars))
         except RequirementFailed:
             pass
         return self.original(*args)
+
+
+def checkpointed(body: Callable) -> Callable:
+    def checkpoint(*args: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+
+    return checkpoint
 
 
 @contextlib.contextmanager

@@ -36,8 +36,10 @@ class RegionCall:
         avoided: Sequence[Size],
         on_fallback: Callable[[str], None],
     ) -> None:
-        self.symbols, self.checks, self.place, self.avoided = symbols, checks, place, avoided
-        self.region = Region(program, device, lambda cause: on_fallback(f"softfuse {cause}."))
+        self.symbols, self.place, self.avoided = symbols, place, avoided
+        self.region = Region(
+            program, device, lambda cause: on_fallback(f"softfuse {cause}."), self.check if checks else None
+        )
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
         RegionCall.calls += 1
@@ -46,9 +48,11 @@ class RegionCall:
         tensors = [x if x.device == device and not x.is_neg() else x.to(device).resolve_neg() for x in tensors]
         symbols = dict(zip(self.symbols, numbers, strict=True))
         recording.note(self, tensors, symbols, torch.is_grad_enabled())
-        results = self.region(tensors, symbols)
-        if self.checks and device.type != "cpu":
-            torch._assert_async(~results[-1], f"{self.place}: an index is out of range, or a divisor is 0")
-        elif self.checks and results[-1]:
+        return self.region(tensors, symbols)
+
+    def check(self, results: list[Tensor]) -> None:
+        failed = results[len(self.region.program.outputs) - 1]
+        if failed.device.type != "cpu":
+            torch._assert_async(~failed, f"{self.place}: an index is out of range, or a divisor is 0")
+        elif failed:
             raise RequirementFailed(self.place)
-        return results

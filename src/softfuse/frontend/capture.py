@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend import compat
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
 from softfuse.frontend.labels import label_of
 from softfuse.frontend.opaque import OpaqueCall, like
@@ -162,7 +162,12 @@ class _Tracer(fx.Interpreter):
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
             result = respelled(example(node))
-        elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
+        elif (
+            node in self.opaque
+            or "opaque" in node.meta
+            or node.target is compat.SDPA
+            or isinstance(node.target, compat.HigherOrderOperator)
+        ):
             self.calls.append(OpaqueCall(node, arguments, self.recording))
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:

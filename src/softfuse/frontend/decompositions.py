@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.frontend import compat
+from softfuse import compat
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
-from softfuse.frontend import compat
+from softfuse import compat
 from softfuse.frontend.seeds import kind, numel
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")

@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend import compat
 from softfuse.frontend.aten.products import lengthened
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining

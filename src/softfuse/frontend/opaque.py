@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from softfuse.frontend import compat
+from softfuse import compat
 
 _library = torch.library.Library("softfuse", "FRAGMENT")
 _library.define("opaque(int key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")

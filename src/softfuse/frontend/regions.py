@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from softfuse.frontend import compat
+from softfuse import compat
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, lower
 from softfuse.frontend.seeds import broadcast_seeds, op_name, product_seeds

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from softfuse.frontend import compat
+from softfuse import compat
 from softfuse.frontend.aten.table import lowering_of
 from softfuse.frontend.opaque import STAND_IN
 

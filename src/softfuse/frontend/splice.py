@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from softfuse.frontend import compat
+from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.labels import quoted
@@ -42,8 +42,14 @@ def free_symbols(program: Program) -> list[Any]:
     return sorted({symbol for size in sizes if is_symbolic(size) for symbol in size.free_symbols}, key=str)
 
 
+def _size(expr: Any, symbols: tuple, *values: Any) -> Any:
+    if compat.is_tracing() and is_symbolic(expr):
+        return compat.evaluate_symbolically(expr, dict(zip(symbols, values, strict=True)))
+    return _known_size(expr, symbols, values)
+
+
 @functools.lru_cache(maxsize=1024)
-def _size(expr: Any, symbols: tuple, *values: int) -> int:
+def _known_size(expr: Any, symbols: tuple, values: tuple) -> int:
     return evaluate(expr, dict(zip(symbols, values, strict=True)))
 
 
@@ -51,7 +57,6 @@ class _Splicer:
     def __init__(self, captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> None:
         self.captured, self.lowered, self.on_fallback = captured, lowered, on_fallback
         self.old, self.new = captured.module.graph, fx.Graph()
-        self.root = captured.module
         self.copies: dict[fx.Node, fx.Node] = {}
         self.node_of = {buffer: node for node, buffer in lowered.buffers.items()}
         self.scalar_of = {symbol: node for node, symbol in lowered.scalars.items()}
@@ -82,7 +87,7 @@ class _Splicer:
                 if node in edited:  # autograd may save the old value, which the edit at the end would spoil
                     self.originals[node] = self.copies[node]
                     self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
-        return fx.GraphModule(self.root, self.new)
+        return fx.GraphModule(self.captured.module, self.new)
 
     def is_known_size(self, node: fx.Node) -> bool:
         """A size that follows from the arguments' does not need its tensor, which may never be stored."""
@@ -160,9 +165,10 @@ class _Splicer:
         return self.copies[node] if dim is None else self.new.call_method("size", (self.copies[node], dim))
 
     def call(self, function: Any, *args: Any) -> fx.Node:
-        name = f"_call{len(self.new.nodes)}"
-        setattr(self.root, name, function)
-        return self.new.call_function(operator.call, (self.new.get_attr(name), *args))
+        def call(*args: Any) -> Any:  # FX prints a call by the function's name, which other callables lack
+            return function(*args)
+
+        return self.new.call_function(call, args)
 
 
 def _anywhere(condition: Node) -> Node:

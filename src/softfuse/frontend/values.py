@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 import torch
 
+from softfuse import compat
 from softfuse.algebra.indices import simplified_at
 from softfuse.errors import Unsupported
-from softfuse.frontend import compat
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
 from softfuse.ir.nodes import Node, const, position, spans_large
 from softfuse.ir.transform import expand_axes, rename, substitute, walk

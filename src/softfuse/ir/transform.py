@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
 
 from softfuse.errors import Unsupported
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, same_size
-from softfuse.ir.nodes import ALONG_AN_AXIS, Node, index, labelled, rebuild
+from softfuse.ir.nodes import ALONG_AN_AXIS, Node, const, index, labelled, rebuild, scan, sum_over
 
 Rule = Callable[[Node], Node | None]
 
@@ -118,18 +117,38 @@ def rebind(node: Node, avoid: Container[Axis]) -> Node:
     return rename(node, {axis: axis.fresh() for axis in sorted(node.over, key=lambda a: a.serial) if axis in avoid})
 
 
-def _moved_along(node: Node, values: Mapping[Axis, Node]) -> Any:
-    """A scan's axis may be renamed or reversed. Read at any other position, it would be another scan."""
-    axis = node.attr.axis
-    form = affine(values.get(axis) or index(axis))
-    elsewhere = [values.get(other) or index(other) for other in node.axes - {axis}]
-    for new, step in form.steps.items() if form and len(form.steps) == 1 else ():
-        if form and same_size(new.size, axis.size) and not any(new in value.axes for value in elsewhere):
-            if (step, form.offset) == (1, 0):
-                return node.attr._replace(axis=new)
-            if node.op == "scan" and step == -1 and same_size(form.offset, axis.size - 1):
-                return node.attr._replace(axis=new, reverse=not node.attr.reverse)
-    raise Unsupported("slices or shifts the result of a running sum or a sort")
+def _rises_by_ones(node: Node) -> bool:
+    """Whether a subscript is one index, shifted and clamped."""
+    moving = [arg for arg in node.args if arg.axes]
+    is_step = node.op in ("add", "minimum", "maximum") or (node.op == "sub" and not node.args[1].axes)
+    return node.op == "index" or (is_step and len(moving) == 1 and _rises_by_ones(moving[0]))
+
+
+def _substitute_along(node: Node, values: Mapping[Axis, Node]) -> Node:
+    """A scan binds its axis and has it too, so it must be rewritten as a scan along the new one."""
+    axis, place = node.attr.axis, values.get(node.attr.axis) or index(node.attr.axis)
+    elsewhere = frozenset().union(*((values.get(other) or index(other)).axes for other in node.axes - {axis}))
+    form, new = affine(place), next(iter(place.axes), None)
+    if new and len(place.axes) == 1 and new not in elsewhere and form and same_size(new.size, axis.size):
+        args = (substitute(arg, values) for arg in node.args)
+        if form == (0, {new: 1}):
+            return rebuild(node, args, node.attr._replace(axis=new))
+        if node.op == "scan" and form.steps[new] == -1 and same_size(form.offset, axis.size - 1):
+            return rebuild(node, args, node.attr._replace(axis=new, reverse=not node.attr.reverse))
+    if node.op != "scan" or (new and (new in elsewhere or not _rises_by_ones(place))):
+        raise Unsupported("reorders or strides over the result of a running sum or a sort")
+
+    # The sum up to the first position, and then each term at which the position moves on.
+    x, reverse, own = node.args[0], node.attr.reverse, axis.fresh()
+    start = const(new.size - 1 if new and reverse else 0)
+    first = substitute(place, {new: start}) if new else place
+    earlier = index(own) >= first if reverse else index(own) <= first
+    base = sum_over(earlier.where(substitute(x, {**values, axis: index(own)}), 0), [own])
+    if new is None:
+        return base
+    before = substitute(place, {new: index(new) + (1 if reverse else -1)})
+    moves = index(new).apply("ne", start) & place.apply("ne", before)
+    return base + scan(moves.where(substitute(x, values), 0), new, reverse)
 
 
 def substitute(root: Node, values: Mapping[Axis, Node]) -> Node:
@@ -140,13 +159,13 @@ def substitute(root: Node, values: Mapping[Axis, Node]) -> Node:
     def shadows(node: Node) -> bool:
         return any(axis in values or axis in mentioned for axis in node.over)
 
-    for node in walk([root], lambda node: not node.axes.isdisjoint(values) and not shadows(node)):
+    for node in walk([root], lambda x: not x.axes.isdisjoint(values) and not shadows(x) and x.op not in ALONG_AN_AXIS):
         if node.axes.isdisjoint(values):
             new[node] = node
         elif node.op == "index":
             new[node] = values[node.attr]
         elif node.op in ALONG_AN_AXIS:
-            new[node] = rebuild(node, (new[arg] for arg in node.args), _moved_along(node, values))
+            new[node] = _substitute_along(node, values)
         elif shadows(node):
             free = {axis: value for axis, value in values.items() if axis in node.axes}
             apart = rebind(node, frozenset().union(*(value.axes for value in free.values())))

@@ -49,10 +49,10 @@ def sweep_tiles(
     """Runs the region, since a later sweep's tiles may depend on an earlier one's results."""
     buffers, device = dict(zip(variant.region.inputs, tensors, strict=True)), variant.region.device
     with torch.no_grad():
-        results = variant.forward(buffers, symbols)
+        results = variant.forward(buffers, symbols, keep=True)
         if backward:
             buffers.update({buffer: torch.ones_like(results[at]) for at, buffer in variant.cotangents.items()})
-            variant.backward().executable(buffers, symbols)
+            variant.backward().executable(buffers, symbols, keep=True)
         sweeps = [*variant.forward.sweeps, *(variant.backward().executable.sweeps if backward else ())]
         return {sweep: kinds for sweep in sweeps if (kinds := tile_kinds(sweep, buffers, symbols, device)) is not None}
 

@@ -13,11 +13,12 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import HALVES, Node, index, load, reduce
+from softfuse.ir.nodes import HALVES, Node, index, load
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.offsets import Diagonals
+from softfuse.plan.partials import partial_sums
 from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.sweep import Sweep, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
@@ -137,11 +138,11 @@ class _Scheduler:
         recurrence = derive_recurrence(group.streamed, [] if whole_axes(group.members) else group.owned, moments)
 
         part = Axis(sympy.Dummy("parts"), 1)
-        shared = {node: _partials(node, part) for node in group.shared}
+        shared, totals = partial_sums(group.shared, [output.value for output in self.pending], part)
         self.pending = [output for output in self.pending if output not in group.written]
         owned, stored = self.epilogue(group, frozenset({*batch, group.rows}))
-        self.substitute(stored | {node: reduce("sum", output.read(), [part]) for node, output in shared.items()})
-        return Sweep(batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), tuple(shared.values()))
+        self.substitute(stored | totals)
+        return Sweep(batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), shared)
 
     def epilogue(self, group: Group, grid: frozenset[Axis]) -> tuple[tuple[Output, ...], dict[Node, Node]]:
         """Take what follows the reductions as far as a block can, and store that instead of them."""
@@ -178,10 +179,3 @@ def _fits_prologue(node: Node, group: Group) -> bool:
     grid = group.space - group.streamed
     flat = all(x.is_elementwise for x in walk(node.args))
     return is_row_reduction(node) and group.rows in node.axes and node.axes <= grid and flat
-
-
-def _partials(node: Node, part: Axis) -> Output:
-    product = as_matrix_product(node)
-    last = node.attr.targets if node.op == "scatter" else (product.width,) if product else ()
-    axes = (part, *sorted(ordered(node.axes.difference(last)), key=lambda axis: axis.long), *last)
-    return output_of(node, _name(node, "partial"), ((axis,) for axis in axes))

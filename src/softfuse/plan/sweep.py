@@ -52,6 +52,10 @@ class Sweep:
         return Program((*self.owned, *self.written, *self.shared))
 
     @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(output.buffer for output in self.program.outputs))
+
+    @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
         return self.program.inputs
 

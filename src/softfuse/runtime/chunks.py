@@ -19,7 +19,11 @@ _CHUNK = 2**21
 def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     symbols = binding.symbols
     # Where a reduction is over batch and rows alike, chunks add up; the others each have their own positions.
-    grid = (*sweep.batch, sweep.rows)
+    # An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole.
+    added = {output.value for output in sweep.shared}
+    grid = tuple(
+        x for x in (*sweep.batch, sweep.rows) if all(x not in node.over or node in added for node in sweep.nodes)
+    )
     widest = max(
         evaluate(extent(node.axes.difference(grid)), symbols) for node in sweep.nodes if not _is_term(node, sweep)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ from softfuse.runtime.launch import Backend, Buffers, Launch
 
 _REMEMBERED_CALLS = 64
 
+# Looks at the results, and raises if eager would have.
+Check: TypeAlias = Callable[[list[Tensor]], None]
+
 
 def backend_for(device: torch.device) -> type[Backend] | None:
     if device.type == "cuda":
@@ -34,8 +38,10 @@ def backend_for(device: torch.device) -> type[Backend] | None:
 class Executable:
     """`on_fallback` is told why a sweep has no kernel, before that sweep runs in chunks."""
 
-    def __init__(self, program: Program, device: torch.device, on_fallback: Callable[[str], None]) -> None:
-        self.program, self.device = program, device
+    def __init__(
+        self, program: Program, device: torch.device, on_fallback: Callable[[str], None], check: Check | None = None
+    ) -> None:
+        self.program, self.device, self.check = program, device, check
         backend = backend_for(device)
         try:
             self.steps = schedule(program, backend.target if backend else CPU)
@@ -49,15 +55,26 @@ class Executable:
             for step in self.steps
             if isinstance(step, Sweep)
         }
+        last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
+        needed = {*program.inputs, *(output.buffer for output in program.outputs)}
+        self.spent = [
+            [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(self.steps))
+        ]
 
-    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
+    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols, keep: bool = False) -> list[Tensor]:
+        """Adds the outputs to `buffers`, and with `keep` every temporary too."""
         symbols = dict(symbols)
-        for step in self.steps:
+        for step, spent in zip(self.steps, self.spent, strict=True):
             if isinstance(step, Sweep):
                 self.sweeps[step](buffers, symbols)
             else:
                 run_program(step, buffers, symbols, self.device)
-        return [buffers[output.buffer] for output in self.program.outputs]
+            for buffer in () if keep else spent:
+                del buffers[buffer]
+        results = [buffers[output.buffer] for output in self.program.outputs]
+        if self.check:
+            self.check(results)
+        return results
 
 
 class _SweepRunner:
@@ -73,8 +90,8 @@ class _SweepRunner:
         key = (*symbols.values(), *layouts, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
         known = self.calls.get(key)
         parts = symbols[sweep.part.size] = known[0] if known else self.backend.parts(symbols) if self.backend else 1
-        for output in sweep.program.outputs:
-            buffers[output.buffer] = allocate(output.buffer, symbols, self.device)
+        for buffer in sweep.outputs:
+            buffers[buffer] = allocate(buffer, symbols, self.device)
         for output in sweep.shared:
             buffers[output.buffer].zero_()
         if known is None:

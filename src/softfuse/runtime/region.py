@@ -10,20 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.algebra.derivatives import differentiable
 from softfuse.compiler import Derived
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
-from softfuse.runtime.executable import Executable
+from softfuse.runtime.executable import Check, Executable
+from softfuse.runtime.operator import Traceable
 
 
 class Region:
     """Takes a tensor for each of the program's inputs, and returns one for each of its outputs."""
 
-    def __init__(self, program: Program, device: torch.device, on_fallback: Callable[[str], None]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, on_fallback: Callable[[str], None], check: Check | None = None
+    ) -> None:
         self.program, self.inputs, self.device, self.on_fallback = program, program.inputs, device, on_fallback
+        self.check = check
         self._variants: dict[tuple[bool, ...], Variant] = {}
 
     def variant(self, learns: tuple[bool, ...]) -> Variant:
@@ -53,7 +58,8 @@ class Variant:
             if output.value in active
         }
         self.derived = Derived(region.program, self.cotangents, self.wanted)
-        self.forward = Executable(self.derived.forward, region.device, region.on_fallback)
+        self.forward = Executable(self.derived.forward, region.device, region.on_fallback, region.check)
+        self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
 
     def backward(self, used: tuple[int, ...] | None = None) -> BackwardPass:
@@ -65,7 +71,7 @@ class Variant:
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
         with _without_autocast(self.region.device):
-            return self.forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
+            return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
         by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
@@ -85,6 +91,10 @@ class BackwardPass:
     @functools.cached_property
     def executable(self) -> Executable:
         return Executable(self.program, *self._where)
+
+    @functools.cached_property
+    def traceable(self) -> Traceable:
+        return Traceable(self.executable)
 
     @functools.cached_property
     def region(self) -> Region:
@@ -111,8 +121,9 @@ class _Differentiable(torch.autograd.Function):
         results = variant.run(tensors, symbols)
         outputs, saved = results[: len(variant.region.program.outputs)], variant.saved(results)
         # Eager lets the caller edit a result in place. `.data` permits that too, and the witnesses notice it.
-        ctx.save_for_backward(*tensors, *(tensor.data for tensor in saved))
-        ctx.witnesses = [_witness(output) for output in outputs if any(output is tensor for tensor in saved)]
+        exposed = [] if compat.is_tracing() else [x for x in outputs if any(x is tensor for tensor in saved)]
+        ctx.save_for_backward(*tensors, *(tensor.data if exposed else tensor for tensor in saved))
+        ctx.witnesses = list(map(_witness, exposed))
         ctx.variant, ctx.symbols = variant, symbols
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in variant.cotangents))
@@ -134,7 +145,7 @@ class _Differentiable(torch.autograd.Function):
                 saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
             buffers.update(zip(variant.derived.saved, saved, strict=True))
             with _without_autocast(variant.region.device):
-                terms = backward.executable(buffers, ctx.symbols)
+                terms = backward.traceable(buffers, ctx.symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
         for buffer, term in zip(backward.of, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term

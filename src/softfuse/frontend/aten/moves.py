@@ -8,10 +8,10 @@ from typing import Any
 
 import sympy
 
+from softfuse import compat
 from softfuse.algebra.bounds import intervals, whole_axes
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
-from softfuse.frontend import compat
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Axis, Dim, Size, extent, flatten, same_size
@@ -193,7 +193,8 @@ def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> 
 @lowers("move", "cat")
 def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     dim %= len(parts[0].dims)
-    size, pieces = compat.expression(call.result.shape[dim]), tuple((extent(x.dims[dim]), x.dims[dim]) for x in parts)
+    pieces = tuple((extent(x.dims[dim]), x.dims[dim]) for x in parts)
+    size = sum(length for length, _ in pieces)
     if len(parts) == 1:
         return parts[0]
     axis = Axis(size, call.shapes.hint(size), any(_is_long(own) for _, own in pieces), pieces)

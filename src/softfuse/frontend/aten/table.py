@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from softfuse.frontend import compat
+from softfuse import compat
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
 

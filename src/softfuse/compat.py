@@ -1,18 +1,20 @@
-"""Every private part of PyTorch that the front end uses. Both 2.11 and 2.13 have them."""
+"""Every private part of PyTorch that softfuse uses. Both 2.11 and 2.13 have them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError
 from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "FakeTensor",
@@ -29,6 +31,8 @@ __all__ = [
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+DYNAMO_RESTARTS = (RestartAnalysis,)
+CHECKPOINT = "tag_activation_checkpoint"
 SDPA = torch._C._nn.scaled_dot_product_attention
 
 
@@ -95,3 +99,29 @@ def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
 
 def no_autocast() -> Any:
     return torch._C._DisableAutocast()
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def evaluate_symbolically(expr: Any, symbols: Mapping[Any, Any]) -> Any:
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expr)
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    import torch._inductor
+
+    return torch._inductor.list_mode_options(mode) if mode else {}
+
+
+def without_autograd_cache() -> Any:
+    import torch._functorch.config
+
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=dict(settings))

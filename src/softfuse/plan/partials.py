@@ -1,0 +1,44 @@
+"""Buffers for the sums that many blocks add to."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from softfuse.algebra.factors import as_matrix_product, split
+from softfuse.ir.axes import Axis, ordered
+from softfuse.ir.nodes import Node, const, reduce
+from softfuse.ir.program import Output, output_of
+from softfuse.ir.transform import frontier, walk
+
+
+def partial_sums(sums: list[Node], roots: list[Node], part: Axis) -> tuple[tuple[Output, ...], dict[Node, Node]]:
+    """An output for each sum, and what stands for it in `roots`. Sums that are only added up share one buffer."""
+    outputs, totals = [], {}
+    for first, *others in _like_terms(sums, roots):
+        output = _buffer_for(first, part)
+        outputs += [output, *(replace(output, value=other) for other in others)]
+        totals |= {first: reduce("sum", output.read(), [part]), **dict.fromkeys(others, const(0, first.dtype))}
+    return tuple(outputs), totals
+
+
+def _like_terms(sums: list[Node], roots: list[Node]) -> list[list[Node]]:
+    nodes = walk(roots)
+    uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+    groups: dict[object, list[Node]] = defaultdict(list)
+    waiting = dict.fromkeys(sums)
+    for total in (node for node in reversed(nodes) if node.op == "add"):
+        for term in frontier(total.args, lambda node: node.op != "add" or uses[node] > 1):
+            inner, *factor = split(term, lambda node: not node.axes and node.op == "const")
+            only_here = all(uses[node] == 1 for node in walk([term], lambda node: not node.over) if node.axes)
+            if inner in waiting and inner.op == "sum" and only_here:
+                groups[total, inner.axes, *factor].append(inner)
+                del waiting[inner]
+    return [*groups.values(), *([node] for node in waiting)]
+
+
+def _buffer_for(node: Node, part: Axis) -> Output:
+    product = as_matrix_product(node)
+    last = node.attr.targets if node.op == "scatter" else (product.width,) if product else ()
+    axes = (part, *sorted(ordered(node.axes.difference(last)), key=lambda axis: axis.long), *last)
+    return output_of(node, (node.label and node.label.name) or "partial", ((axis,) for axis in axes))
