@@ -112,7 +112,11 @@ def expansions(node: Node) -> Iterable[tuple[Node, Expansion]]:
         if not shift or not expansion or len(expansion) > _MOST_MOMENTS:
             continue
         # About a pivot, only an exponential forgets the masked scores that came before a real one.
-        if all(bool(moment.rate) == (shift.op == "pivot") for moment in expansion):
+        # A centre is the mean of all scores, and may lie far from those that a weight picks out.
+        if all(
+            moment.rate if shift.op == "pivot" else not moment.rate and moment.weight.number == 1
+            for moment in expansion
+        ):
             yield shift, expansion
 
 

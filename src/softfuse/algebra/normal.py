@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from softfuse.algebra.derivatives import drop_detach
-from softfuse.algebra.distances import distances_as_products
+from softfuse.algebra.distances import distance_as_product
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.moments import write_as_moments
@@ -14,7 +14,7 @@ from softfuse.ir.program import Program
 
 def normalise(program: Program) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
-    program = distances_as_products(drop_ignored_maxima(program).rewritten(split_concatenation))
+    program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product)
     return program.rewritten(pull_factor_out_of_sum, merge_nested_sums, write_as_moments, group_matrix_product)
 
 

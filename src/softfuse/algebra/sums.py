@@ -26,7 +26,7 @@ def merge_nested_sums(node: Node) -> Node | None:
 
 def multiply_by_reciprocal(node: Node) -> Node | None:
     """a / b = a * (1 / b), where many a share one b and their last bit is open anyway."""
-    if node.op != "div" or not node.args[0].is_large or not node.args[0].inexact or node.args[1].is_large:
+    if node.op != "div" or not node.args[0].inexact or node.args[1].is_large or not node.args[1].axes < node.axes:
         return None
     a, b = node.args
     return a * (1 / b) if b.number is None or 1e-30 < abs(b.number) < 1e30 else None

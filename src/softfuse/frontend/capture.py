@@ -53,7 +53,11 @@ def _edited(node: fx.Node) -> Tensor | None:
         getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
     )
     edits = by_operator or name == "setitem" or (name.endswith("_") and not name.endswith(("__", "and_", "or_", "is_")))
-    target = node.kwargs.get("out") or (node.args[0] if node.args and (edits or node.kwargs.get("inplace")) else None)
+    target = node.kwargs.get("out") or (
+        node.args[0]
+        if node.args and (edits or node.kwargs.get("inplace") or (name == "dropout" and node.args[3:] == (True,)))
+        else None
+    )
     value = example(target) if isinstance(target, fx.Node) and node.op != "placeholder" else None
     return value if isinstance(value, Tensor) else None
 

@@ -40,9 +40,10 @@ def attention(
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """One op on every device. On the CPU, PyTorch's own is four."""
-    if not training or inplace or not 0 < p < 1:
+    if not training or not 0 < p < 1:
         return torch.nn.functional.dropout(input, p, training, inplace)
-    return aten.native_dropout(input, p, True)[0]
+    dropped = aten.native_dropout(input, p, True)[0]
+    return input.copy_(dropped) if inplace else dropped
 
 
 def _fill_diagonal(x: Tensor, fill: Any) -> Tensor:
@@ -62,7 +63,7 @@ def _laid_out_like(x: Tensor, example: Tensor) -> Tensor:
 
 def respelling(target: Any, args: tuple, kwargs: dict) -> Callable[[Any], Tensor] | None:
     """For a call that tracing would hide or spoil, a function from the example of its result to the result."""
-    if target is torch.nn.functional.dropout:
+    if target is torch.nn.functional.dropout or (target is torch.dropout and not kwargs):
         return lambda example: dropout(*args, **kwargs)
     if target == "fill_diagonal_" and len(args) == 2 and not kwargs and args[0].ndim == 2:
         return lambda example: _fill_diagonal(*args)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from softfuse import compat
-from softfuse.frontend.seeds import kind, numel
+from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.
 _DEEPEST = 60
+_NARROW = 64
 
 
 class Inlining:
@@ -18,18 +19,29 @@ class Inlining:
 
     def pays(self, node: fx.Node, pair: int | None) -> bool:
         """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
-        if kind(node) not in _CHEAP or _is_edited(node):
+        if not self.is_cheap(node):
             return False
         inputs = _tensor_inputs(node)
         if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):
             return any(self.pays(arg, pair) or arg.op == "get_attr" for arg in inputs)
         return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
 
+    def is_cheap(self, node: fx.Node, depth: int = 0) -> bool:
+        return (kind(node) in _CHEAP or self.maps_pairs(node, depth)) and not _is_edited(node)
+
+    def maps_pairs(self, node: fx.Node, depth: int = 0) -> bool:
+        """Whether this is a narrow linear layer with a row for each pair of positions."""
+        if op_name(node) not in ("mm", "addmm"):
+            return False
+        rows, weight = matrices(node)
+        is_narrow = all(size is not None and size <= _NARROW for size in hinted_shape(weight))
+        return is_narrow and self.stored(rows, depth + 1) * 8 < (hinted_shape(rows)[0] or 0) > _NARROW**2 / 4
+
     def stored(self, node: fx.Node, depth: int = 0) -> int:
         """The size of the largest tensor that must be in memory for this one to be computed."""
         if node not in self._stored:
             least = numel(node)
-            if kind(node) in _CHEAP and not _is_edited(node) and depth < _DEEPEST:
+            if depth < _DEEPEST and self.is_cheap(node, depth):
                 least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
             self._stored[node] = least
         return self._stored[node]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
+from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, lower
 from softfuse.frontend.seeds import broadcast_seeds, op_name, product_seeds
@@ -52,7 +53,8 @@ def find_regions(
     }
     shape_env = next((number.node.shape_env for number in numbers.values()), None)
     hints = {symbol: compat.hint(number) for symbol, number in numbers.items()}
-    seeds, unfused = dict(product_seeds(graph, parameters)), []
+    inlining, unfused = Inlining(), []
+    seeds = {seed: evident for seed, evident in product_seeds(graph, parameters) if not inlining.maps_pairs(seed)}
     broadcasts_tried = False
     while True:
         lowered = lower(graph, seeds, Shapes(hints, shape_env))

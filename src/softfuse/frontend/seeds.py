@@ -93,13 +93,20 @@ def reached(seed: fx.Node) -> list[fx.Node]:
     while waiting:
         source = waiting.pop()
         for user in source.users:
-            is_table = kind(user) == "lookup" and user.args[0] is source and numel(user) > numel(source)
-            if user not in found and not is_table:
+            if user not in found and not _is_table(source, user):
                 found[user] = None
                 adds_bias = kind(user) == "product" and source not in matrices(user)
                 if (adds_bias or kind(user) not in (None, "product")) and numel(user) >= least:
                     waiting.append(user)
     return list(found)
+
+
+def _is_table(source: fx.Node, user: fx.Node) -> bool:
+    """Scores may be looked up in a product of each query with a fixed number of positions."""
+    if kind(user) != "lookup" or user.args[0] is not source or len(hinted_shape(user)) < 2:
+        return False
+    (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
+    return numel(user) > numel(source) or (rows != columns and looked_up == [rows, rows])
 
 
 def _origin(node: fx.Node) -> fx.Node:
@@ -116,11 +123,17 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
         if min(rows, columns) < 2 or not depth or not numel(node) or not node.meta["val"].is_floating_point():
             continue
+        if any(_is_table(source, user) for source in (node, *reached(node)) for user in source.users):
+            continue
         normalised = any(op_name(user) in _NORMALISERS for user in reached(node))
         weights = [side for side in matrices(node) if _origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
-            seeds += [Seed(node, False)] if (normalised and width > 4 * depth) or _is_attended(node) else []
+            seeds += (
+                [Seed(node, False)]
+                if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(node))
+                else []
+            )
             continue
         expands = min(rows, columns) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
         may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])

@@ -19,14 +19,15 @@ from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Size, evaluate, extent, is_symbolic
+from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.nodes import FALSE, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
-from softfuse.ir.transform import walk
+from softfuse.ir.transform import rename, walk
 
 aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
 _SAFER = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_SMALL_CHECK = 2**16
 
 
 def splice(captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> fx.GraphModule:
@@ -172,4 +173,9 @@ class _Splicer:
 
 
 def _anywhere(condition: Node) -> Node:
+    """A bias is checked before it meets the scores, so its own axes may not yet be known to be long."""
+    if not condition.is_large and len(condition.axes) > 1:
+        by_length = sorted(ordered(condition.axes), key=lambda axis: (axis.long, axis.hint))
+        if hinted_extent(by_length[-2:]) > _SMALL_CHECK or all(is_symbolic(axis.size) for axis in by_length[-2:]):
+            condition = rename(condition, {axis: axis.fresh(long=True) for axis in by_length[-2:]})
     return reduce("max", condition, condition.axes) if condition.axes else condition

@@ -18,6 +18,16 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def is_last_resort(self) -> bool:
+        """Without a second stage no load overlaps a product."""
+        return self.stages == 1
+
+
+def tolerated_spill(sweep: Sweep, sizes: Mapping[Axis, int]) -> int:
+    """Bytes a thread. Two accumulators of 128 features spill about this much in any tile worth having."""
+    return 320 if sum(sizes[product.width] for product in sweep.products if product.depth.long) >= 256 else 0
+
 
 def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
     def features(widest: int) -> dict[Axis, int]:
@@ -26,7 +36,15 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
 
     # (rows, columns, warps, stages). Four warps take 64 rows of a Hopper matrix instruction, and a narrower tile
     # leaves registers for the accumulators of a backward pass.
-    shapes = [(128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 4, 2), (64, 16, 8, 1), (32, 16, 8, 1)]
+    shapes = [
+        (128, 128, 8, 3),
+        (128, 64, 8, 3),
+        (128, 32, 8, 2),
+        (128, 16, 8, 2),
+        (128, 32, 8, 1),
+        (64, 16, 8, 1),
+        (32, 16, 8, 1),
+    ]
     if len(sweep.products) > 2:
         del shapes[0]
     if element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice

@@ -15,6 +15,7 @@ from softfuse.ir.transform import rewrite, substitute, walk
 
 # Mixing grows the kernel with the square of this.
 _LONGEST = 16
+_LONGEST_IN_A_BIAS = 64
 
 
 def _mixed_axes(program: Program) -> set[Axis]:
@@ -25,10 +26,16 @@ def _mixed_axes(program: Program) -> set[Axis]:
         if node.op == "sum" and node.is_large and node not in products:
             large = [x for x in factors(node.args[0]) if x.is_large]
             new = node.axes.difference(*(x.axes for x in large))
-            is_pairwise = not node.args[0].inexact and any(x.op == "sub" and x.is_large for x in walk(large))
-            found |= node.over | new if new or is_pairwise else set()
-    found -= {product.feature for product in products.values()}
-    return {axis for axis in found if isinstance(axis.size, int) and axis.size <= _LONGEST and not axis.long}
+            is_pairwise = any(x.op == "sub" and x.is_large for x in walk(large))
+            if node.args[0].inexact:
+                found |= _no_longer_than(_LONGEST, node.over | new) if new else set()
+            elif new or is_pairwise:  # no product is repeated, so the axis that comes out can stay on the grid
+                found |= _no_longer_than(_LONGEST_IN_A_BIAS if new else _LONGEST, node.over)
+    return found - {product.feature for product in products.values()}
+
+
+def _no_longer_than(limit: int, axes: frozenset[Axis]) -> set[Axis]:
+    return {axis for axis in axes if isinstance(axis.size, int) and axis.size <= limit and not axis.long}
 
 
 def unroll_mixed_axes(program: Program) -> Program:

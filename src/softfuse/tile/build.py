@@ -66,7 +66,9 @@ class _Builder:
 
     def kernel(self) -> Kernel:
         sweep = self.sweep
-        state = {old: self.declare(old, self.value(init)) for old, init in sweep.recurrence.init.items()}
+        state = {
+            old: self.declare(old, cast(self.value(init), old.dtype)) for old, init in sweep.recurrence.init.items()
+        }
         skipping = self.skipping
         if skipping is None:
             with self.loops(sweep.streamed[:-1]):

@@ -15,8 +15,8 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Axis, Dim, Size, extent, flatten, same_size
-from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, const, position
-from softfuse.ir.transform import replace
+from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, const, position, reduce, sum_over
+from softfuse.ir.transform import dependents, frontier, replace
 
 
 def _created(call: Call, number: Any) -> Value:
@@ -103,9 +103,34 @@ def _from_start(call: Call, index: Size | None, size: Size) -> Size:
     return index + size if call.shapes.holds(sympy.Ge, index + size, 0) else 0
 
 
+def pick(x: Node, along: Dim, place: Node) -> Node:
+    """One element of each row of a large value, found by the tile that holds it.
+
+    It is then the very number that other tiles see, which matters as soon as it is compared with them.
+    """
+    hit = position(along).apply("eq", place)
+
+    def picked(node: Node) -> Node:
+        if node.axes.isdisjoint(along):
+            return node
+        return reduce("max", hit & node, along) if node.dtype == BOOL else sum_over(hit.where(node, 0), along)
+
+    # Picking before a row's statistics are subtracted lets the pick share their sweep, and rounds alike.
+    waiting = dependents([x], lambda node: node.reduces_large)
+    ends = frontier([x], lambda node: node not in waiting or node.op not in ("add", "sub") or not node.is_large)
+    return replace([x], {end: picked(end) for end in ends})[0]
+
+
+def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
+    is_score = x.expr.is_large and x.expr.inexact and _is_long(x.dims[dim]) and not x.dims[dim][0].pieces
+    return pick(x.expr, x.dims[dim], place) if is_score and x.expr.op != "scan" else call.shapes.at(x, {dim: place})
+
+
 def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
     if start == 0 and call.shapes.equal(size, extent(x.dims[dim])):
         return x
+    if size == 1:
+        return Value(_one_position(call, x, dim, const(start)), _replaced(x, dim, ()), x.dtype)
     new, offset = call.shapes.dim(size, _is_long(x.dims[dim])), 0
     for length, own in x.dims[dim][0].pieces if len(x.dims[dim]) == 1 and step == 1 else ():
         if same_size(offset, start) and same_size(length, size) and set(own).isdisjoint(x.axes):
@@ -131,7 +156,7 @@ def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
 @lowers("move", "select")
 def select(call: Call, x: Value, dim: int, index: Size) -> Value:
     dim %= len(x.dims)
-    expr = call.shapes.at(x, {dim: const(_from_start(call, index, extent(x.dims[dim])))})
+    expr = _one_position(call, x, dim, const(_from_start(call, index, extent(x.dims[dim]))))
     return Value(expr, x.dims[:dim] + x.dims[dim + 1 :], x.dtype)
 
 
@@ -149,8 +174,9 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
 @lowers("move", "diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
     a, b = a % len(x.dims), b % len(x.dims)
-    dim = call.shapes.dim(call.result.shape[-1], _is_long(x.dims[a] + x.dims[b]))
-    expr = call.shapes.at(x, {a: position(dim) + max(-offset, 0), b: position(dim) + max(offset, 0)})
+    x = _window(call, x, a, max(-offset, 0), compat.expression(call.result.shape[-1]))
+    dim = x.dims[a]
+    expr = _one_position(call, x, b, position(dim) + max(offset, 0))
     return Value(expr, (*(other for at, other in enumerate(x.dims) if at not in (a, b)), dim), x.dtype)
 
 
@@ -213,9 +239,10 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
 
 @lowers("move", "constant_pad_nd")
 def pad(call: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
-    if any(call.shapes.holds(sympy.Lt, width, 0) for width in widths):
-        raise Unsupported("pads by a negative width")
     for dim, before, after in zip(reversed(range(len(x.dims))), widths[::2], widths[1::2], strict=False):
+        front, back = (-width if call.shapes.holds(sympy.Lt, width, 0) else 0 for width in (before, after))
+        x = _window(call, x, dim, front, extent(x.dims[dim]) - front - back)
+        before, after = before + front, after + back
         borders = [
             Value(converted(fill, x.dtype), _replaced(x, dim, call.shapes.dim(n)), x.dtype) for n in (before, after)
         ]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from softfuse.algebra.distances import FEW_COORDINATES, squared_distance
 from softfuse.algebra.factors import factors
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.reductions import norm, root
+from softfuse.frontend.aten.reductions import norm
 from softfuse.frontend.aten.table import Call, converted, lowers
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, hinted_extent, largest
+from softfuse.ir.axes import Dim, largest
 from softfuse.ir.nodes import HALVES, Node, sum_over
 from softfuse.ir.transform import rename, replace
 
@@ -48,8 +47,6 @@ def distances(call: Call, a: Value, b: Value, order: float = 2, mode: Any = None
         raise Unsupported("takes distances between rows of a large value")
     left = a.with_dims((*a.dims[:-1], (), a.dims[-1]))
     (x, y), dims = call.shapes.broadcast([left, b.with_dims((*b.dims[:-2], (), *b.dims[-2:]))])
-    if order == 2 and mode != 2 and hinted_extent(dims[-1]) > FEW_COORDINATES:  # eager takes a product too
-        return Value(root(squared_distance(x, y, frozenset(dims[-1])).apply("at_least", 0)), dims[:-1], a.dtype)
     return norm(call, Value(x - y, dims, a.dtype), order, -1)
 
 

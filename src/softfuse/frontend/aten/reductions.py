@@ -8,12 +8,12 @@ from typing import Any
 
 from softfuse.algebra.derivatives import attached, detached
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.moves import checked
+from softfuse.frontend.aten.moves import checked, pick
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
 from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
-from softfuse.ir.transform import dependents, frontier, rebind, replace
+from softfuse.ir.transform import rebind
 
 # Each pick costs a sweep.
 _MOST_PICKS = 128
@@ -103,7 +103,7 @@ _normaliser("_log_softmax", lambda u, total: u - total.apply("log"))
 _normaliser("_safe_softmax", lambda u, total: u.apply("exp") / total.apply("eq", 0).where(1, total))
 
 
-def root(x: Node) -> Node:
+def _root(x: Node) -> Node:
     """A square root whose gradient at 0 is 0, as that of a norm is."""
     zero = x.apply("eq", 0)
     return zero.where(0, zero.where(1, x).apply("sqrt"))
@@ -121,9 +121,9 @@ def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., An
 
 
 lowers("reduction", "var.correction")(_spread(lambda x: x, False))
-lowers("reduction", "std.correction")(_spread(root, False))
+lowers("reduction", "std.correction")(_spread(_root, False))
 lowers("reduction", "var_mean.correction")(_spread(lambda x: x, True))
-lowers("reduction", "std_mean.correction")(_spread(root, True))
+lowers("reduction", "std_mean.correction")(_spread(_root, True))
 
 
 @lowers("reduction", "linalg_vector_norm")
@@ -131,7 +131,7 @@ def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool 
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
     if order == 2:
-        result = root(sum_over(y * y, over))
+        result = _root(sum_over(y * y, over))
     elif order in (1, math.inf):
         result = (sum_over if order == 1 else _largest)(y.apply("abs"), over)
     elif 1 < order < math.inf:
@@ -159,17 +159,7 @@ def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) ->
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
     if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > _MOST_PICKS:
         raise Unsupported("gathers many positions along a long axis")
-    hit = position(apart).apply("eq", rebind(place, apart))
-
-    def pick(node: Node) -> Node:
-        return _largest(hit & node, apart) if node.dtype == BOOL else sum_over(hit.where(node, 0), apart)
-
-    # Picking before a row's statistics are applied lets the pick share their sweep.
-    waiting = dependents([expr], lambda node: node.reduces_large)
-    ends = frontier([expr], lambda node: node not in waiting or not node.is_elementwise or node.op == "load")
-    return Value(
-        replace([expr], {end: end if end.axes.isdisjoint(apart) else pick(end) for end in ends})[0], dims, x.dtype
-    )
+    return Value(pick(expr, apart, rebind(place, apart)), dims, x.dtype)
 
 
 @lowers("lookup", "gather")
