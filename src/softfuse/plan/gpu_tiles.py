@@ -18,16 +18,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
-    @property
-    def is_last_resort(self) -> bool:
-        """Without a second stage no load overlaps a product."""
-        return self.stages == 1
-
-
-def tolerated_spill(sweep: Sweep, sizes: Mapping[Axis, int]) -> int:
-    """Bytes a thread. Two accumulators of 128 features spill about this much in any tile worth having."""
-    return 320 if sum(sizes[product.width] for product in sweep.products if product.depth.long) >= 256 else 0
-
 
 def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
     def features(widest: int) -> dict[Axis, int]:

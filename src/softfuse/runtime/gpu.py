@@ -18,7 +18,7 @@ from softfuse.emit.arguments import Binding, View
 from softfuse.emit.triton.printer import Printed, descriptor_axes, print_kernel
 from softfuse.errors import Unavailable
 from softfuse.ir.axes import Symbols, evaluate
-from softfuse.plan.gpu_tiles import Tiling, tilings, tolerated_spill
+from softfuse.plan.gpu_tiles import Tiling, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
@@ -93,11 +93,8 @@ class TritonBackend:
 
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
         fitting: list[tuple[int, tuple[Kernel, Tiling]]] = []
-        tolerated = tolerated_spill(self.sweep, shape.sizes(self.sweep))
         cause = "no tile size fits its shared memory"
         for candidate in self.candidates(shape):
-            if candidate[1].is_last_resort and any(spilled <= tolerated for spilled, _ in fitting):
-                break
             try:
                 compiled = self.build(*candidate, binding, buffers).compile(buffers)
             except Unavailable:
