@@ -2,7 +2,10 @@ import runpy
 from pathlib import Path
 
 import demo
+import pretrained
+import pytest
 import run
+import torch
 
 
 def test_the_demo_trains_and_agrees_with_eager(capsys):
@@ -18,3 +21,16 @@ def test_the_table_of_ops_is_current():
 def test_the_benchmark_prints_a_table(capsys):
     run.main(["causal", "--length", "128", "--rivals", "eager", "--rounds", "1"])
     assert "| causal" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", pretrained.MODELS)
+def test_pretrained_models(name):
+    pytest.importorskip("transformers")
+    try:
+        model, tokens = pretrained.load(name)
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    eager, fused = pretrained.compare(model, tokens)
+    torch.testing.assert_close(fused.loss, eager.loss)
+    assert (fused.gradient - eager.gradient).norm() <= 2e-4 * eager.gradient.norm()
+    assert fused.tokens == eager.tokens

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -13,7 +13,7 @@ import torch
 
 from softfuse import compat
 from softfuse.errors import report_fallback
-from softfuse.frontend.backend import regions_only
+from softfuse.frontend.backend import backend, beside, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
 from softfuse.observe import recording
@@ -23,10 +23,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 _raise_limit = compat.config_setter(recompile_limit=128)
 _BACKENDS = {strict: functools.partial(regions_only, strict=strict) for strict in (False, True)}
-_state = threading.local()
+_OURS = (backend, beside, regions_only)
+_originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
 _SKIPPED = (
-    "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was fused."
-    " TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
+    "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was"
+    " fused. TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
 )
 
 
@@ -50,8 +51,14 @@ def fuse(target: Any = None, *, strict: bool = False) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _inside_fused_call() -> bool:
-    return getattr(_state, "inside", False)
+def _joins_outer_graph(strict: bool) -> bool:
+    """Runs while Dynamo traces a caller, whose backend would otherwise compile the regions as ordinary code.
+
+    After a graph break Dynamo begins again at the fused function itself, which then compiles on its own.
+    """
+    if inlined := compat.is_inlined():
+        compat.wrap_backend(lambda outer: functools.partial(beside, outer, strict=strict), _OURS.__contains__)
+    return inlined
 
 
 def _own_frame(function: Callable) -> Callable:
@@ -65,7 +72,7 @@ def _own_frame(function: Callable) -> Callable:
 
 
 def _fused_function(function: Callable, strict: bool) -> Callable:
-    function = getattr(function, "_softfuse_original", function) if inspect.isfunction(function) else function
+    function = _originals.get(function, function) if inspect.isfunction(function) else function
     is_users = inspect.isfunction(function) and not (function.__module__ or "").startswith("torch.")
     compiled = torch.compile(function if is_users else _own_frame(function), backend=_BACKENDS[strict])
 
@@ -74,14 +81,12 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
     @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_skipped
-        outer, _state.inside, restore = getattr(_state, "inside", False), True, _raise_limit()
-        skipped, calls, cause = compat.frames_skipped(), RegionCall.calls, None
+        restore, skipped, calls, cause = _raise_limit(), compat.frames_skipped(), RegionCall.calls, None
         try:
             result = compiled(*args, **kwargs)
         except compat.TorchRuntimeError as error:
             cause = str(error).splitlines()[0]
         finally:
-            _state.inside = outer
             restore()
         if cause:
             result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
@@ -95,11 +100,11 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _inside_fused_call():
+        if torch.compiler.is_dynamo_compiling() and _joins_outer_graph(strict):
             return function(*args, **kwargs)
         return run(*args, **kwargs)
 
-    fused._softfuse_original = function  # type: ignore[attr-defined]
+    _originals[fused] = function
     return fused
 
 

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from softfuse.errors import Unsupported
 
 __all__ = [
     "FakeTensor",
@@ -38,6 +42,30 @@ SDPA = torch._C._nn.scaled_dot_product_attention
 
 def fake_mode() -> Any:
     return TracingContext.get().fake_mode
+
+
+def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function without mutation, but for a `copy_` to each edited argument at its end.
+
+    `torch.func.functionalize` would fix symbolic sizes, and leave the mutation inside composite ops.
+    """
+
+    def run(*args: Any) -> Any:
+        wrapped: list[Any] = []
+
+        def keeping_arguments(*inner: Any) -> Any:
+            wrapped.extend(inner)
+            return function(*inner)
+
+        result = dispatch_functionalize(keeping_arguments, FunctionalTensorMode())(*args)
+        for arg, wrapper in zip(args, wrapped, strict=True):
+            if isinstance(arg, torch.Tensor) and torch._functionalize_has_metadata_mutation(wrapper.elem):  # type: ignore[attr-defined]
+                raise Unsupported("changes the shape of an argument in place")
+            if isinstance(arg, torch.Tensor) and torch._functionalize_has_data_mutation(wrapper.elem):  # type: ignore[attr-defined]
+                arg.copy_(wrapper.from_functional())
+        return result
+
+    return run
 
 
 def graph_being_traced() -> torch.fx.Graph:
@@ -109,19 +137,25 @@ def evaluate_symbolically(expr: Any, symbols: Mapping[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(symbols), expr)
 
 
-def inductor_settings(mode: str | None) -> dict[str, Any]:
-    import torch._inductor
-
-    return torch._inductor.list_mode_options(mode) if mode else {}
-
-
-def without_autograd_cache() -> Any:
-    import torch._functorch.config
-
-    return torch._functorch.config.patch(enable_autograd_cache=False)
-
-
-def compile_with_inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+def compile_with_inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None) -> Any:
+    from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, inputs, config_patches=dict(settings))
+    return compile_fx(module, inputs, config_patches=list_mode_options(mode) if mode else None)
+
+
+def is_inlined() -> bool:
+    """While Dynamo traces: whether it is inside a call, and not in the frame that it began with."""
+    translator = InstructionTranslator.current_tx()
+    return len(translator.output._current_tx) > 1 and not translator.output.export
+
+
+def wrap_backend(wrap: Callable[[Any], Any], is_ours: Callable[[Any], bool]) -> None:
+    """While Dynamo traces: put `wrap(backend)` in place of its backend, for this graph alone."""
+    output = InstructionTranslator.current_tx().output
+    backend: Any = output.compiler_fn
+    while backend is not None and not is_ours(backend):
+        inner = (getattr(backend, name, None) for name in ("_torchdynamo_orig_backend", "compiler_fn", "func"))
+        backend = next(filter(None, inner), None)
+    if backend is None:
+        output.compiler_fn = wrap(output.compiler_fn)

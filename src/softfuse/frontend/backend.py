@@ -16,8 +16,8 @@ from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
-from softfuse.frontend.inductor import with_inductor
-from softfuse.frontend.labels import label_of
+from softfuse.frontend.inductor import inductor
+from softfuse.frontend.labels import is_in_fused_function, label_of
 from softfuse.frontend.regions import Unfused, find_regions
 from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
 from softfuse.frontend.splice import splice
@@ -35,9 +35,12 @@ def backend(
     strict = bool(options.pop("strict", False))
     if options:
         raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
-    graph = CompiledGraph(module, strict)
-    graph.use_inductor(inputs, mode)
-    return graph
+    return CompiledGraph(module, strict).with_rest_by(inductor(mode), inputs)
+
+
+def beside(outer: Callable, module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
+    """For a fused function inside another `torch.compile`: its regions are fused, and that backend has the rest."""
+    return CompiledGraph(module, strict, only_marked=True).with_rest_by(outer, inputs)
 
 
 def regions_only(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
@@ -48,8 +51,8 @@ def regions_only(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) ->
 class CompiledGraph:
     """Reports fallbacks when it is called, since Dynamo would wrap an error raised while compiling."""
 
-    def __init__(self, original: fx.GraphModule, strict: bool) -> None:
-        self.original, self.strict, self.warned = original, strict, False
+    def __init__(self, original: fx.GraphModule, strict: bool, only_marked: bool = False) -> None:
+        self.original, self.strict, self.only_marked, self.warned = original, strict, only_marked, False
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.optimised: Callable | None = None
@@ -71,7 +74,7 @@ class CompiledGraph:
         for node in self.original.graph.nodes:
             if getattr(node.target, "__name__", None) == compat.CHECKPOINT and "context_fn" not in node.kwargs:
                 body = getattr(self.original, node.args[0].target)
-                inner = CompiledGraph(body, self.strict)
+                inner = CompiledGraph(body, self.strict, self.only_marked)
                 if (
                     inner.fused or inner.unfused or inner.has_checkpoints
                 ) and "_checkpoint_context_fn" not in body.meta:
@@ -81,16 +84,17 @@ class CompiledGraph:
             self.original.recompile()
         return found
 
-    def use_inductor(self, inputs: Sequence[Any], mode: str | None) -> None:
+    def with_rest_by(self, compiler: Callable, inputs: Sequence[Any]) -> CompiledGraph:
         if self.has_checkpoints or self.failed:  # tracing would undo the checkpoints
-            return
+            return self
         if self.fused is None:
-            self.optimised = with_inductor(copy.copy(self.original), inputs, mode)
-            return
+            self.optimised = compiler(self.original, inputs)
+            return self
         captured, module = self.fused
         if not captured.scalars and captured.enables_grad == torch.is_grad_enabled():
             with compat.no_autocast():
-                self.optimised = with_inductor(copy.deepcopy(module), inputs, mode)
+                self.optimised = compiler(copy.deepcopy(module), inputs)
+        return self
 
     def compile(self) -> None:
         examples = [example(node) for node in self.original.graph.find_nodes(op="placeholder")]
@@ -106,7 +110,9 @@ class CompiledGraph:
         if foreign := _foreign_calls(graph):
             captured = capture(self.original, foreign)
         graph = captured.module.graph
-        lowered, self.unfused = find_regions(graph, parameters(graph), compat.ends_in_graph_break(self.original))
+        outside = {node for node in graph.nodes if self.only_marked and not is_in_fused_function(node)}
+        graph_break = compat.ends_in_graph_break(self.original)
+        lowered, self.unfused = find_regions(graph, parameters(graph), outside, graph_break)
         if lowered.tracked:
             edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]

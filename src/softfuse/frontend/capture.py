@@ -89,10 +89,9 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     examples += map(example, items)
     with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
-        traced = compat.make_fx(torch.func.functionalize(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
+        traced = compat.make_fx(compat.functionalised(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
-    _remove_inner_mutation(traced.graph)
     _offer_seeds(traced.graph)
     scalars = [placeholders.index(node.args[0]) for node in items]
     return Captured(traced, scalars, tracer.calls, tracer.ever_recording, tracer.recording)
@@ -106,26 +105,6 @@ def _offer_seeds(graph: fx.Graph) -> None:
             seeds = graph.call_function(torch.randint, (2**30, (2,)), {"device": device})
             seeds.meta.update(val=torch.empty(2, dtype=torch.int64, device=device), optional=True)
         node.meta["seeds"] = seeds
-
-
-def _remove_inner_mutation(graph: fx.Graph) -> None:
-    """Functionalisation does not look inside composite ops, and some of them edit their own temporaries."""
-    for node in graph.nodes:
-        if not isinstance(node.target, compat.OpOverload) or not compat.schema(node.target).is_mutable:
-            continue
-        name, _, overload = node.target.__name__.partition(".")
-        pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
-        edited = node.all_input_nodes[0]
-        is_own = edited.op == "call_function" and edited.meta.get("source") is node.meta.get("source")
-        is_unshared = is_own and not any(getattr(x.target, "is_view", False) for x in (edited, *edited.users))
-        if (
-            name.endswith("_")
-            and name != "copy_"
-            and pure
-            and is_unshared
-            and torch.Tag.nondeterministic_seeded not in pure.tags
-        ):
-            node.target = pure
 
 
 class _Tracer(fx.Interpreter):

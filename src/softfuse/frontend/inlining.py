@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
-from softfuse import compat
 from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
@@ -27,7 +26,7 @@ class Inlining:
         return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
 
     def is_cheap(self, node: fx.Node, depth: int = 0) -> bool:
-        return (kind(node) in _CHEAP or self.maps_pairs(node, depth)) and not _is_edited(node)
+        return kind(node) in _CHEAP or self.maps_pairs(node, depth)
 
     def maps_pairs(self, node: fx.Node, depth: int = 0) -> bool:
         """Whether this is a narrow linear layer with a row for each pair of positions."""
@@ -45,15 +44,6 @@ class Inlining:
                 least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
             self._stored[node] = least
         return self._stored[node]
-
-
-def _is_edited(node: fx.Node) -> bool:
-    """A composite op may fill a temporary of its own in place, through a view."""
-    for user in node.users:
-        op = user.target if isinstance(user.target, compat.OpOverload) and user.args[:1] == (node,) else None
-        if op and (compat.schema(op).is_mutable or (op.is_view and _is_edited(user))):
-            return True
-    return False
 
 
 def _tensor_inputs(node: fx.Node) -> list[fx.Node]:

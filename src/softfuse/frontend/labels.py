@@ -31,6 +31,12 @@ def _name(node: fx.Node) -> str | None:
     return None if stem.strip("_") == op.strip("_").replace(".", "_") else stem
 
 
+def is_in_fused_function(node: fx.Node) -> bool:
+    source = node.meta.get("source")
+    frames = _FRAME.findall(source.meta.get("stack_trace") or "") if source else []
+    return any(Path(file) == Path(__file__).parent.parent / "api.py" for file, _, _ in frames)
+
+
 def quoted(node: fx.Node) -> str:
     """Where an ATen node comes from, as the start of a sentence."""
     label: Label | None = node.meta.get("label")

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.products import lengthened
+from softfuse.frontend.aten.products import group_of, lengthened
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import hinted_shape, kind, long_dims, matrices, numel, op_name
@@ -135,7 +135,10 @@ class _Lowerer:
         if is_seed:
             args = list(args)
             for at, dim in long_dims(node):
-                args[at] = lengthened(args[at], dim)
+                value, among = args[at], args[at].dims[dim]
+                args[at] = (
+                    lengthened(value, among) if among else lengthened(*group_of(self.shapes, value, args[at + 1]))
+                )
         if "seeds" in node.meta:
             kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs

@@ -45,7 +45,7 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
 
 
 def find_regions(
-    graph: fx.Graph, parameters: Container[fx.Node], graph_break: str | None
+    graph: fx.Graph, parameters: Container[fx.Node], outside: Container[fx.Node], graph_break: str | None
 ) -> tuple[Lowered, list[Unfused]]:
     numbers = {
         symbol: node.meta["val"] if dim is None else node.meta["val"].shape[dim]
@@ -54,7 +54,9 @@ def find_regions(
     shape_env = next((number.node.shape_env for number in numbers.values()), None)
     hints = {symbol: compat.hint(number) for symbol, number in numbers.items()}
     inlining, unfused = Inlining(), []
-    seeds = {seed: evident for seed, evident in product_seeds(graph, parameters) if not inlining.maps_pairs(seed)}
+    seeds = dict(
+        x for x in product_seeds(graph, parameters) if x.node not in outside and not inlining.maps_pairs(x.node)
+    )
     broadcasts_tried = False
     while True:
         lowered = lower(graph, seeds, Shapes(hints, shape_env))
@@ -75,7 +77,7 @@ def find_regions(
             dropped = _never_reduced(lowered)
         if not dropped and not broadcasts_tried:
             broadcasts_tried, more = True, broadcast_seeds(graph, lowered.tracked, lowered.inlined)
-            if more:
+            if more := [seed for seed in more if seed.node not in outside]:
                 seeds |= dict(more)
                 continue
         if not dropped:

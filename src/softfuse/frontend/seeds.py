@@ -14,18 +14,8 @@ from softfuse import compat
 from softfuse.frontend.aten.table import lowering_of
 from softfuse.frontend.opaque import STAND_IN
 
-_NORMALISERS = {
-    "_softmax",
-    "_log_softmax",
-    "_safe_softmax",
-    "logsumexp",
-    "amax",
-    "amin",
-    "max",
-    "min",
-    "argmax",
-    "argmin",
-}
+_SOFTMAXES = ("_softmax", "_safe_softmax")
+_NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
 _WIDEST_HEAD = 128
@@ -121,7 +111,14 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
-        if min(rows, columns) < 2 or not depth or not numel(node) or not node.meta["val"].is_floating_point():
+        is_grouped = len(shape) == 3 and numel(_origin(matrices(node)[1])) < numel(matrices(node)[1])
+        if (
+            columns < 2
+            or (rows < 2 and not is_grouped)
+            or not depth
+            or not numel(node)
+            or not node.meta["val"].is_floating_point()
+        ):
             continue
         if any(_is_table(source, user) for source in (node, *reached(node)) for user in source.users):
             continue
@@ -129,11 +126,8 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         weights = [side for side in matrices(node) if _origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
-            seeds += (
-                [Seed(node, False)]
-                if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(node))
-                else []
-            )
+            if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(node)):
+                seeds.append(Seed(node, False))
             continue
         expands = min(rows, columns) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
         may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
@@ -169,8 +163,7 @@ def _is_contracted(node: fx.Node) -> bool:
 
 
 def _is_attended(node: fx.Node) -> bool:
-    users = reached(node)
-    return any(op_name(user) in ("_softmax", "_safe_softmax") for user in users) and _is_contracted(node)
+    return any(op_name(user) in _SOFTMAXES for user in reached(node)) and _is_contracted(node)
 
 
 def _grows(first: fx.Node, second: fx.Node) -> bool:

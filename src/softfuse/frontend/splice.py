@@ -20,6 +20,7 @@ from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
+from softfuse.ir.identity import structure
 from softfuse.ir.nodes import FALSE, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import rename, walk
@@ -63,6 +64,7 @@ class _Splicer:
         self.scalar_of = {symbol: node for node, symbol in lowered.scalars.items()}
         self.sizes = size_symbols(self.old)
         self.programs: dict[fx.Node, Program] = {}
+        self.regions: dict[Any, RegionCall] = {}
         self.originals: dict[Any, fx.Node] = {}
 
     def module(self) -> fx.GraphModule:
@@ -147,9 +149,13 @@ class _Splicer:
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]
-        region = RegionCall(program, symbols, device, failed is not FALSE, place, avoided, self.on_fallback)
+        key = structure(program), device, place  # equal layers share their derivation and their plans
+        if key not in self.regions:
+            self.regions[key] = RegionCall(
+                program, symbols, device, failed is not FALSE, place, avoided, self.on_fallback
+            )
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
-        call = self.call(region, tensors, [self.number(symbol) for symbol in symbols])
+        call = self.call(self.regions[key], tensors, [self.number(symbol) for symbol in symbols])
         for at, node in enumerate(nodes):
             self.copies[node] = self.new.call_function(operator.getitem, (call, at))
 

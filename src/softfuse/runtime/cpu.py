@@ -28,11 +28,20 @@ _BLOCK = SCAN_BLOCK
 # Past this, more copies of the shared outputs cost more than the threads that they keep busy.
 _PARTIAL_BYTES = 256 * 2**20
 _CACHE_LINE = 64
+_FEW_ROWS = 8
+
+
+def _rows_in_block(sweep: Sweep) -> int:
+    """The heads that share a key in decoding fill one vector, not a whole tile."""
+    is_few = isinstance(sweep.rows.size, int) and sweep.rows.size <= _FEW_ROWS and not sweep.block_numbers
+    return _FEW_ROWS if is_few else _BLOCK
 
 
 def tiled(sweep: Sweep, shape: Shape) -> Kernel:
     sizes = shape.sizes(sweep)
-    return build_kernel(sweep, CPU, {sweep.rows: _BLOCK, sweep.columns: _BLOCK, **sizes}, sizes, shape.limit)
+    return build_kernel(
+        sweep, CPU, {sweep.rows: _rows_in_block(sweep), sweep.columns: _BLOCK, **sizes}, sizes, shape.limit
+    )
 
 
 class CppBackend:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import secrets
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,14 +19,14 @@ _library = torch.library.Library("softfuse", "FRAGMENT")
 # Kernels take any strides, so Inductor need not copy an operand to suit them.
 _library.define("run(int key, Tensor[] inputs, SymInt[] numbers) -> Tensor[]", tags=(torch.Tag.flexible_layout,))
 _registered: weakref.WeakValueDictionary[int, Traceable] = weakref.WeakValueDictionary()
-_keys = itertools.count()
 
 
 class Traceable:
     """Runs an executable: directly on real tensors, and through the operator on any others."""
 
     def __init__(self, executable: Executable) -> None:
-        self.executable, self.inputs, self.key = executable, executable.program.inputs, next(_keys)
+        # A key is random, so that a graph cached by another process never names this executable.
+        self.executable, self.inputs, self.key = executable, executable.program.inputs, secrets.randbits(62)
         self.symbols: tuple[Any, ...] = ()
         _registered[self.key] = self
 

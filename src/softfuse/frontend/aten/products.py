@@ -8,15 +8,25 @@ from softfuse.algebra.factors import factors
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import norm
 from softfuse.frontend.aten.table import Call, converted, lowers
-from softfuse.frontend.values import Value
+from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Dim, largest
 from softfuse.ir.nodes import HALVES, Node, sum_over
 from softfuse.ir.transform import rename, replace
 
 
-def lengthened(value: Value, dim: int) -> Value:
-    """The value with a long axis in this dimension, which makes its product with another such value large."""
-    axis = largest(value.dims[dim])
+def group_of(shapes: Shapes, a: Value, b: Value) -> tuple[Value, Dim]:
+    """For one row a batch entry: the batch axes of `a` along which `b` is repeated. They can serve as rows."""
+    shapes.unify(a.dims[0], b.dims[0])
+    a, b = shapes.current(a), shapes.current(b)
+    group = tuple(x for x, y in zip(a.dims[0], b.dims[0], strict=False) if y not in b.expr.axes)
+    if not group or len(a.dims[0]) != len(b.dims[0]):
+        raise Unsupported("")  # one row of scores is no large value
+    return a, group
+
+
+def lengthened(value: Value, among: Dim) -> Value:
+    """The value with one of these axes long, which makes its product with another such value large."""
+    axis = largest(among)
     long = axis.fresh(long=True)
     dims: list[Dim] = [tuple(long if other is axis else other for other in own) for own in value.dims]
     return Value(rename(value.expr, {axis: long}), tuple(dims), value.dtype)
