@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,8 @@ class Gradient(NamedTuple):
     output: Output
 
 
-class _PullBack(NamedTuple):
+@dataclass(frozen=True)
+class _PullBack:
     """The cotangent of one argument of a PyTorch function, given all of them and then the result's."""
 
     function: Callable[..., Tensor]

@@ -14,7 +14,8 @@ from softfuse.ir.transform import frontier, walk
 
 def partial_sums(sums: list[Node], roots: list[Node], part: Axis) -> tuple[tuple[Output, ...], dict[Node, Node]]:
     """An output for each sum, and what stands for it in `roots`. Sums that are only added up share one buffer."""
-    outputs, totals = [], {}
+    outputs: list[Output] = []
+    totals: dict[Node, Node] = {}
     for first, *others in _like_terms(sums, roots):
         output = _buffer_for(first, part)
         outputs += [output, *(replace(output, value=other) for other in others)]

@@ -6,6 +6,7 @@ import itertools
 
 import torch
 
+from softfuse.algebra.factors import as_matrix_product
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
 from softfuse.ir.interpret import Interpreter
@@ -18,15 +19,14 @@ _CHUNK = 2**21
 
 def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     symbols = binding.symbols
-    # Where a reduction is over batch and rows alike, chunks add up; the others each have their own positions.
     # An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole.
     added = {output.value for output in sweep.shared}
     grid = tuple(
         x for x in (*sweep.batch, sweep.rows) if all(x not in node.over or node in added for node in sweep.nodes)
     )
-    widest = max(
-        evaluate(extent(node.axes.difference(grid)), symbols) for node in sweep.nodes if not _is_term(node, sweep)
-    )
+    terms = {node.args[0] for node in sweep.nodes if as_matrix_product(node)}  # which are never formed
+    by_row = (node for node in sweep.nodes if sweep.rows in node.axes and node not in terms)
+    widest = max(evaluate(extent(node.axes.difference(grid)), symbols) for node in by_row)
     room, windows = max(1, _CHUNK // widest), []
     for axis in reversed(grid):
         size = evaluate(axis.size, symbols)
@@ -43,8 +43,3 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
                 place.add_(tensor) if output in sweep.shared else place.copy_(tensor)
 
     return launch
-
-
-def _is_term(node: object, sweep: Sweep) -> bool:
-    """The terms of a matrix product are never formed."""
-    return any(node is product.left * product.right for product in sweep.products)
