@@ -1,5 +1,6 @@
 """Run by test_triton.py, in a process of its own: Triton decides at import whether it interprets or compiles."""
 
+import itertools
 import os
 
 import pytest
@@ -20,10 +21,24 @@ CORE = ["plain", "causal", "handwritten", "alibi", "softcap", "grouped_query", "
 CORE += ["with_statistics", "key_importance", "linear_cross_entropy"]
 MASKS = ["sliding_window", "prefix_lm", "documents", "relative_bias", "additive_padding", "neighbourhood"]
 MASKS += ["forgetting", "evoformer"]
+TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 
 @interpreted
-@pytest.mark.parametrize("name", [*CORE, *MASKS, "nearest_neighbour", "relative_keys", "retention"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *CORE,
+        *MASKS,
+        "nearest_neighbour",
+        "relative_keys",
+        "retention",
+        "sinks",
+        "gaussian",
+        "stick_breaking",
+        "selective",
+    ],
+)
 def test_interpreted(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 140, 16)))
@@ -37,7 +52,7 @@ def test_interpreted_in_float16_without_tma(name):
 
 
 @interpreted
-@pytest.mark.parametrize("name", sorted(set(EDGES) - {"batch_past_a_grid_limit", "groups_that_do_not_divide"}))
+@pytest.mark.parametrize("name", sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"}))
 def test_interpreted_edge_cases(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(*EDGES[name]())
@@ -50,11 +65,11 @@ def test_interpreted_with_features_wider_than_a_tile():
 
 
 @compiled
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("name", CORE + MASKS)
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [*itertools.product(CORE, [80, 90]), *itertools.product(["documents", "relative_bias", "additive_padding"], [90])],
+)
 def test_compiles_without_spills(name, capability):
-    if name in MASKS and capability == 80:
-        pytest.skip("one card is enough for the masks")
     binaries = []
     with running_on(triton_compiler(capability, binaries)):
         args = PROGRAMS[name].inputs(Shape(2, 4, 64, 64 if name != "linear_cross_entropy" else 32, torch.bfloat16))

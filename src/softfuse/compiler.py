@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from softfuse.algebra.derivatives import differentiate
-from softfuse.algebra.normal import finalise, normalise
+from softfuse.algebra.normal import finalise
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.plan.saving import choose_saved
@@ -24,10 +24,10 @@ class Backward(NamedTuple):
 
 
 class Derived:
-    """A region's passes for the gradients of `wanted`, given cotangents of the outputs at some positions."""
+    """The passes of a normalised program, for the gradients of `wanted` given cotangents of some outputs."""
 
     def __init__(self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer]) -> None:
-        self._normal, self._cotangents, self._wanted = normalise(program), cotangents, wanted
+        self._normal, self._cotangents, self._wanted = program, cotangents, wanted
         self._passes = choose_saved(self._normal, self._gradients(cotangents)[1])
         self.forward = finalise(self._passes.forward)
         self.saved = tuple(output.buffer for output in self._passes.saved.values())

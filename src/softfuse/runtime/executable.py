@@ -108,6 +108,9 @@ class _SweepRunner:
             if self.backend is None:
                 raise Unavailable(f"has no kernels for {self.device.type} tensors")
             return self.backend.prepare(binding, buffers)
-        except Unavailable as cause:
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a fault of ours must not stop the user's program either
+            cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
             self.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
             return in_chunks(self.sweep, self.device, binding)

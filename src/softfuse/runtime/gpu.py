@@ -66,8 +66,8 @@ class TritonBackend:
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         if importlib.util.find_spec("triton") is None:
             raise Unavailable("needs Triton for CUDA tensors. Install it with `pip install triton`")
-        if self.card.capability < 80:
-            raise Unavailable("needs a GPU of compute capability 8.0 or later")
+        if torch.version.hip or self.card.capability < 80:
+            raise Unavailable("needs an NVIDIA GPU of compute capability 8.0 or later")
         if self.sweep.shared and torch.are_deterministic_algorithms_enabled():
             raise Unavailable("adds up a table's gradient with atomics, and deterministic algorithms were asked for")
         shape = shape_of(self.sweep, binding.symbols)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from softfuse import compat
 from softfuse.algebra.derivatives import differentiable
+from softfuse.algebra.normal import normalise
 from softfuse.compiler import Derived
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
@@ -28,7 +29,7 @@ class Region:
         self, program: Program, device: torch.device, on_fallback: Callable[[str], None], check: Check | None = None
     ) -> None:
         self.program, self.inputs, self.device, self.on_fallback = program, program.inputs, device, on_fallback
-        self.check = check
+        self.check, self.normal = check, normalise(program)
         self._variants: dict[tuple[bool, ...], Variant] = {}
 
     def variant(self, learns: tuple[bool, ...]) -> Variant:
@@ -57,7 +58,7 @@ class Variant:
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }
-        self.derived = Derived(region.program, self.cotangents, self.wanted)
+        self.derived = Derived(region.normal, self.cotangents, self.wanted)
         self.forward = Executable(self.derived.forward, region.device, region.on_fallback, region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}

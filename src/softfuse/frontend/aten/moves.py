@@ -9,12 +9,11 @@ from typing import Any
 import sympy
 
 from softfuse import compat
-from softfuse.algebra.bounds import intervals, whole_axes
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Axis, Dim, Size, extent, flatten, same_size
+from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
 from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, replace
 
@@ -88,11 +87,11 @@ def repeat(call: Call, x: Value, counts: Sequence[Size]) -> Value:
     return x.with_dims([call.shapes.dim(n) + dim for dim, n in zip(_padded(x.dims, len(counts)), counts, strict=True)])
 
 
-def _is_long(dim: Dim) -> bool:
+def is_long(dim: Dim) -> bool:
     return any(axis.long for axis in dim)
 
 
-def _replaced(x: Value, at: int, dim: Dim) -> tuple[Dim, ...]:
+def replaced(x: Value, at: int, dim: Dim) -> tuple[Dim, ...]:
     return (*x.dims[:at], dim, *x.dims[at + 1 :])
 
 
@@ -122,7 +121,7 @@ def pick(x: Node, along: Dim, place: Node) -> Node:
 
 
 def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
-    is_score = x.expr.is_large and x.expr.inexact and _is_long(x.dims[dim]) and not x.dims[dim][0].pieces
+    is_score = x.expr.is_large and x.expr.inexact and is_long(x.dims[dim]) and not x.dims[dim][0].pieces
     return pick(x.expr, x.dims[dim], place) if is_score and x.expr.op != "scan" else call.shapes.at(x, {dim: place})
 
 
@@ -130,13 +129,13 @@ def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size 
     if start == 0 and call.shapes.equal(size, extent(x.dims[dim])):
         return x
     if size == 1:
-        return Value(_one_position(call, x, dim, const(start)), _replaced(x, dim, ()), x.dtype)
-    new, offset = call.shapes.dim(size, _is_long(x.dims[dim])), 0
+        return Value(_one_position(call, x, dim, const(start)), replaced(x, dim, ()), x.dtype)
+    new, offset = call.shapes.dim(size, is_long(x.dims[dim])), 0
     for length, own in x.dims[dim][0].pieces if len(x.dims[dim]) == 1 and step == 1 else ():
         if same_size(offset, start) and same_size(length, size) and set(own).isdisjoint(x.axes):
             new = call.shapes.factors(own)  # a piece of a concatenation gets its axes back
         offset += length
-    return Value(call.shapes.at(x, {dim: position(new) * const(step) + const(start)}), _replaced(x, dim, new), x.dtype)
+    return Value(call.shapes.at(x, {dim: position(new) * const(step) + const(start)}), replaced(x, dim, new), x.dtype)
 
 
 @lowers("move", "slice")
@@ -205,9 +204,9 @@ def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step:
         # An edit of a slice of the whole is simplest over the whole's own axes: the two then share their nodes.
         moved = replace([part.expr], {position(own) * const(step) + const(first): position(outside)})[0]
         if own[0] not in moved.axes:
-            return Value(moved, _replaced(part, dim, outside), part.dtype)
-    place = _clamped((position(outside) - const(first)).apply("floordiv", const(step)), extent(own))
-    return Value(call.shapes.at(part, {dim: place}), _replaced(part, dim, outside), part.dtype)
+            return Value(moved, replaced(part, dim, outside), part.dtype)
+    place = clamped((position(outside) - const(first)).apply("floordiv", const(step)), extent(own))
+    return Value(call.shapes.at(part, {dim: place}), replaced(part, dim, outside), part.dtype)
 
 
 @lowers("move", "select_scatter")
@@ -223,14 +222,14 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     size = sum(length for length, _ in pieces)
     if len(parts) == 1:
         return parts[0]
-    axis = Axis(size, call.shapes.hint(size), any(_is_long(own) for _, own in pieces), pieces)
+    axis = Axis(size, call.shapes.hint(size), any(is_long(own) for _, own in pieces), pieces)
     starts = list(itertools.accumulate((length for length, _ in pieces), initial=0))
     moved = []
     for x, start in zip(parts, starts, strict=False):
         expr = call.shapes.at(
-            as_dtype(x, call.dtype), {dim: _clamped(position((axis,)) - const(start), extent(x.dims[dim]))}
+            as_dtype(x, call.dtype), {dim: clamped(position((axis,)) - const(start), extent(x.dims[dim]))}
         )
-        moved.append(Value(expr, _replaced(x, dim, (axis,)), call.dtype))
+        moved.append(Value(expr, replaced(x, dim, (axis,)), call.dtype))
     (*exprs, joined), dims = call.shapes.broadcast(moved)
     for expr, stop in reversed(list(zip(exprs, starts[1:], strict=False))):
         joined = (position((axis,)) < const(stop)).where(expr, joined)
@@ -244,7 +243,7 @@ def pad(call: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
         x = _window(call, x, dim, front, extent(x.dims[dim]) - front - back)
         before, after = before + front, after + back
         borders = [
-            Value(converted(fill, x.dtype), _replaced(x, dim, call.shapes.dim(n)), x.dtype) for n in (before, after)
+            Value(converted(fill, x.dtype), replaced(x, dim, call.shapes.dim(n)), x.dtype) for n in (before, after)
         ]
         x = cat(call, borders[:1] * (before != 0) + [x] + borders[1:] * (after != 0), dim)
     return x
@@ -260,74 +259,5 @@ def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
     return x
 
 
-def _clamped(place: Node, size: Size) -> Node:
+def clamped(place: Node, size: Size) -> Node:
     return place.apply("maximum", 0).apply("minimum", const(size - 1, place.dtype))
-
-
-def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
-    """A subscript that is safe to read at. That it was in range becomes a requirement, unless that is proved."""
-    if index.op == "cast" and index.args[0].op in ("floor", "ceil", "round") and isinstance(size, int) and size < 2**24:
-        # A whole number is checked while it is a float, which vector units do faster than a 64-bit integer.
-        return cast(_clamped(_checked(call, index.args[0], size, wraps), size), INT)
-    return _checked(call, index, size, wraps)
-
-
-def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
-    low, high = intervals([index], whole_axes)[index]
-    lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
-    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < end) is TRUE
-    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
-    if wraps and not (low is not None and (low >= 0) is TRUE):
-        index = (index < 0).where(index + end, index)
-    return index if above and below else _clamped(index, size)
-
-
-def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
-    if any(_is_long(x.dims[dim]) for dim in places):
-        raise Unsupported("looks up positions along a long axis")
-    if len(set(flatten(dims))) < len(flatten(dims)) or sum(axis.long for axis in flatten(dims)) > 2:
-        raise Unsupported("indexes one large value by another")
-    return Value(call.shapes.at(x, places), tuple(dims), x.dtype)
-
-
-@lowers("lookup", "index.Tensor")
-def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = {dim: value for dim, value in enumerate(indices) if value is not None}
-    if any(value.expr.dtype != INT or not value.dtype.is_signed for value in given.values()):
-        raise Unsupported("selects by a mask, so that the result's size depends on data")
-    exprs, shape = call.shapes.broadcast(list(given.values()))
-    x = call.shapes.current(x)
-    places = {dim: checked(call, expr, extent(x.dims[dim]), True) for dim, expr in zip(given, exprs, strict=True)}
-    at = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    rest = [other for dim, other in enumerate(x.dims) if dim not in given]
-    return _looked_up(call, x, places, [*rest[:at], *shape, *rest[at:]])
-
-
-@lowers("pointwise", "index_put")
-def index_put(call: Call, x: Value, indices: Sequence[Value | None], fill: Value, accumulate: bool = False) -> Value:
-    *skipped, mask = indices
-    if any(skipped) or mask is None or mask.dtype != BOOL or fill.axes:
-        raise Unsupported("assigns by anything but one boolean mask and one number")
-    mask = mask.with_dims([*mask.dims, *[()] * (len(x.dims) - len(skipped) - len(mask.dims))])
-    (old, chosen, new), dims = call.shapes.broadcast([x, mask, as_dtype(fill, x.dtype).with_dims(())])
-    return Value(chosen.where(old + new if accumulate else new, old), dims, x.dtype)
-
-
-@lowers("lookup", "index_select")
-def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
-    dim %= len(x.dims)
-    place = checked(call, indices.expr, extent(x.dims[dim]), False)
-    return _looked_up(call, x, {dim: place}, _replaced(x, dim, indices.axes))
-
-
-@lowers("lookup", "embedding")
-def embedding(
-    call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
-) -> Value:
-    if by_frequency or sparse:
-        raise Unsupported("asks for a sparse or rescaled gradient")
-    place = checked(call, indices.expr, extent(table.dims[0]), False)
-    found = _looked_up(call, table, {0: place}, (*indices.dims, table.dims[1]))
-    if padding < 0:
-        return found
-    return Value(place.apply("eq", padding).where(detached(found.expr), found.expr), found.dims, found.dtype)

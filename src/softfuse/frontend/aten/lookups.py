@@ -1,0 +1,83 @@
+"""ATen ops that read at positions given by another tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from softfuse.algebra.bounds import intervals, whole_axes
+from softfuse.algebra.derivatives import detached
+from softfuse.errors import Unsupported
+from softfuse.frontend.aten.moves import clamped, is_long, replaced
+from softfuse.frontend.aten.table import Call, as_dtype, lowers
+from softfuse.frontend.values import Value
+from softfuse.ir.axes import Dim, Size, extent, flatten
+from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, const
+
+
+def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
+    """A subscript that is safe to read at. That it was in range becomes a requirement, unless that is proved."""
+    if index.op == "cast" and index.args[0].op in ("floor", "ceil", "round") and isinstance(size, int) and size < 2**24:
+        # A whole number is checked while it is a float, which vector units do faster than a 64-bit integer.
+        return cast(clamped(_checked(call, index.args[0], size, wraps), size), INT)
+    return _checked(call, index, size, wraps)
+
+
+def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
+    low, high = intervals([index], whole_axes)[index]
+    lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
+    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < end) is TRUE
+    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
+    if wraps and not (low is not None and (low >= 0) is TRUE):
+        index = (index < 0).where(index + end, index)
+    return index if above and below else clamped(index, size)
+
+
+def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
+    if any(is_long(x.dims[dim]) for dim in places):
+        raise Unsupported("looks up positions along a long axis")
+    if len(set(flatten(dims))) < len(flatten(dims)) or sum(axis.long for axis in flatten(dims)) > 2:
+        raise Unsupported("indexes one large value by another")
+    return Value(call.shapes.at(x, places), tuple(dims), x.dtype)
+
+
+@lowers("lookup", "index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    given = {dim: value for dim, value in enumerate(indices) if value is not None}
+    if any(value.expr.dtype != INT or not value.dtype.is_signed for value in given.values()):
+        raise Unsupported("selects by a mask, so that the result's size depends on data")
+    exprs, shape = call.shapes.broadcast(list(given.values()))
+    x = call.shapes.current(x)
+    places = {dim: checked(call, expr, extent(x.dims[dim]), True) for dim, expr in zip(given, exprs, strict=True)}
+    at = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    rest = [other for dim, other in enumerate(x.dims) if dim not in given]
+    return _looked_up(call, x, places, [*rest[:at], *shape, *rest[at:]])
+
+
+@lowers("pointwise", "index_put")
+def index_put(call: Call, x: Value, indices: Sequence[Value | None], fill: Value, accumulate: bool = False) -> Value:
+    *skipped, mask = indices
+    if any(skipped) or mask is None or mask.dtype != BOOL or fill.axes:
+        raise Unsupported("assigns by anything but one boolean mask and one number")
+    mask = mask.with_dims([*mask.dims, *[()] * (len(x.dims) - len(skipped) - len(mask.dims))])
+    (old, chosen, new), dims = call.shapes.broadcast([x, mask, as_dtype(fill, x.dtype).with_dims(())])
+    return Value(chosen.where(old + new if accumulate else new, old), dims, x.dtype)
+
+
+@lowers("lookup", "index_select")
+def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
+    dim %= len(x.dims)
+    place = checked(call, indices.expr, extent(x.dims[dim]), False)
+    return _looked_up(call, x, {dim: place}, replaced(x, dim, indices.axes))
+
+
+@lowers("lookup", "embedding")
+def embedding(
+    call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Value:
+    if by_frequency or sparse:
+        raise Unsupported("asks for a sparse or rescaled gradient")
+    place = checked(call, indices.expr, extent(table.dims[0]), False)
+    found = _looked_up(call, table, {0: place}, (*indices.dims, table.dims[1]))
+    if padding < 0:
+        return found
+    return Value(place.apply("eq", padding).where(detached(found.expr), found.expr), found.dims, found.dtype)
