@@ -13,7 +13,7 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import HALVES, Node, index, load
+from softfuse.ir.nodes import FLOAT, HALVES, Node, index, load
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
@@ -105,9 +105,8 @@ class _Scheduler:
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
         stored = {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
-        return (
-            stored.pop() if self.target.multiplies_halves and len(stored) == 1 and stored <= {*HALVES} else side.dtype
-        )
+        is_half = side.dtype == FLOAT and len(stored) == 1 and stored <= {*HALVES}
+        return stored.pop() if is_half and self.target.multiplies_halves else side.dtype
 
     def store_operands(self, operands: Mapping[Node, torch.dtype]) -> None:
         outputs = {}
