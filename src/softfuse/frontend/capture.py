@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
-from softfuse.frontend.labels import label_of
+from softfuse.frontend.labels import label_of, target_name
 from softfuse.frontend.opaque import OpaqueCall, like
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
@@ -48,7 +48,7 @@ def aliases_an_argument(node: fx.Node) -> bool:
 
 def _edited(node: fx.Node) -> Tensor | None:
     """The tensor that the node edits in place, if any."""
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    name = target_name(node)
     by_operator = (
         getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
     )
@@ -79,7 +79,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     # A float argument that changes between calls arrives as a tensor, and is read with `item`.
     items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
     items = [node for node in items if compat.hint(example(node)) is not None]
-    tracer = _Tracer(module, opaque, items)
+    tracer = _Tracer(module, opaque)
 
     def run(*args: Any) -> Any:
         return tracer.run(
@@ -108,7 +108,7 @@ def _offer_seeds(graph: fx.Graph) -> None:
 
 
 class _Tracer(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, opaque: Collection[fx.Node], items: Collection[fx.Node]) -> None:
+    def __init__(self, module: fx.GraphModule, opaque: Collection[fx.Node]) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.opaque, self.calls = opaque, list[OpaqueCall]()
@@ -128,7 +128,7 @@ class _Tracer(fx.Interpreter):
         return result
 
     def check(self, node: fx.Node) -> None:
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        name = target_name(node)
         origin = f"{getattr(node.target, '__module__', '')}.{name}"
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
             raise Unsupported(f"calls `{name}` at {label_of(node).place}, which acts on autograd itself")

@@ -21,13 +21,17 @@ def label_of(node: fx.Node) -> Label:
     return Label(_name(node), f"{Path(file).name}:{line}", "" if code.startswith("File ") else code.strip())
 
 
+def target_name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
 def _name(node: fx.Node) -> str | None:
     """Dynamo names a node after the variable that it is assigned to, or else after its op."""
     if node.op == "placeholder":
         name = re.sub(r"^[lg]_|(.*_(parameters|buffers)_)", "", node.name).strip("_")
         return re.sub(r".*_(parameters|buffers)_", "", name) or None
     stem = re.sub(r"_\d+$", "", node.name)
-    op = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    op = target_name(node)
     return None if stem.strip("_") == op.strip("_").replace(".", "_") else stem
 
 

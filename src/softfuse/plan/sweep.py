@@ -69,7 +69,7 @@ class Sweep:
         numbers = {axis: index(axis).apply("floordiv", SCAN_BLOCK) for axis in (self.rows, self.columns)}
         return {axis: number for axis, number in numbers.items() if number in self.nodes}
 
-    @property
+    @cached_property
     def needs_whole_rows(self) -> bool:
         return bool(whole_axes(self.program.values))
 

@@ -71,7 +71,7 @@ class Variant:
         return self._backward[used]
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
-        with _without_autocast(self.region.device):
+        with compat.no_autocast():  # it had its say when the graph was captured
             return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
@@ -101,12 +101,6 @@ class BackwardPass:
     def region(self) -> Region:
         """The pass as a region like any other, for gradients of gradients."""
         return Region(self._unsaved, *self._where)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    """Autocast has had its say when the graph was captured."""
-    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def _witness(tensor: Tensor) -> tuple[Tensor, int]:
@@ -145,7 +139,7 @@ class _Differentiable(torch.autograd.Function):
             if any(witness._version != version for witness, version in ctx.witnesses):
                 saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
             buffers.update(zip(variant.derived.saved, saved, strict=True))
-            with _without_autocast(variant.region.device):
+            with compat.no_autocast():
                 terms = backward.traceable(buffers, ctx.symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
         for buffer, term in zip(backward.of, terms, strict=True):
