@@ -49,10 +49,10 @@ def aliases_an_argument(node: fx.Node) -> bool:
 def _edited(node: fx.Node) -> Tensor | None:
     """The tensor that the node edits in place, if any."""
     name = target_name(node)
-    by_operator = (
-        getattr(node.target, "__module__", "") == "_operator" and hasattr(operator, name[1:]) and name[0] == "i"
-    )
-    edits = by_operator or name == "setitem" or (name.endswith("_") and not name.endswith(("__", "and_", "or_", "is_")))
+    if getattr(node.target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
+        edits = name == "setitem" or (name[0] == "i" and hasattr(operator, name[1:]))
+    else:
+        edits = name.endswith("_") and not name.endswith("__")
     target = node.kwargs.get("out") or (
         node.args[0]
         if node.args and (edits or node.kwargs.get("inplace") or (name == "dropout" and node.args[3:] == (True,)))
