@@ -16,6 +16,8 @@ import softfuse
 from softfuse.emit.cpp.printer import prelude
 from softfuse.runtime import toolchain
 
+pytestmark = pytest.mark.optimised
+
 # The greatest error, in units of the last place.
 BOUNDS = {
     "exp": 3,
@@ -101,7 +103,7 @@ def printed_sources():
 
 
 def assembly(command, source):
-    command = [*command, *toolchain.FLAGS, "-S", "-x", "c++", "-", "-o", "-"]
+    command = [*command, "-O2", *toolchain.FLAGS, "-S", "-x", "c++", "-", "-o", "-"]
     return subprocess.run(command, input=prelude() + source, capture_output=True, text=True, check=True).stdout
 
 
@@ -132,7 +134,7 @@ int main() {
 )
 def test_neon(tmp_path):
     assert all(assembly(["aarch64-linux-gnu-g++"], source).count("fmla") > 100 for source in printed_sources())
-    command = ["aarch64-linux-gnu-g++", *toolchain.FLAGS, "-static", "-x", "c++", "-", "-o", tmp_path / "check"]
+    command = ["aarch64-linux-gnu-g++", "-O2", *toolchain.FLAGS, "-static", "-x", "c++", "-", "-o", tmp_path / "check"]
     subprocess.run(command, input=prelude() + NEON_CHECK, text=True, check=True)
     assert subprocess.run(["qemu-aarch64", tmp_path / "check"]).returncode == 0
 

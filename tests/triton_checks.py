@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from backends import running_on, triton_compiler, triton_interpreter
+from coupled_cases import CASES, shaw, transformer_xl
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, step
 from programs import PROGRAMS, Shape, causal
@@ -56,6 +57,13 @@ def test_interpreted_in_float16_without_tma(name):
 def test_interpreted_edge_cases(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(*EDGES[name]())
+
+
+@interpreted
+@pytest.mark.parametrize("function", [transformer_xl, shaw])
+def test_interpreted_bands(function):
+    with running_on(triton_interpreter(90)):
+        assert_agrees(function, [x[:1, :1] if x.ndim == 4 else x[:1] if x.ndim == 3 else x for x in CASES[function]()])
 
 
 @interpreted

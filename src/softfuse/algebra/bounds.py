@@ -123,6 +123,8 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
     low, high = (end and rebuild(node, [end]) for end in a)
     if node.op in ("exp", "exp2", "sigmoid"):
         low = low or const(0, node.dtype)
+    if node.op in ("sigmoid", "tanh"):
+        low, high = low or const(-1, node.dtype), high or const(1, node.dtype)
     if node.op in _PARTIAL:  # part of the range may give NaN, which no bound covers
         high = low and high and low.apply("eq", low).where(high, low)
     return Interval(low, high) if direction == "rising" else Interval(high, low)

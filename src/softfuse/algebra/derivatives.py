@@ -86,7 +86,7 @@ def differentiate(seeds: Iterable[tuple[Output, Buffer]], wanted: Container[Buff
             for arg, share in zip(node.args, _shares(node, cotangent.value), strict=False):
                 if share is not None and arg in active:
                     over = cotangent.over | ((node.axes | node.over) - arg.axes - _bins(node))
-                    pending[arg].append(_passed_to(arg, Cotangent(share, over), cotangent.value.is_large))
+                    pending[arg].append(_passed_to(arg, Cotangent(share, over)))
     return gradients
 
 
@@ -94,9 +94,9 @@ def _bins(node: Node) -> frozenset[Axis]:
     return frozenset(node.attr.targets if node.op == "scatter" else ())
 
 
-def _passed_to(node: Node, cotangent: Cotangent, was_large: bool) -> Cotangent:
+def _passed_to(node: Node, cotangent: Cotangent) -> Cotangent:
     """A large bias that is shared by a batch takes its sum last, with the one that makes it small."""
-    if was_large and node.is_large and not node.inexact:
+    if cotangent.value.is_large and node.is_large and not node.inexact:
         return cotangent
     return Cotangent(sum_over(*cotangent), frozenset())
 
@@ -122,6 +122,11 @@ def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
             return (cast(g, x.dtype),)
         case "narrow" | "sum":
             return (g,)
+        case "scan" if node.attr.in_logs:
+            # sum(g * exp(x - y)), with the two signs of g apart so that each can be summed in logarithms.
+            logs = ((part > 0).where((part > 0).where(part, 1).apply("log") - node, -torch.inf) for part in (g, -g))
+            up, down = ((scan(y, node.attr.axis, not node.attr.reverse, True) + x).apply("exp") for y in logs)
+            return (up - down + g * 0,)  # the last term passes a NaN on
         case "scan":
             return (scan(g, node.attr.axis, not node.attr.reverse),)
         case "rowwise":

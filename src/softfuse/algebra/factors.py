@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from softfuse.ir.affine import cancels
 from softfuse.ir.axes import Axis, largest, long_axes, ordered
 from softfuse.ir.nodes import Node, const, labelled, rebuild
-from softfuse.ir.transform import frontier
+from softfuse.ir.transform import frontier, walk
 
 _MULTIPLICATIVE = ("mul", "div", "neg")
 
@@ -55,12 +57,16 @@ class MatrixProduct(NamedTuple):
     """A sum of `left * right` along `depth`, where only `right` has the axis `width`.
 
     Either both sides are small and the product is large, or `left` is large and the product is small.
+
+    A banded product has a matrix with one row for each diagonal of the large value: `right`, or the result if that
+    is a scatter. `across` is then the long axis that a band of diagonals takes the place of.
     """
 
     left: Node
     right: Node
     depth: Axis
     width: Axis
+    across: Axis | None = None
 
     @property
     def feature(self) -> Axis:
@@ -68,9 +74,69 @@ class MatrixProduct(NamedTuple):
         return self.width if self.depth.long else self.depth
 
 
+def by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:
+    """The nodes that do not change when row and column move together."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        is_formula = node.op != "index" and found.issuperset(node.args) and node.is_elementwise
+        if is_formula or cancels(node, rows, columns):
+            found.add(node)
+    return found
+
+
+_products: weakref.WeakKeyDictionary[Node, MatrixProduct | None] = weakref.WeakKeyDictionary()
+
+
 def as_matrix_product(node: Node) -> MatrixProduct | None:
-    if node.op != "sum" or not node.dtype.is_floating_point or len(long_axes(node.args[0].axes)) != 2:
+    if node.op not in ("sum", "scatter") or not node.dtype.is_floating_point or len(long_axes(node.args[0].axes)) != 2:
         return None
+    if node not in _products:
+        _products[node] = _into_band(node) if node.op == "scatter" else _plain(node) or _from_band(node)
+    return _products[node]
+
+
+def _sides(term: Node, right: Iterable[Node]) -> tuple[Node, Node]:
+    others = frozenset(right)
+    left, numerator, denominator = split(term, lambda x: others.issuperset(factors(x)))
+    return left, numerator / denominator
+
+
+def _from_band(node: Node) -> MatrixProduct | None:
+    term, (first, second) = node.args[0], long_axes(node.args[0].axes)
+    exact = [x for x in factors(term) if x.is_large and not x.inexact]
+    bands = by_offset(exact, first, second).intersection(exact)
+    if node.is_large:
+        left, right = _sides(term, bands)
+        depths = ordered(node.over & left.axes & right.axes)
+        across = second if first in left.axes else first
+        return MatrixProduct(left, right, largest(depths), across, across) if depths and _has_one_long(left) else None
+    left_axes = frozenset().union(*(x.axes for x in factors(term) if x.is_large and x not in bands))
+    left, right = _sides(term, (x for x in factors(term) if not x.axes <= left_axes))
+    widths, depths = ordered(right.axes - left.axes - node.over), long_axes(node.over)
+    if not (left.is_large and right.is_large and widths and len(depths) == 1):
+        return None
+    is_band = right in by_offset([right], first, second)
+    return MatrixProduct(left, right, depths[0], largest(widths), depths[0]) if is_band else None
+
+
+def _into_band(node: Node) -> MatrixProduct | None:
+    (term, *bins), (first, second) = node.args, long_axes(node.args[0].axes)
+    if not {first, second} <= node.over or not by_offset(bins, first, second).issuperset(bins):
+        return None
+    left_axes = frozenset().union(*(x.axes for x in factors(term) if x.is_large))
+    left, right = _sides(term, (x for x in factors(term) if not x.axes <= left_axes))
+    widths = ordered(right.axes.difference(left.axes, node.over, *(at.axes for at in bins)))
+    if not (left.is_large and widths and _has_one_long(right)):
+        return None
+    depth, across = (first, second) if first in right.axes else (second, first)
+    return MatrixProduct(left, right, depth, largest(widths), across)
+
+
+def _has_one_long(node: Node) -> bool:
+    return len(long_axes(node.axes)) == 1
+
+
+def _plain(node: Node) -> MatrixProduct | None:
     term = node.args[0]
     parts = factors(term)
     large = [x for x in parts if x.is_large]
@@ -78,12 +144,10 @@ def as_matrix_product(node: Node) -> MatrixProduct | None:
         return None
     first_long = long_axes(term.axes)[0]
     left_axes = frozenset().union(*(x.axes for x in large or parts if first_long in x.axes))
-    others = frozenset(x for x in parts if not x.axes <= left_axes)
-    left, numerator, denominator = split(term, lambda x: others.issuperset(factors(x)))
-    right = numerator / denominator
+    left, right = _sides(term, (x for x in parts if not x.axes <= left_axes))
     shared, own = node.over & left.axes & right.axes, right.axes - left.axes - node.over
     depths, widths = (long_axes(shared), ordered(own)) if large else (ordered(shared), long_axes(own))
-    if len(long_axes(right.axes)) != 1 or not depths or not widths:
+    if not _has_one_long(right) or not depths or not widths:
         return None
     return MatrixProduct(left, right, largest(depths), largest(widths))
 
@@ -91,4 +155,4 @@ def as_matrix_product(node: Node) -> MatrixProduct | None:
 def group_matrix_product(node: Node) -> Node | None:
     """sum(a * x * b) = sum((a * b) * x), so that the terms are the product of a matrix product's two sides."""
     product = as_matrix_product(node)
-    return product and rebuild(node, [labelled(product.left * product.right, node.args[0].label)])
+    return product and rebuild(node, [labelled(product.left * product.right, node.args[0].label), *node.args[1:]])

@@ -8,7 +8,12 @@ from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.moments import write_as_moments
 from softfuse.algebra.shifts import drop_ignored_maxima
-from softfuse.algebra.sums import merge_nested_sums, multiply_by_reciprocal, pull_factor_out_of_sum
+from softfuse.algebra.sums import (
+    merge_nested_sums,
+    multiply_by_reciprocal,
+    pull_factor_out_of_sum,
+    split_scattered_products,
+)
 from softfuse.ir.program import Program
 
 
@@ -20,6 +25,6 @@ def normalise(program: Program) -> Program:
 
 def finalise(program: Program) -> Program:
     """The form that is run, which need not say where gradients flow."""
-    program = program.rewritten(drop_detach)
+    program = program.rewritten(drop_detach, split_scattered_products)
     program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, group_matrix_product)
     return program.rewritten(multiply_by_reciprocal)

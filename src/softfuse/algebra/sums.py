@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from softfuse.algebra.factors import as_matrix_product, split
 from softfuse.ir.nodes import Node, rebuild, sum_over
+from softfuse.ir.transform import frontier
 
 
 def pull_factor_out_of_sum(node: Node) -> Node | None:
@@ -30,3 +31,12 @@ def multiply_by_reciprocal(node: Node) -> Node | None:
         return None
     a, b = node.args
     return a * (1 / b) if b.number is None or 1e-30 < abs(b.number) < 1e30 else None
+
+
+def split_scattered_products(node: Node) -> Node | None:
+    """scatter(a + b) = scatter(a) + scatter(b), where those are banded products."""
+    if node.op != "scatter" or node.args[0].op != "add":
+        return None
+    parts = [rebuild(node, (x, *node.args[1:])) for x in frontier(node.args[:1], lambda x: x.op != "add")]
+    halves = (rebuild(node, (x, *node.args[1:])) for x in node.args[0].args)
+    return Node.__add__(*halves) if any(map(as_matrix_product, parts)) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
-from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name
+from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name, origin
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.
@@ -29,12 +29,21 @@ class Inlining:
         return kind(node) in _CHEAP or self.maps_pairs(node, depth)
 
     def maps_pairs(self, node: fx.Node, depth: int = 0) -> bool:
-        """Whether this is a narrow linear layer with a row for each pair of positions."""
+        """Whether this is a narrow linear layer with a row for each pair of positions, or a product with such rows."""
+        if op_name(node) == "bmm":
+            return any(map(self.is_table_by_pairs, matrices(node)))
         if op_name(node) not in ("mm", "addmm"):
             return False
         rows, weight = matrices(node)
         is_narrow = all(size is not None and size <= _NARROW for size in hinted_shape(weight))
         return is_narrow and self.stored(rows, depth + 1) * 8 < (hinted_shape(rows)[0] or 0) > _NARROW**2 / 4
+
+    def is_table_by_pairs(self, node: fx.Node) -> bool:
+        """Whether this has a row of a table for each pair of positions."""
+        if kind(lookup := origin(node)) != "lookup" or len(inputs := _tensor_inputs(lookup)) != 2:
+            return False
+        places = origin(inputs[1])
+        return sum((size or 0) > 1 for size in hinted_shape(places)) == 2 and self.stored(places) * 8 < numel(places)
 
     def stored(self, node: fx.Node, depth: int = 0) -> int:
         """The size of the largest tensor that must be in memory for this one to be computed."""

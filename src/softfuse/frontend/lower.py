@@ -112,7 +112,7 @@ class _Lowerer:
 
     def extends(self, node: fx.Node, sources: dict[fx.Node, Tracked]) -> bool:
         """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""
-        if kind(node) in (None, "product", "random") or numel(node) > max(map(numel, sources)):
+        if kind(node) in (None, "unknown", "product", "random") or numel(node) > max(map(numel, sources)):
             return False
         if not any(source.has_features for source in sources.values()):
             return True
@@ -128,8 +128,11 @@ class _Lowerer:
 
         def fetch(arg: fx.Node) -> Any:
             if arg in sources:
-                return compat.tree_map_only(Value, self.shapes.current, sources[arg].value)
-            return self.matrix(arg) if arg in sides else self.untracked(arg, pair)
+                only_moves = kind(node) in ("view", "move")
+                settled = self.shapes.current if only_moves else self.shapes.unsheared
+                return compat.tree_map_only(Value, settled, sources[arg].value)
+            is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
+            return self.matrix(arg) if is_stored else self.untracked(arg, pair)
 
         args, kwargs = _mapped((node.args, node.kwargs), fetch)
         if is_seed:
@@ -205,9 +208,9 @@ class _Lowerer:
         _require_plain(result[0] if isinstance(result, tuple | list) else result)
         if op_name(node) == "_to_copy" and result.device != node.all_input_nodes[0].meta["val"].device:
             raise Unsupported("moves a large value to another device")
-        if lowering.kind in ("pointwise", "product") or "softmax" in op_name(node):
+        if lowering.kind in ("pointwise", "product", "unknown") or "softmax" in op_name(node):
             _rehearse(node)
-        call = Call(self.shapes, result)
+        call = Call(self.shapes, node.target, result)
         value = lowering.function(call, *args, **kwargs)
         self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
         return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)

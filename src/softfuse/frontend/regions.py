@@ -107,5 +107,5 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
             found.append(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).")
     for label in (node.label for node in nodes if node.op in BY_ROWS and node.label):
         cost = "so that part runs in PyTorch on a bounded number of rows at a time"
-        found.append(f"{label.place} `{label.code}` needs a whole row at once, {cost}.")
+        found.append(f"{label.place} `{label.code}` needs a whole row at once or has no formula here, {cost}.")
     return [Unfused(message, True) for message in found]

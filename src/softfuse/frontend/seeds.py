@@ -99,7 +99,7 @@ def _is_table(source: fx.Node, user: fx.Node) -> bool:
     return numel(user) > numel(source) or (rows != columns and looked_up == [rows, rows])
 
 
-def _origin(node: fx.Node) -> fx.Node:
+def origin(node: fx.Node) -> fx.Node:
     while kind(node) in ("view", "move") or op_name(node) == "_to_copy":
         node = node.all_input_nodes[0]
     return node
@@ -111,7 +111,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
-        is_grouped = len(shape) == 3 and numel(_origin(matrices(node)[1])) < numel(matrices(node)[1])
+        is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
         if (
             columns < 2
             or (rows < 2 and not is_grouped)
@@ -123,7 +123,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         if any(_is_table(source, user) for source in (node, *reached(node)) for user in source.users):
             continue
         normalised = any(op_name(user) in _NORMALISERS for user in reached(node))
-        weights = [side for side in matrices(node) if _origin(side) in parameters]
+        weights = [side for side in matrices(node) if origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
             if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(node)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic,
 from softfuse.ir.identity import structure
 from softfuse.ir.nodes import FALSE, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
-from softfuse.ir.transform import rename, walk
+from softfuse.ir.transform import rename, rewrite, walk
 
 aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
@@ -117,6 +118,7 @@ class _Splicer:
         """The node's value, and whether any of its requirements fails."""
         tracked, current = self.lowered.tracked[node], self.lowered.shapes.current
         value = current(tracked.value)
+        value = replace(value, expr=rewrite([value.expr], lambda x: x.args[0] if x.op == "flat" else None)[0])
         expr = value.expr.args[0] if value.expr.op == "narrow" and value.expr.attr == value.dtype else value.expr
         failures = (_anywhere(~current(requirement).expr) for requirement in tracked.requirements)
         failed = functools.reduce(operator.or_, failures, FALSE)

@@ -13,8 +13,9 @@ import torch
 from softfuse import compat
 from softfuse.algebra.indices import simplified_at
 from softfuse.errors import Unsupported
+from softfuse.frontend.shears import unsheared
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
-from softfuse.ir.nodes import Node, const, position, spans_large
+from softfuse.ir.nodes import INT, Node, const, make, position, spans_large
 from softfuse.ir.transform import expand_axes, rename, substitute, walk
 
 
@@ -44,6 +45,11 @@ def digits(number: Node, dim: Dim) -> dict[Axis, Node]:
     for axis in reversed(dim[1:]):
         found[axis], number = number.apply("mod", const(axis.size)), number.apply("floordiv", const(axis.size))
     return found | ({dim[0]: number} if dim else {})
+
+
+def stays_large(dim: Dim) -> Dim:
+    """For a cut or padded dimension that held both long axes: a second one, so that its value still counts as large."""
+    return (Axis(1, 1, long=True),) if spans_large(dim) else ()
 
 
 class Shapes:
@@ -120,13 +126,33 @@ class Shapes:
 
     def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
         sizes = [compat.expression(size) for size in shape]
-        if (dims := self.regroup(value.axes, sizes)) is not None:
+        is_flat = any(axis.size == 1 for axis in value.axes)
+        if not is_flat and (dims := self.regroup(value.axes, sizes)) is not None:
             return self.current(value.with_dims(dims))
         value = self.current(value)
         if any(axis.long for axis in value.axes):
-            raise Unsupported("reshapes across the rows of a large value")
+            return self._cut_into_new_rows(value, sizes)
         dims = [self.dim(size) for size in sizes]
         return Value(substitute(value.expr, digits(position(flatten(dims)), value.axes)), tuple(dims), value.dtype)
+
+    def _cut_into_new_rows(self, value: Value, sizes: Sequence[Size]) -> Value:
+        """The batch axes stay as they are. `shears.py` deals with the rest, once the slices have been taken."""
+        first = next(at for at, dim in enumerate(value.dims) if any(axis.long for axis in dim))
+        batch, inner = flatten(value.dims[:first]), flatten(value.dims[first:])
+        kept = next((n for n in range(len(sizes)) if self.equal(math.prod(sizes[:n]), extent(batch))), None)
+        outer = None if kept is None else self.regroup(batch, sizes[:kept])
+        if outer is None or not value.is_large:
+            raise Unsupported("reshapes across the rows of a large value")
+        rest = sizes[kept:]
+        longest = sorted(range(len(rest)), key=lambda at: self.hint(rest[at]))[-2:]
+        dims = [self.dim(size, at in longest) for at, size in enumerate(rest)]
+        expr = substitute(value.expr, digits(make("flat", (position(flatten(dims)),), INT), inner))
+        dims[longest[-1]] += stays_large(inner) if len(flatten(dims)) == 1 else ()
+        return self.current(Value(expr, (*outer, *dims), value.dtype))
+
+    def unsheared(self, value: Value) -> Value:
+        value = self.current(value)
+        return replace(value, expr=unsheared(value.expr, self))
 
     def unify(self, a: Dim, b: Dim) -> None:
         """Split two dimensions of one size until they have the same factors, where that can be done."""
@@ -172,9 +198,10 @@ class Shapes:
 
     def at(self, value: Value, places: dict[int, Node]) -> Node:
         """The expression at these positions along some dimensions."""
-        return simplified_at(
-            value.expr, {a: x for dim, at in places.items() for a, x in digits(at, value.dims[dim]).items()}
-        )
+        positions: dict[Axis, Node] = {}
+        for dim, at in places.items():
+            positions |= digits(make("flat", (at,), INT) if spans_large(value.dims[dim]) else at, value.dims[dim])
+        return simplified_at(value.expr, positions)
 
 
 def _quotient(a: Size, b: Size) -> Size | None:

@@ -51,3 +51,9 @@ def factors_of(subscript: Node, size: Size) -> Dim | None:
         dim.append(inner)
         covered *= inner.size
     return tuple(reversed(dim)) if same_size(covered, size) else None
+
+
+def cancels(node: Node, rows: Axis, columns: Axis) -> bool:
+    """Whether a subscript stays the same when row and column move together."""
+    form = affine(node)
+    return form is not None and form.steps.get(rows, 0) + form.steps.get(columns, 0) == 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Symbols, evaluate, ordered
@@ -105,7 +106,7 @@ class Interpreter:
             case "take":
                 (x, at), (axis,) = args, node.over
                 source = x.along((*axes, axis)).expand(self.shape((*axes, axis)))
-                return Named(source.gather(-1, at.along(axes).expand(self.shape(axes))[..., None])[..., 0], axes)
+                return Named(source.gather(-1, at.along(axes).long().expand(self.shape(axes))[..., None])[..., 0], axes)
             case "scan" | "rowwise" | "ranking":
                 return self._along_rows(node, args)
             case "scatter":
@@ -164,10 +165,10 @@ class Interpreter:
         return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
 
 
-def _running_sum(x: Tensor, reverse: bool, block: int | None) -> Tensor:
-    size = x.shape[-1]
-    x = torch.nn.functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block)) if block else x[..., None, :]
-    return (x.flip(-1).cumsum(-1).flip(-1) if reverse else x.cumsum(-1)).flatten(-2)[..., :size]
+def _running_sum(x: Tensor, reverse: bool, block: int | None, in_logs: bool) -> Tensor:
+    size, (run, nothing) = x.shape[-1], (torch.logcumsumexp, -torch.inf) if in_logs else (torch.cumsum, 0)
+    x = pad(x, (0, -size % block), value=nothing).unflatten(-1, (-1, block)) if block else x[..., None, :]
+    return (run(x.flip(-1), -1).flip(-1) if reverse else run(x, -1)).flatten(-2)[..., :size]
 
 
 def _operands(node: Node) -> tuple[Node, ...]:

@@ -15,8 +15,9 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
     pivot     a maximum that is never -inf, and `centre` a mean: shifts that no result depends on
     scatter   a sum, sorted into bins along new axes by the remaining arguments
     take      the first argument at the position along one axis that the second gives
-    scan      a running sum along an axis, or within each block of it
+    scan      a running sum along an axis, or within each block of it; of exponentials if `in_logs`
     rowwise   a PyTorch function of whole rows; `ranking` is one that returns a few positions along a new axis
+    flat      a position that a reshape cuts into new rows; only the front end has it
     var       a named tile, in recurrences and kernels
 """
 
@@ -81,6 +82,7 @@ class Scan(NamedTuple):
     axis: Axis
     reverse: bool
     block: int | None = None
+    in_logs: bool = False
 
 
 class RowFunction(NamedTuple):
@@ -286,8 +288,17 @@ def take(x: Node, axis: Axis, at: Node) -> Node:
     return make("take", (x, at), x.dtype, frozenset({axis}))
 
 
-def scan(x: Node, axis: Axis, reverse: bool = False) -> Node:
-    return make("scan", (x,), x.dtype, Scan(axis, reverse))
+def scan(x: Node, axis: Axis, reverse: bool = False, in_logs: bool = False) -> Node:
+    return make("scan", (x,), x.dtype, Scan(axis, reverse, None, in_logs))
+
+
+def logaddexp(a: Node, b: Node) -> Node:
+    gap = a.apply("eq", b).where(0, a - b)  # two equal infinities have no difference
+    return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
+
+
+def clamped(place: Node, size: Size) -> Node:
+    return place.apply("maximum", 0).apply("minimum", const(size - 1, place.dtype))
 
 
 def apply(op: str, *operands: Operand) -> Node:

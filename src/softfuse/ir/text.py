@@ -104,6 +104,8 @@ class Text:
         args = ", ".join(map(self.formula, node.args))
         if node.op == "load":
             return f"{self.names.of(node.attr, node.attr.name)}[{args}]", _ATOM
+        if node.op == "scan" and node.attr.in_logs:
+            return f"log_scan{over}(exp({args}))", _ATOM
         dtype = node.attr if node.op == "narrow" else node.dtype if node.op == "cast" else None
         return f"{dtype_name(dtype) if dtype else node.op}{over}({args})", _ATOM
 

@@ -135,7 +135,7 @@ def _substitute_along(node: Node, values: Mapping[Axis, Node]) -> Node:
             return rebuild(node, args, node.attr._replace(axis=new))
         if node.op == "scan" and form.steps[new] == -1 and same_size(form.offset, axis.size - 1):
             return rebuild(node, args, node.attr._replace(axis=new, reverse=not node.attr.reverse))
-    if node.op != "scan" or (new and (new in elsewhere or not _rises_by_ones(place))):
+    if node.op != "scan" or node.attr.in_logs or (new and (new in elsewhere or not _rises_by_ones(place))):
         raise Unsupported("reorders or strides over the result of a running sum or a sort")
 
     # The sum up to the first position, and then each term at which the position moves on.

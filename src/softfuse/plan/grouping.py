@@ -29,6 +29,10 @@ class Group:
     written: list[Output] = field(default_factory=list)
 
     @property
+    def columns(self) -> Axis:
+        return long_axes(self.streamed)[0]
+
+    @property
     def members(self) -> list[Node]:
         return [*self.owned, *self.shared, *(output.value for output in self.written)]
 

@@ -40,6 +40,6 @@ def _like_terms(sums: list[Node], roots: list[Node]) -> list[list[Node]]:
 
 def _buffer_for(node: Node, part: Axis) -> Output:
     product = as_matrix_product(node)
-    last = node.attr.targets if node.op == "scatter" else (product.width,) if product else ()
+    last = (*(node.attr.targets if node.op == "scatter" else ()), *((product.width,) if product else ()))
     axes = (part, *sorted(ordered(node.axes.difference(last)), key=lambda axis: axis.long), *last)
     return output_of(node, (node.label and node.label.name) or "partial", ((axis,) for axis in axes))

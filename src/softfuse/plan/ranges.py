@@ -68,9 +68,16 @@ class Ranges:
         if product is None or node.over != {product.depth}:
             return None
         # By Cauchy and Schwarz.
-        a, b = (self.of(reduce("sum", side * side, node.over)).high for side in (product.left, product.right))
+        a, b = (self._greatest_square(side, product.depth) for side in (product.left, product.right))
         bound = a and b and a.apply("sqrt") * b.apply("sqrt") * _SLACK
         return Interval(bound and -bound, bound)
+
+    def _greatest_square(self, side: Node, depth: Axis) -> Node | None:
+        if not side.is_large:
+            return self.of(reduce("sum", side * side, [depth])).high
+        diagonals = Axis(side.attr.shape[-2], self.sweep.rows.hint)  # of a banded product's table
+        row = load(side.attr, (*side.args[:-2], index(diagonals), side.args[-1]))
+        return self._summary(reduce("max", reduce("sum", row * row, [depth]), [diagonals])).high
 
     def _pays_to_summarise(self, dense: Node) -> bool:
         """A float for every score takes as long to summarise as to use."""

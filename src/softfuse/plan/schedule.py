@@ -12,12 +12,12 @@ import torch
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import as_moment, derive_recurrence
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import FLOAT, HALVES, Node, index, load
+from softfuse.ir.axes import Axis, ordered
+from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
-from softfuse.plan.offsets import Diagonals
+from softfuse.plan.offsets import WIDEST_BAND, Diagonals
 from softfuse.plan.partials import partial_sums
 from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.sweep import Sweep, is_row_reduction, whole_axes
@@ -40,13 +40,14 @@ class _Scheduler:
         self.target = target
         self.pending = list(program.outputs)
         self.steps: list[Step] = []
+        self.banded: set[Buffer | Axis] = set()
 
     def finish(self) -> list[Step]:
         while group := next_group(self.pending, self.target):
             # Each preparation changes the nodes, so the group is then chosen again.
             if wider := [node for node in group.owned if node.over != group.streamed]:
                 self.substitute({node: split_reduction(node, group.streamed) for node in wider})
-            elif self.store_taken(group) or self.use_diagonals(group):
+            elif self.store_taken(group) or self.use_bands(group) or self.use_diagonals(group):
                 continue
             elif operands := self.operands(group):
                 self.store_operands(operands)
@@ -70,8 +71,28 @@ class _Scheduler:
         self.substitute(table)
         return bool(table)
 
+    def use_bands(self, group: Group) -> bool:
+        """A banded product reads or fills a buffer with a row for each diagonal, and a margin at both ends."""
+        diagonals = Diagonals(group.rows, group.columns, WIDEST_BAND)
+        for node in walk(group.members):
+            product = as_matrix_product(node)
+            if product is None or product.across is None:
+                continue
+            if node.op == "scatter" and self.banded.isdisjoint(node.attr.targets):
+                self.banded.add(diagonals.axis)
+                self.substitute({node: diagonals.sum_first(node) or node})
+                return True
+            if node.op == "sum" and product.right.attr not in self.banded:
+                dtype = self.operand_dtype(product.right, product.feature)
+                output, view = diagonals.table(product.right, product.feature, dtype=dtype)
+                self.banded.add(output.buffer)
+                self.steps.append(Program((output,)))
+                self.substitute({product.right: view})
+                return True
+        return False
+
     def use_diagonals(self, group: Group) -> bool:
-        diagonals = Diagonals(group.rows, *long_axes(group.streamed))
+        diagonals = Diagonals(group.rows, group.columns)
         scatters = (node for node in group.shared if node.op == "scatter")
         table = {node: staged for node in scatters if (staged := diagonals.sum_first(node))}
         if not table and (tables := diagonals.tabulate(group.members)):
@@ -129,9 +150,8 @@ class _Scheduler:
         return sweep is not None
 
     def sweep(self, group: Group) -> Sweep:
-        (columns,) = long_axes(group.streamed)
         batch = ordered(group.space - group.streamed - {group.rows})
-        streamed = (*ordered(group.streamed - {columns}), columns)
+        streamed = (*ordered(group.streamed - {group.columns}), group.columns)
         waits = {node for node in group.owned if any(map(needs_sweep, walk(node.args)))}
         moments = {node: moment for node in group.owned if node in waits and (moment := as_moment(node))}
         recurrence = derive_recurrence(group.streamed, [] if whole_axes(group.members) else group.owned, moments)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
-from softfuse.ir.transform import walk
+from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, Summary, block_count
 from softfuse.plan.sweep import Sweep
@@ -78,10 +78,19 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
     return constants.when(x, -math.inf) | (constants.below(x, floor) if has_finite_mask(x) else FALSE)
 
 
+def _wraps_around(node: Node) -> bool:
+    def is_banded(root: Node) -> bool:
+        return any(product.across for x in walk([root]) if (product := as_matrix_product(x)))
+
+    return node.op == "where" and all(map(is_banded, node.args[1:]))
+
+
 def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
     """Each mask, with the value under which it lets the scores through."""
-    wishes: dict[Node, set[Node]] = {}
-    for node in walk(sweep.program.values, lambda x: x.inexact or bool(x.over) or not x.is_large):
+    # What a shift wraps around is mostly masked, and has masks of its own that never hold together with the others.
+    unwrapped = {node.args[0]: TRUE for node in sweep.nodes if _wraps_around(node)}
+    wishes = {condition: {value} for condition, value in unwrapped.items()}
+    for node in walk(replace(sweep.program.values, unwrapped), lambda x: x.inexact or bool(x.over) or not x.is_large):
         if not (node.inexact and node.is_large):
             continue
         if node.op == "where" and (node.args[1].axes == set()) != (node.args[2].axes == set()):

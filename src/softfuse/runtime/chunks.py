@@ -24,7 +24,9 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     grid = tuple(
         x for x in (*sweep.batch, sweep.rows) if all(x not in node.over or node in added for node in sweep.nodes)
     )
-    terms = {node.args[0] for node in sweep.nodes if as_matrix_product(node)}  # which are never formed
+    terms = {
+        node.args[0] for node in sweep.nodes if node.op == "sum" and as_matrix_product(node)
+    }  # which are never formed
     by_row = (node for node in sweep.nodes if sweep.rows in node.axes and node not in terms)
     widest = max(evaluate(extent(node.axes.difference(grid)), symbols) for node in by_row)
     room, windows = max(1, _CHUNK // widest), []

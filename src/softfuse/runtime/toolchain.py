@@ -18,10 +18,10 @@ from softfuse.emit.cpp.printer import prelude
 from softfuse.errors import Unavailable
 from softfuse.runtime import cache
 
+OPTIMISATION = "-O2"
 # Contraction is off because the backward pass must round each score exactly as the forward pass did.
 FLAGS = (
     "-std=c++17",
-    "-O2",
     "-fPIC",
     "-fwrapv",
     "-ffp-contract=off",
@@ -52,7 +52,8 @@ def instruction_flags() -> tuple[str, ...]:
 
 
 def load(source: str) -> ctypes.CDLL:
-    command = (*compiler(), *FLAGS, *instruction_flags(), "-shared")
+    name, *own_flags = compiler()
+    command = (name, OPTIMISATION, *own_flags, *FLAGS, *instruction_flags(), "-shared")
     program = Path(command[0]).resolve()
     identity = f"{platform.machine()} {program} {program.stat().st_size} {program.stat().st_mtime_ns}"
     # Comments quote line numbers, which move while the code stays the same.

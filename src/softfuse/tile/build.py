@@ -15,11 +15,12 @@ from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
 from softfuse.ir.nodes import INT, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
-from softfuse.ir.transform import rebind, replace, walk
+from softfuse.ir.transform import rebind, replace, rewrite, walk
 from softfuse.plan.ranges import block_count
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep, is_row_reduction
 from softfuse.plan.target import Target
+from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
 
@@ -56,7 +57,12 @@ class _Builder:
         self.sizes = {axis: size for axis, size in sizes.items() if axis not in scalars}
         widths = dict.fromkeys(product.width for product in sweep.products if product.depth.long)
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
-        self.counters = {axis: block_count(axis, blocks[axis]) for axis in sweep.block_numbers}
+        counted = (sweep.rows, sweep.columns) if any(x.across for x in sweep.products) else sweep.block_numbers
+        self.counters = {axis: block_count(axis, blocks[axis]) for axis in counted}
+        self.bands = Bands(sweep, blocks, self.counters)
+        for band in self.bands.axes.values():
+            self.blocks[band] = self.sizes[band] = band.size
+        self.like_rows = {sweep.rows, self.bands.axes.get(sweep.rows)}
         self.scopes = [_Scope(None)]
         self.users: Counter[Node] = Counter()
         self.varies: dict[Node, bool] = {}
@@ -95,10 +101,16 @@ class _Builder:
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
         """What is done for one tile, given that some nodes are known there."""
         sweep = self.sweep
-        known = {**known, **{sweep.block_numbers[axis]: index(counter) for axis, counter in self.counters.items()}}
+        known = {**known, **{number: index(self.counters[axis]) for axis, number in sweep.block_numbers.items()}}
+
+        def in_tile(roots: Iterable[Node]) -> list[Node]:
+            if not self.bands.axes:
+                return replace(roots, known)
+            return rewrite(replace(rewrite(roots, self.bands.unbanded), known), drop_zeros)
+
         outputs = Program((*sweep.written, *sweep.shared))
-        outputs = outputs.with_values(replace(outputs.values, known))
-        steps = dict(zip(sweep.recurrence.step, replace(sweep.recurrence.step.values(), known), strict=True))
+        outputs = outputs.with_values(in_tile(outputs.values))
+        steps = dict(zip(sweep.recurrence.step, in_tile(sweep.recurrence.step.values()), strict=True))
         self.users.clear()
         self.count_users([*steps.values(), *outputs.values])
         self.scopes.append(_Scope(sweep.columns, known=dict(state.items())))
@@ -123,17 +135,19 @@ class _Builder:
 
     def add_to_shared(self, output: Output) -> None:
         node = output.value
+        if (node.args[0] if node.args else node).number == 0:
+            return
         if node.op != "scatter":
-            total = (
-                self.block_reduction(node) if self.sweep.rows in node.over else self.variable(node.args[0], node.axes)
-            )
+            total = self.block_reduction(node) if long_axes(node.over) else self.variable(node.args[0], node.axes)
             self.emit(Store(output.read(), total, add=True))
             return
         bins = dict(zip(node.attr.targets, node.args[1:], strict=True))
         place = load(output.buffer, self.subscripts(bins.get(dim[0]) or position(dim) for dim in output.dims))
         pair = (self.sweep.rows, self.sweep.columns)
         summed = [axis for axis in pair if axis not in place.axes]
-        if len(summed) == 1:  # a whole line of the tile goes to one bin
+        if not node.over.isdisjoint(self.bands.axes.values()):
+            self.emit(Store(place, self.variable(node.args[0]), add=True))
+        elif len(summed) == 1:  # a whole line of the tile goes to one bin
             self.emit(Store(place, self.block_reduction(reduce("sum", node.args[0], summed)), add=True))
         else:
             self.emit(Store(place, self.variable(node.args[0], pair), add=True))
@@ -182,6 +196,7 @@ class _Builder:
 
     def layout(self, axes: Iterable[Axis]) -> Dim:
         rank = {self.sweep.rows: 2 if self.target.rows_last else -1, self.sweep.columns: 0}
+        rank |= {band: rank[axis] for axis, band in self.bands.axes.items()}
         return tuple(sorted((axis for axis in axes if axis in self.blocks), key=lambda axis: rank.get(axis, 1)))
 
     def declare(self, like: Node, value: Node, axes: Dim | None = None) -> Node:
@@ -247,6 +262,9 @@ class _Builder:
 
     def reduction(self, node: Node) -> Node:
         x, over = node.args[0], node.over
+        if node.op == "take":
+            at = self.variable(node.args[1], node.axes)
+            return self.declare(node, make("take", (self.variable(x), at), node.dtype, over))
         if node.op == "argmax":
             hit = x.apply("eq", reduce("max", x, over, node.args[1])) | x.apply("ne", x)
             nowhere = -torch.iinfo(self.widths.dtype(node)).max
@@ -309,7 +327,7 @@ class _Builder:
 
     def product(self, target: Node, product: MatrixProduct, keep: Node | None, label: Label | None) -> None:
         left = self.variable(product.left)
-        if product.depth is self.sweep.rows:  # vectors then run along the features
+        if product.depth in self.like_rows:  # vectors then run along the features
             key, axes = (product.right, "by rows"), (product.depth, product.width)
             with self.outermost_for(product.right):
                 right = self.scopes[-1].known[key] = self.recall(key) or self.declare(

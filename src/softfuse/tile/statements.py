@@ -18,7 +18,7 @@ from softfuse.plan.ranges import Summary
 
 @dataclass(frozen=True, eq=False)
 class Let:
-    """target = value. A load, a reduction or a scan along the tile is the whole of its value."""
+    """target = value. A load, a reduction, a take or a scan along the tile is the whole of its value."""
 
     target: Node
     value: Node

@@ -93,3 +93,4 @@ INLINE vf erf(vf x) {
 
 template <class V> INLINE V sigmoid(V x) { return 1 / (exp(-x) + 1); }
 template <class V> INLINE V logsigmoid(V x) { return smaller(V{}, x) - log1p(exp(-abs(x))); }
+template <class V> INLINE V logaddexp(V a, V b) { return maximum(a, b) + log1p(exp(-abs(where(eq(a, b), V{}, a - b)))); }

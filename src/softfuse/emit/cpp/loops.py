@@ -27,7 +27,7 @@ def _shape(statement: Statement, kernel: Kernel) -> Dim | None:
     """The axes of the loops that the statement needs, if it works element by element."""
     if isinstance(statement, Store):
         return layout(statement.value) if View(statement.place, kernel.blocks).gathered else None
-    if not isinstance(statement, Let) or is_staged(statement.value, kernel) or statement.value.op == "scan":
+    if not isinstance(statement, Let) or is_staged(statement.value, kernel) or statement.value.op in ("scan", "take"):
         return None
     if not statement.value.over:
         return layout(statement.target)

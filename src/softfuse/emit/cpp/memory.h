@@ -160,24 +160,32 @@ template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)
 }
 
 // Running sums within a tile, across its lines or along them.
-template <int PITCH, bool ACROSS, bool REVERSE, class T> INLINE void scan(T* to, const T* from, int lines, int count) {
-  if constexpr (ACROSS) {
-    for (int at = 0; at < PITCH; at += LANES) {
-      auto total = splat(T(0));
-      for (int n = 0; n < lines; n++) {
-        int place = (REVERSE ? lines - 1 - n : n) * PITCH + at;
-        write(to + place, total += read(from + place));
-      }
-    }
-  } else {
-    for (int line = 0; line < lines; line++) {
-      T total = 0;
-      for (int n = 0; n < count; n++) {
-        int place = line * PITCH + (REVERSE ? count - 1 - n : n);
-        to[place] = total += from[place];
-      }
+template <int PITCH, bool ACROSS, bool REVERSE, bool IN_LOGS, class T>
+INLINE void scan(T* to, const T* from, int lines, int count) {
+  auto join = [](auto total, auto x) {
+    if constexpr (IN_LOGS) return logaddexp(total, x);
+    else return total + x;
+  };
+  const int steps = ACROSS ? lines : count, step = (ACROSS ? PITCH : 1) * (REVERSE ? -1 : 1);
+  for (int at = 0; at < (ACROSS ? PITCH : lines); at += LANES) {
+    auto total = splat(T(0));
+    for (int n = 0, place = (ACROSS ? at : at * PITCH) + (REVERSE ? (1 - steps) * step : 0); n < steps; n++, place += step) {
+      auto x = ACROSS ? read(from + place) : fetch<decltype(total)>(from + place, PITCH, lines - at);
+      total = n ? join(total, x) : x;
+      if constexpr (ACROSS) write(to + place, total);
+      else put(to + place, PITCH, lines - at, total);
     }
   }
+}
+
+// Each element comes from the line that `places` gives, or from that position of its own line.
+template <int PITCH, int SOURCE_PITCH, bool ACROSS, class T, class I>
+INLINE void take(T* to, const T* from, const I* places, int lines) {
+  for (int line = 0; line < lines; line++)
+    for (int at = 0; at < PITCH; at++) {
+      const I place = places[line * PITCH + at];
+      to[line * PITCH + at] = from[ACROSS ? place * SOURCE_PITCH + at : line * SOURCE_PITCH + place];
+    }
 }
 
 // Tiny probabilities make denormal products, and each costs an x86 core a microcode assist.

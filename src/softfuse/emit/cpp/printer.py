@@ -196,6 +196,8 @@ class _Printer:
                     self.nest(item)
                 case Let(target, value) if value.op == "scan":
                     self.scan(target, value)
+                case Let(target, value) if value.op == "take":
+                    self.take(target, value)
                 case Let(target, value, label):
                     self.out.cite(label)
                     self.stage(target, value)
@@ -249,9 +251,17 @@ class _Printer:
     def scan(self, target: Node, scan: Node) -> None:
         self.declare(target)
         axes = layout(target)
-        options = ", ".join(str(flag).lower() for flag in (scan.attr.axis is axes[0], scan.attr.reverse))
+        options = ", ".join(
+            str(flag).lower() for flag in (scan.attr.axis is axes[0], scan.attr.reverse, scan.attr.in_logs)
+        )
         tiles, counts = f"{self.name(target)}, {self.name(scan.args[0])}", ", ".join(map(self.count, axes))
         self.out.add(f"scan<{self.pitch(axes)}, {options}>({tiles}, {counts});")
+
+    def take(self, target: Node, take: Node) -> None:
+        self.declare(target)
+        axes, source = layout(target), layout(take.args[0])
+        options = f"{self.pitch(axes)}, {self.pitch(source)}, {str(source[0] in take.over).lower()}"
+        self.out.add(f"take<{options}>({', '.join(map(self.name, (target, *take.args)))}, {self.count(axes[0])});")
 
     def store(self, place: Node, value: Node, add: bool) -> None:
         axes = layout(value)

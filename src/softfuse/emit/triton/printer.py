@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import keyword
+import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ class _Printer:
         varying = [x.name for x in numbers if x.dtype != DOUBLE and x.name not in self.aligned]
         source = [
             "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n",
-            *(text for name, text in HELPERS.items() if f"{name}(" in body),
+            *(text for name, text in HELPERS.items() if re.search(rf"\b{name}[(,]", body)),
             f"\n@triton.jit(do_not_specialize={varying!r})",
             "def kernel(",
             *(f"    {name}," for name in names),
@@ -193,14 +194,24 @@ class _Printer:
             self.stored_as[let.target] = value.attr.dtype
             return self.described(let) if let in self.by_descriptor else self.load(value, axes)
         if value.op == "scan":
-            text, (axis, reverse, _) = self.expression(value.args[0], axes), value.attr
-            text = f"tl.where({mask}, {text}, 0)" if (mask := self.mask([axis], axes)) else text
-            return f"tl.cumsum({text}, {axes.index(axis)}, reverse={reverse})"
+            return self.scan(value, axes)
+        if value.op == "take":
+            (source, at), (axis,) = value.args, value.over
+            text = self.expression(source, layout(source))
+            return f"tl.gather({text}, {self.name(at)}.to(tl.int32), {layout(source).index(axis)})"
         if value.over:
             return self.reduction(value, axes)
         if value.number is not None:
             return f"tl.full({self.shape(axes)}, {bare_literal(value)}, {triton_type(value.dtype)})"
         return self.filled(value, axes)
+
+    def scan(self, value: Node, axes: Dim) -> str:
+        text, (axis, reverse, _, in_logs) = self.expression(value.args[0], axes), value.attr
+        if mask := self.mask([axis], axes):
+            text = f"tl.where({mask}, {text}, {bare_literal(lowest(value.dtype)) if in_logs else 0})"
+        if in_logs:
+            return f"tl.associative_scan({text}, {axes.index(axis)}, logaddexp, reverse={reverse})"
+        return f"tl.cumsum({text}, {axes.index(axis)}, reverse={reverse})"
 
     def filled(self, value: Node, axes: Dim) -> str:
         text = self.expression(value, axes)

@@ -49,6 +49,12 @@ def mod(a, b):
 def logsigmoid(x):
     return tl.minimum(x, 0.0) - libdevice.log1p(tl.exp(-tl.abs(x)))
 """,
+    "logaddexp": """
+@triton.jit
+def logaddexp(a, b):
+    gap = tl.where(a == b, 0.0, a - b)
+    return tl.maximum(a, b, tl.PropagateNan.ALL) + libdevice.log1p(tl.exp(-tl.abs(gap)))
+""",
     "sign": """
 @triton.jit
 def sign(x):

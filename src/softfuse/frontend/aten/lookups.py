@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from softfuse.algebra.bounds import intervals, whole_axes
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.moves import clamped, is_long, replaced
+from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, Size, extent, flatten
-from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, const
+from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, clamped, const
 
 
 def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:

@@ -12,9 +12,9 @@ from softfuse import compat
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
-from softfuse.frontend.values import Value
+from softfuse.frontend.values import Value, stays_large
 from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
-from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, const, position, reduce, sum_over
+from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, clamped, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, replace
 
 
@@ -135,7 +135,8 @@ def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size 
         if same_size(offset, start) and same_size(length, size) and set(own).isdisjoint(x.axes):
             new = call.shapes.factors(own)  # a piece of a concatenation gets its axes back
         offset += length
-    return Value(call.shapes.at(x, {dim: position(new) * const(step) + const(start)}), replaced(x, dim, new), x.dtype)
+    expr = call.shapes.at(x, {dim: position(new) * const(step) + const(start)})
+    return Value(expr, replaced(x, dim, new + stays_large(x.dims[dim])), x.dtype)
 
 
 @lowers("move", "slice")
@@ -233,7 +234,8 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     (*exprs, joined), dims = call.shapes.broadcast(moved)
     for expr, stop in reversed(list(zip(exprs, starts[1:], strict=False))):
         joined = (position((axis,)) < const(stop)).where(expr, joined)
-    return Value(joined, dims, call.dtype)
+    result = Value(joined, dims, call.dtype)
+    return result.with_dims(replaced(result, dim, dims[dim] + max((stays_large(own) for _, own in pieces), key=len)))
 
 
 @lowers("move", "constant_pad_nd")
@@ -257,7 +259,3 @@ def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
         place = (position(x.dims[dim]) - const(shift)).apply("mod", const(extent(x.dims[dim])))
         x = Value(call.shapes.at(x, {dim: place}), x.dims, x.dtype)
     return x
-
-
-def clamped(place: Node, size: Size) -> Node:
-    return place.apply("maximum", 0).apply("minimum", const(size - 1, place.dtype))

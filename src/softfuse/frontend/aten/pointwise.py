@@ -13,7 +13,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import is_symbolic
-from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, narrow, position
+from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, logaddexp, narrow, position
 
 
 def operands(call: Call, args: tuple, dtype: torch.dtype, exact_scalars: bool = False) -> tuple[list[Any], tuple]:
@@ -79,11 +79,6 @@ def _trunc(x: Node) -> Node:
     return (x < 0).where(x.apply("ceil"), x.apply("floor")) if x.dtype.is_floating_point else x
 
 
-def _logaddexp(a: Node, b: Node) -> Node:
-    gap = a.apply("eq", b).where(0, a - b)  # two equal infinities have no difference
-    return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
-
-
 def _rounding(name: str) -> Callable[..., Node]:
     return lambda x: x.apply(name) if x.dtype.is_floating_point else x
 
@@ -128,7 +123,7 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "softplus": _softplus,
     "elu": _elu,
     "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
-    "logaddexp": _logaddexp,
+    "logaddexp": logaddexp,
     "xlogy": _xlogy,
     "lerp": lambda a, b, weight: a + (b - a) * weight,
     "addcmul": lambda x, a, b, value=1: x + a * b * value,

@@ -127,6 +127,18 @@ lowers("reduction", "var_mean.correction")(_spread(lambda x: x, True))
 lowers("reduction", "std_mean.correction")(_spread(_root, True))
 
 
+@lowers("reduction", "native_layer_norm")
+def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias: Value | None, eps: Any) -> tuple:
+    over = flatten(x.dims[-len(shape) :])
+    gap = x.expr - _mean(x.expr, over)
+    y = Value(gap / (_mean(gap * gap, over) + const(eps, gap.dtype)).apply("sqrt"), x.dims, x.dtype)
+    for op, term in (("mul", weight), ("add", bias)):
+        if term:
+            (a, b), dims = call.shapes.broadcast([y, as_dtype(term, x.dtype)])
+            y = Value(a.apply(op, b), dims, x.dtype)
+    return y, None, None
+
+
 @lowers("reduction", "linalg_vector_norm")
 def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     over, dims = _along(x, dim, keepdim)

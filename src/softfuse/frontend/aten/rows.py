@@ -9,13 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.algebra.bounds import intervals, whole_axes
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import picked
-from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
+from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import BOOL, INT, Node, Ranking, RowFunction, const, make, position, scan, take
+from softfuse.ir.axes import Axis, flatten, is_symbolic
+from softfuse.ir.nodes import (
+    BOOL,
+    INT,
+    TRUE,
+    Node,
+    Ranking,
+    RowFunction,
+    const,
+    index,
+    make,
+    position,
+    scan,
+    sum_over,
+    take,
+)
 from softfuse.ir.ops import SCRAMBLED_RANGE
+from softfuse.ir.transform import substitute
 
 
 def _axis(x: Value, dim: int) -> Axis:
@@ -27,9 +43,41 @@ def _axis(x: Value, dim: int) -> Axis:
 @lowers("reduction", "cumsum")
 def cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     x = as_dtype(x, call.dtype)
+    return Value(rounded(_running_sum(x, dim), call.dtype), x.dims, call.dtype)
+
+
+def _running_sum(x: Value, dim: int, terms: Node | None = None) -> Node:
+    terms = terms or x.expr
+    if not x.dims or not x.dims[dim]:
+        return terms
+    axis = _axis(x, dim)
+    if axis.long or not x.is_large:
+        return scan(terms, axis)
+    earlier = axis.fresh()
+    return sum_over((index(earlier) <= index(axis)).where(substitute(terms, {axis: index(earlier)}), 0), [earlier])
+
+
+@lowers("reduction", "cumprod")
+def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    """A running sum of logarithms, beside running counts of zeros and of negative factors."""
+    x = as_dtype(x, call.dtype)
+    y, zero = x.expr, x.expr.apply("eq", 0)
+    if not y.dtype.is_floating_point:
+        return _by_rows(x, dim, lambda row: row.cumprod(-1))
+    product = _running_sum(x, dim, zero.where(1, y.apply("abs")).apply("log")).apply("exp")
+    low = intervals([y], whole_axes)[y].low
+    if low is None or (low >= 0) is not TRUE:
+        halves = _running_sum(x, dim, (y < 0).where(const(0.5, y.dtype), 0))
+        product = halves.apply("eq", halves.apply("floor")).where(product, -product)
+    zeros = _running_sum(x, dim, zero.where(y + 1, 0))  # which passes the first zero its gradient
+    return Value(product * zeros.apply("eq", 0).where(1, zeros.apply("eq", 1).where(zeros - 1, 0)), x.dims, x.dtype)
+
+
+@lowers("reduction", "logcumsumexp")
+def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
     if x.is_large and not _axis(x, dim).long:
-        raise Unsupported("takes a running sum along a batch axis of a large value")
-    return Value(rounded(scan(x.expr, _axis(x, dim)), call.dtype), x.dims, call.dtype) if x.dims[dim] else x
+        raise Unsupported("takes `logcumsumexp` along a batch axis of a large value")
+    return Value(scan(x.expr, _axis(x, dim), in_logs=True), x.dims, x.dtype)
 
 
 def _by_rows(x: Value, dim: int, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Value:
@@ -40,16 +88,23 @@ def _by_rows(x: Value, dim: int, function: Callable[[Tensor], Tensor], dtype: to
     return Value(expr, x.dims, dtype or x.dtype)
 
 
-lowers("reduction", "cumprod")(lambda call, x, dim, dtype=None: _by_rows(as_dtype(x, call.dtype), dim, _cumprod))
-lowers("reduction", "logcumsumexp")(lambda call, x, dim: _by_rows(x, dim, _logcumsumexp))
+@lowers("unknown", ANY_POINTWISE)
+def any_pointwise(call: Call, *args: Any, **options: Any) -> Value:
+    """An elementwise op with no formula here is a function of rows like any other."""
+    tensors = [x for x in args if isinstance(x, Value)]
+    is_plain = all(not isinstance(x, Value) and not is_symbolic(x) for x in options.values())
+    if not is_plain or any(map(is_symbolic, args)) or {x.dtype for x in tensors} != {call.dtype}:
+        raise Unsupported(f"uses `{call.op.__name__.partition('.')[0]}` with mixed dtypes or varying numbers")
+    exprs, dims = call.shapes.broadcast(tensors)
+    if not (long := [axis for axis in flatten(dims) if axis.long])[1:] or not call.dtype.is_floating_point:
+        raise Unsupported(f"uses `{call.op.__name__.partition('.')[0]}`, which softfuse cannot fuse")
+    op, constants = call.op, [... if isinstance(x, Value) else x for x in args]
 
+    def function(*rows: Tensor) -> Tensor:
+        given = iter(rows)
+        return op(*(next(given) if x is ... else x for x in constants), **options)
 
-def _cumprod(x: Tensor) -> Tensor:
-    return x.cumprod(-1)
-
-
-def _logcumsumexp(x: Tensor) -> Tensor:
-    return x.logcumsumexp(-1)
+    return Value(make("rowwise", tuple(exprs), exprs[0].dtype, RowFunction(long[-1], function)), dims, call.dtype)
 
 
 def _with_indices(x: Value, dim: int, function: Callable[[Tensor], Any]) -> tuple[Value, Value]:

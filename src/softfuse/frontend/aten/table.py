@@ -13,7 +13,10 @@ from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
 
 # A view costs nothing in PyTorch. A move reads its operands at other positions. A creation has no operand.
-Kind: TypeAlias = Literal["view", "move", "creation", "pointwise", "lookup", "random", "reduction", "product"]
+Kind: TypeAlias = Literal[
+    "view", "move", "creation", "pointwise", "lookup", "random", "reduction", "product", "unknown"
+]
+ANY_POINTWISE = "*"
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Call:
     """What a lowering knows besides its arguments. `requirements` are what eager checks at run time."""
 
     shapes: Shapes
+    op: Any
     result: Any
     requirements: list[Node] = field(default_factory=list)
 
@@ -50,7 +54,9 @@ def lowers(kind: Kind, *names: str) -> Callable[[Callable[..., Any]], Callable[.
 def lowering_of(target: Any) -> Lowering | None:
     if getattr(target, "namespace", None) != "aten" or compat.schema(target).is_mutable:
         return None
-    return TABLE.get(target.__name__) or TABLE.get(target.__name__.partition(".")[0])
+    known = TABLE.get(target.__name__) or TABLE.get(target.__name__.partition(".")[0])
+    is_pointwise = torch.Tag.pointwise in target.tags and torch.Tag.nondeterministic_seeded not in target.tags
+    return known or (TABLE[ANY_POINTWISE] if is_pointwise and len(compat.schema(target).returns) == 1 else None)
 
 
 def converted(x: Node | Any, dtype: torch.dtype) -> Node:

@@ -1,0 +1,46 @@
+"""Scores that are not one product, or that depend on other scores."""
+
+import pytest
+import torch
+from backends import running_on, tile_interpreter
+from coupled_cases import CASES, conformer, shaw, transformer_xl
+from oracle import assert_agrees, assert_fuses, calls_of, leaves, regions_of
+
+import softfuse
+from softfuse.observe.tiles import sweep_tiles
+from softfuse.plan.skipping import DEAD, FULL
+from softfuse.plan.target import GPU
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_fuses_and_agrees(function):
+    args = CASES[function]()
+    assert_fuses(function, args)
+    ((_, tensors, _),) = calls_of(function, *args)
+    assert max(x.numel() for x in tensors) <= max(x.numel() for x in args)
+
+
+@pytest.mark.parametrize("function", [transformer_xl, shaw])
+def test_bands_as_planned_for_a_gpu(function):
+    with running_on(tile_interpreter(GPU, 64)):
+        assert_agrees(function, CASES[function]())
+
+
+def test_a_table_by_offset_takes_its_gradient_by_products():
+    (variant,) = regions_of(shaw, *leaves(CASES[shaw]()))
+    (sweep,) = variant.backward().executable.sweeps
+    assert len(sweep.products) == 13
+
+
+def test_a_shift_skips_dead_tiles():
+    ((variant, tensors, symbols),) = calls_of(transformer_xl, *leaves(CASES[transformer_xl]()))
+    for kinds in sweep_tiles(variant, tensors, symbols, backward=True).values():
+        assert {DEAD, FULL} <= set(kinds.unique().tolist())
+
+
+def test_a_shift_follows_changing_lengths():
+    fused = softfuse.fuse(conformer, strict=True)
+    for n in (70, 90, 133):
+        args = (*(torch.randn(2, 2, n, 16) for _ in range(3)), torch.randn(2, 2 * n - 1, 16))
+        with torch.compiler.set_stance("fail_on_recompile" if n > 100 else "default"):
+            assert_agrees(conformer, args, fused)
