@@ -9,7 +9,7 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.inward, self.outward = nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 32)
         self.mlp = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
-        self.temperature = nn.Parameter(torch.tensor(0.3))
+        self.temperature = nn.Parameter(torch.tensor([0.3]))
         self.register_buffer("visible", torch.ones(256, 256).tril().view(1, 1, 256, 256))
 
     def forward(self, x, *, gain=1.0):

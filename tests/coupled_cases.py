@@ -31,7 +31,7 @@ def conformer(q, k, v, r):
 def xlnet(q, k, v, r):
     x = q @ r.mT
     b, h, n, m = x.shape
-    x = x.reshape(b, h, m, n)[:, :, 1:].reshape(b, h, n, m - 1)[..., :n]
+    x = x.reshape(b, h, m, n)[:, :, 1:].reshape(b, h, n, m - 1).index_select(3, torch.arange(n))
     return ((q @ k.mT + x) / 4).softmax(-1) @ v
 
 
@@ -47,6 +47,35 @@ def shaw(q, k, v, table):
     s = q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows) + torch.einsum("bhjd,ijd->bhij", k, rows)
     p = causal(s / 4).softmax(-1)
     return p @ v + torch.einsum("bhij,ijd->bhid", p, rows)
+
+
+def sequence_first(q, k, v, r):
+    x = torch.einsum("bhid,hjd->ijbh", q, r) * torch.arange(1, r.shape[1] + 1).log()[:, None, None]
+    x = torch.cat([torch.zeros_like(x[:, :1]), x], 1).view(x.shape[1] + 1, x.shape[0], *x.shape[2:])[1:].view_as(x)
+    return causal((q @ k.mT + x.permute(2, 3, 0, 1)) / 8).softmax(-1) @ v
+
+
+def gathered_by_distance(q, k, v, r):
+    i = torch.arange(q.shape[-2])
+    s, distance = q @ k.mT, i - i[:, None] + len(i) - 1
+    s = s + (q @ r.mT).gather(-1, distance.expand_as(s)) + (k[:, :, None] * (r[0][distance] / 2)).sum(-1)
+    return (s / 8).softmax(-1) @ v
+
+
+def overflow_behind_a_zero(q, k, v):
+    return ((q @ k.mT).abs() * 3 + 1).triu(1).cumprod(-1) @ v + v
+
+
+def exclusive_in_logs(q, k, v):
+    s = (q @ k.mT / 4).logcumsumexp(-1)
+    return (F.pad(s[..., :-1], (1, 0), value=-math.inf) - s[..., -1:]).exp() @ v
+
+
+def empty_rows_zeroed(q, k, v):
+    i = torch.arange(q.shape[-2])
+    visible = (i[:, None] - i > 3) & (v[..., None, :, 0] > -1)
+    out = (q @ k.mT).masked_fill(~visible, -1e9).softmax(-1) @ v
+    return out * visible.any(-1)[..., None]
 
 
 def stick_breaking(q, k, v):
@@ -96,6 +125,11 @@ CASES = {
     xlnet: inputs((2, 200, 16)),
     shifted_flat: inputs((2, 199, 16)),
     shaw: inputs((17, 16)),
+    sequence_first: inputs((2, 100, 16)),
+    gathered_by_distance: inputs((2, 199, 16)),
+    overflow_behind_a_zero: inputs(),
+    exclusive_in_logs: inputs(),
+    empty_rows_zeroed: inputs(),
     stick_breaking: inputs(),
     product_with_zeros_and_signs: inputs(lambda: (torch.rand(100, 100) > 0.02).float()),
     running_softmax: inputs(),

@@ -1,15 +1,22 @@
 """Whole models: Inductor around the regions, an outer torch.compile, checkpoints and DDP."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from blocks import Block, gradients
-from oracle import assert_agrees, calls_of, qkv
+from measure import peak_bytes
+from oracle import assert_agrees, calls_of, leaves, qkv
 from programs import PROGRAMS, Shape, causal
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import softfuse
+from softfuse.frontend import capture
 from softfuse.frontend.call import RegionCall
 
 
@@ -105,3 +112,94 @@ def test_ddp(tmp_path):
         torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
     finally:
         dist.destroy_process_group()
+
+
+def test_fsdp2(tmp_path):
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        model, x, mesh = nn.Sequential(Block(), Block()), torch.randn(2, 70, 32), init_device_mesh("cpu", (1,))
+        _, expected = gradients(model, x)
+        model = nn.Sequential(*(fully_shard(softfuse.fuse(block, strict=True), mesh=mesh) for block in model))
+        before = RegionCall.calls
+        fully_shard(model, mesh=mesh)(x).square().mean().backward()
+        assert RegionCall.calls == before + 2
+        torch.testing.assert_close(tuple(p.grad.full_tensor() for p in model.parameters()), expected)
+    finally:
+        dist.destroy_process_group()
+
+
+def masked_layers(q, k, v, keep):
+    mask = torch.where(keep[:, None, None, :] & torch.ones(70, 70, dtype=torch.bool).tril(), 0, -1e9)
+
+    def layer(q, mask):
+        return F.dropout((q @ k.mT + mask).softmax(-1), 0.3) @ v
+
+    for _ in range(2):
+        q = checkpoint(layer, q, mask, use_reentrant=False)
+    return q
+
+
+@pytest.mark.parametrize("backend", ["fuse", "softfuse"])
+def test_checkpoints_recompute_the_mask_and_the_same_dropout(backend):
+    args = (*leaves(qkv(2, 2, 70, 16)), torch.rand(2, 70) > 0.1)
+    fused = softfuse.fuse(masked_layers) if backend == "fuse" else torch.compile(masked_layers, backend=backend)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        out = fused(*args)
+    assert all(shape.count(70) < 2 and shape != (2, 2, 70) for shape in saved)
+    direction = torch.randn_like(out)
+
+    def moved(step):
+        torch.set_rng_state(state)
+        return fused((args[0] + step * direction).detach().requires_grad_(), *args[1:]).double().sum()
+
+    state = torch.get_rng_state()
+    (slope,) = torch.autograd.grad(fused(*args).sum(), args[0])
+    assert (moved(1e-3) - moved(-1e-3)).item() / 2e-3 == pytest.approx((slope * direction).sum().item(), rel=0.02)
+
+
+def test_a_checkpoint_that_dynamo_skips_is_reported():
+    seen = []
+
+    def layer(q, k, v):
+        seen.append(None)
+        return causal(q, k, v)
+
+    def model(q, k, v):
+        return checkpoint(layer, q + 1, k, v, use_reentrant=False) + 1
+
+    args = leaves(qkv(2, 2, 70, 16))
+    with pytest.raises(softfuse.FusionError, match="activation checkpoint"):
+        torch.compile(model, backend="softfuse", options={"strict": True})(*args)
+    assert len(calls_of(model, *args)) == 1
+
+
+def test_equal_layers_are_traced_once_and_keep_their_own_weights():
+    model, x = nn.Sequential(*(Block() for _ in range(4))), torch.randn(2, 70, 32)
+    model[2].requires_grad_(False)
+    with mock.patch.object(capture, "_trace", wraps=capture._trace) as trace:
+        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x), model(x))
+    assert trace.call_count == 2
+
+
+def test_a_static_cache_is_written_in_place():
+    def step(q, k, v, keys, values, at):
+        keys.index_copy_(2, at, k)
+        values[:, :, at] = v
+        return (q @ keys.mT).masked_fill(torch.arange(200) > at[:, None], -torch.inf).softmax(-1) @ values
+
+    args, caches, at = qkv(2, 2, 3, 16), [torch.randn(2, 2, 200, 16) for _ in range(2)], torch.arange(90, 93)
+    fused, copies = softfuse.fuse(step, strict=True), [x.clone() for x in caches]
+    with torch.no_grad():
+        torch.testing.assert_close(fused(*args, *caches, at), step(*args, *copies, at))
+        torch.testing.assert_close(caches, copies)
+        assert peak_bytes(lambda: fused(*args, *caches, at), "cpu") < 2 * caches[0].nbytes
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    model = Block().cuda()
+    compiled = torch.compile(model, backend="softfuse", mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(2, 70, 32, device="cuda")
+        torch.testing.assert_close(gradients(compiled, x), gradients(model, x), atol=1e-4, rtol=1e-3)

@@ -21,7 +21,8 @@ from softfuse.observe import recording
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
-_raise_limit = compat.config_setter(recompile_limit=128)
+# A side effect inside a checkpoint would break the graph there, and leave all of its layers unfused.
+_configure = compat.config_setter(recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 _BACKENDS = {strict: functools.partial(regions_only, strict=strict) for strict in (False, True)}
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
@@ -81,7 +82,7 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
     @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_skipped
-        restore, skipped, calls, cause = _raise_limit(), compat.frames_skipped(), RegionCall.calls, None
+        restore, skipped, calls, cause = _configure(), compat.frames_skipped(), RegionCall.calls, None
         try:
             result = compiled(*args, **kwargs)
         except compat.TorchRuntimeError as error:

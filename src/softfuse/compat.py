@@ -10,6 +10,7 @@ import torch._dynamo
 from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -36,7 +37,7 @@ __all__ = [
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 DYNAMO_RESTARTS = (RestartAnalysis,)
-CHECKPOINT = "tag_activation_checkpoint"
+CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
 
 
@@ -100,6 +101,12 @@ def frames_skipped() -> int:
     """How many frames Dynamo has given up on, and left to run in eager."""
     frames = torch._dynamo.utils.counters["frames"]
     return frames["total"] - frames["ok"]
+
+
+def checkpoints_skipped() -> int:
+    """How many activation checkpoints Dynamo has left to run in eager."""
+    breaks = torch._dynamo.utils.counters["graph_break"]
+    return sum(count for cause, count in breaks.items() if "torch.utils.checkpoint.checkpoint" in cause)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -132,6 +132,10 @@ def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
         case "rowwise":
             pulled = (RowFunction(node.attr.axis, _PullBack(node.attr.function, at)) for at in range(len(node.args)))
             return tuple(make("rowwise", (*node.args, g), node.dtype, attr) for attr in pulled)
+        case "foreign":
+            return tuple(
+                make("foreign", (*node.args, g), node.dtype, _PullBack(node.attr, at)) for at in range(len(node.args))
+            )
         case "scatter":
             return (substitute(g, dict(zip(node.attr.targets, others, strict=True))),)
         case "max" if others:

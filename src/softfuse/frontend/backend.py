@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
+from softfuse.frontend.checkpoints import runnable, without_checkpoints
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import is_in_fused_function, label_of
 from softfuse.frontend.regions import Unfused, find_regions
@@ -25,6 +25,7 @@ from softfuse.observe import recording
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
 _machine_faults_reported: set[str] = set()
+_checkpoints_reported = compat.checkpoints_skipped()
 
 
 def backend(
@@ -35,7 +36,20 @@ def backend(
     strict = bool(options.pop("strict", False))
     if options:
         raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
-    return CompiledGraph(module, strict).with_rest_by(inductor(mode), inputs)
+    graph = CompiledGraph(module, strict)
+    graph.unfused += _skipped_checkpoints()
+    return graph.with_rest_by(inductor(mode), inputs)
+
+
+def _skipped_checkpoints() -> list[Unfused]:
+    """No backend is ever shown their code, so only Dynamo's count of them tells."""
+    global _checkpoints_reported
+    before, _checkpoints_reported = _checkpoints_reported, compat.checkpoints_skipped()
+    message = (
+        "Dynamo could not trace an activation checkpoint, so its code runs unfused. If a side effect is the cause,"
+        " set torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint, as softfuse.fuse does."
+    )
+    return [Unfused(message, True)] * (_checkpoints_reported > before)
 
 
 def beside(outer: Callable, module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
@@ -58,7 +72,7 @@ class CompiledGraph:
         self.optimised: Callable | None = None
         self.edited: list[int] = []
         self.failed = False
-        self.has_checkpoints = self.compile_checkpoints()
+        self.eager = runnable(original)
         try:
             self.compile()
         except Exception as error:
@@ -68,24 +82,8 @@ class CompiledGraph:
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
             self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))
 
-    def compile_checkpoints(self) -> bool:
-        """Dynamo moves checkpointed code into subgraphs. Each that has a region becomes a graph of its own."""
-        found = False
-        for node in self.original.graph.nodes:
-            if getattr(node.target, "__name__", None) == compat.CHECKPOINT and "context_fn" not in node.kwargs:
-                body = getattr(self.original, node.args[0].target)
-                inner = CompiledGraph(body, self.strict, self.only_marked)
-                if (
-                    inner.fused or inner.unfused or inner.has_checkpoints
-                ) and "_checkpoint_context_fn" not in body.meta:
-                    node.target, node.args, node.kwargs, found = checkpointed(inner), node.args[1:], {}, True
-                    node.meta["opaque"] = True
-        if found:
-            self.original.recompile()
-        return found
-
     def with_rest_by(self, compiler: Callable, inputs: Sequence[Any]) -> CompiledGraph:
-        if self.has_checkpoints or self.failed:  # tracing would undo the checkpoints
+        if self.failed:
             return self
         if self.fused is None:
             self.optimised = compiler(self.original, inputs)
@@ -97,18 +95,19 @@ class CompiledGraph:
         return self
 
     def compile(self) -> None:
-        examples = [example(node) for node in self.original.graph.find_nodes(op="placeholder")]
+        whole = without_checkpoints(self.original)
+        examples = [example(node) for node in whole.graph.find_nodes(op="placeholder")]
 
         def parameters(graph: fx.Graph) -> set[fx.Node]:
             pairs = zip(graph.find_nodes(op="placeholder"), examples, strict=False)
             return {node for node, value in pairs if isinstance(value, torch.nn.Parameter)}
 
-        captured = capture(self.original)
+        captured = capture(whole)
         graph = captured.module.graph
         if not product_seeds(graph, parameters(graph)) and not broadcast_seeds(graph, (), ()):
             return
         if foreign := _foreign_calls(graph):
-            captured = capture(self.original, foreign)
+            captured = capture(whole, foreign)
         graph = captured.module.graph
         outside = {node for node in graph.nodes if self.only_marked and not is_in_fused_function(node)}
         graph_break = compat.ends_in_graph_break(self.original)
@@ -119,7 +118,8 @@ class CompiledGraph:
             self.fused = captured, splice(captured, lowered, self.report_machine_fault)
 
     def give_up(self, error: Exception) -> None:
-        nodes = [node for node in self.original.graph.nodes if any(name in str(node.target) for name in _MAY_EXPAND)]
+        graphs = (x.graph for x in self.original.modules() if isinstance(x, fx.GraphModule))
+        nodes = [node for graph in graphs for node in graph.nodes if any(x in str(node.target) for x in _MAY_EXPAND)]
         if nodes:
             cause = str(error) if isinstance(error, Unsupported) else f"could not be analysed ({error!r:.300})"
             message = f"The code around {label_of(nodes[0]).place} {cause}, so it runs unfused."
@@ -132,7 +132,7 @@ class CompiledGraph:
 
     def __call__(self, *args: Any) -> Any:
         if self.failed:  # if the input is at fault, eager's error comes first
-            result = self.original(*args)
+            result = self.eager(*args)
             self.report()
             return result
         self.report()
@@ -146,27 +146,20 @@ class CompiledGraph:
 
     def run(self, args: Sequence[Any]) -> Any:
         if self.fused is None:
-            return (self.optimised or self.original)(*args)
+            return (self.optimised or self.eager)(*args)
         if self.edited and _overlap(args, self.edited):
             report_fallback(
                 "An argument that is edited in place shares memory with another, so this call runs unfused.",
                 self.strict,
             )
-            return self.original(*args)
+            return self.eager(*args)
         captured, module = self.fused
         try:
             with _as_captured(captured):
                 return (self.optimised or module.forward)(*args, *(args[at].item() for at in captured.scalars))
         except RequirementFailed:
             pass
-        return self.original(*args)
-
-
-def checkpointed(body: Callable) -> Callable:
-    def checkpoint(*args: Any) -> Any:
-        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
-
-    return checkpoint
+        return self.eager(*args)
 
 
 @contextlib.contextmanager

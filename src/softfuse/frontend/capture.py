@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
 from softfuse.frontend.labels import label_of, target_name
-from softfuse.frontend.opaque import OpaqueCall, like
+from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
+from softfuse.frontend.repeats import Layer, repeated_layers
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
 _ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
@@ -62,8 +63,60 @@ def _edited(node: fx.Node) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def _stands_alone(layer: Layer) -> bool:
+    """Whether a layer is a pure function, with results that are new tensors."""
+    given, results = ([example(node) for node in nodes] for nodes in (layer.inputs, layer.outputs))
+    if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
+        return False
+    storages = {compat.storage(x) for x in _tensors(given)}
+    edited = {compat.storage(x) for node in layer.nodes if (x := _edited(node)) is not None}
+    is_new = len({compat.storage(x) for x in results} - storages) == len(results)
+    switches = any(node.target is compat.SET_GRAD_ENABLED or "autocast" in target_name(node) for node in layer.nodes)
+    has_state = any(node.op == "get_attr" or target_name(node) == "item" for node in layer.nodes)
+    return is_new and storages.isdisjoint(edited) and not switches and not has_state
+
+
 def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
     """Nodes in `opaque`, and those with subgraphs, are not looked into."""
+    calls: list[OpaqueCall] = []
+    layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, _stands_alone)
+    tracer = _Tracer(module, opaque, calls, layers)
+    traced, scalars = _trace(module, tracer)
+    templates: dict[Any, tuple[fx.GraphModule, list[fx.Node]]] = {}
+    for node in traced.graph.find_nodes(op="call_function", target=STAND_IN):
+        if layer := tracer.stood_in.get(node.args[0]):
+            call = calls[node.args[0]]
+            key = layer.key, call.recording, tuple(call.autocast.items())
+            if key not in templates:
+                alone, nodes = layer.as_module()
+                inner = {new for old, new in zip(layer.nodes, nodes, strict=True) if old in opaque}
+                with call.state():
+                    templates[key] = _trace(alone, _Tracer(alone, inner, calls, ()))[0], nodes
+            _expand(node, layer, *templates[key], traced)
+    _offer_seeds(traced.graph)
+    return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording)
+
+
+def _expand(stand_in: Any, layer: Layer, template: fx.GraphModule, sources: list[fx.Node], whole: Any) -> None:
+    graph, source_of = whole.graph, dict(zip(sources, layer.nodes, strict=True))
+    given = {True: iter(stand_in.args[1]), False: iter(stand_in.args[2])}
+    places = template.graph.find_nodes(op="placeholder")
+    new = {place: next(given[isinstance(example(x), Tensor)]) for place, x in zip(places, layer.inputs, strict=True)}
+    with graph.inserting_before(stand_in):
+        results: Any = graph.graph_copy(template.graph, new)
+    for old, node in new.items():
+        if old.op != "placeholder" and "source" in old.meta:
+            node.meta["source"] = source_of.get(old.meta["source"], layer.nodes[-1])
+        if old.op == "get_attr":  # a constant, whose name may be taken
+            node.target = f"constant_{id(template)}{old.target}"
+            setattr(whole, node.target, getattr(template, old.target))
+    for user in list(stand_in.users):
+        user.replace_all_uses_with(results[user.args[1]])
+        graph.erase_node(user)
+    graph.erase_node(stand_in)
+
+
+def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, list[int]]:
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = list(map(example, placeholders))
     if any(isinstance(x, Tensor) and (type(x) is not compat.FakeTensor or x.layout != torch.strided) for x in examples):
@@ -79,7 +132,6 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     # A float argument that changes between calls arrives as a tensor, and is read with `item`.
     items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
     items = [node for node in items if compat.hint(example(node)) is not None]
-    tracer = _Tracer(module, opaque)
 
     def run(*args: Any) -> Any:
         return tracer.run(
@@ -92,9 +144,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
         traced = compat.make_fx(compat.functionalised(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
     for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
-    _offer_seeds(traced.graph)
-    scalars = [placeholders.index(node.args[0]) for node in items]
-    return Captured(traced, scalars, tracer.calls, tracer.ever_recording, tracer.recording)
+    return traced, [placeholders.index(node.args[0]) for node in items]
 
 
 def _offer_seeds(graph: fx.Graph) -> None:
@@ -103,15 +153,21 @@ def _offer_seeds(graph: fx.Graph) -> None:
         device = node.meta["val"][0].device
         with graph.inserting_before(node), compat.fake_mode():
             seeds = graph.call_function(torch.randint, (2**30, (2,)), {"device": device})
-            seeds.meta.update(val=torch.empty(2, dtype=torch.int64, device=device), optional=True)
+            seeds.meta.update(
+                source=node.meta["source"], val=torch.empty(2, dtype=torch.int64, device=device), optional=True
+            )
         node.meta["seeds"] = seeds
 
 
 class _Tracer(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, opaque: Collection[fx.Node]) -> None:
-        super().__init__(module)
+    def __init__(
+        self, module: fx.GraphModule, opaque: Collection[fx.Node], calls: list[OpaqueCall], layers: Iterable[Layer]
+    ) -> None:
+        super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.opaque, self.calls = opaque, list[OpaqueCall]()
+        self.opaque, self.calls = opaque, calls
+        self.layers = {node: layer for layer in layers for node in layer.nodes}
+        self.stood_in: dict[Any, Layer] = {}
         self.recording = torch.is_grad_enabled()
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
@@ -122,10 +178,22 @@ class _Tracer(fx.Interpreter):
         if node.target is compat.SET_GRAD_ENABLED:
             self.recording = bool(node.args[0])
             return None
+        if layer := self.layers.get(node):
+            return self.stand_in(layer, node) if node is layer.nodes[0] else None
         self.check(node)
         result = self.call(node) if node.op in ("call_function", "call_method") else super().run_node(node)
         self.tag(node)
         return result
+
+    def stand_in(self, layer: Layer, first: fx.Node) -> Any:
+        arguments, key = [self.env[node] for node in layer.inputs], len(self.calls)
+        self.calls.append(OpaqueCall(first, arguments, self.recording))
+        self.stood_in[key] = layer
+        self.env.update(
+            zip(layer.outputs, self.calls[key].trace(key, arguments, list(map(example, layer.outputs))), strict=True)
+        )
+        self.tag(first)
+        return self.env.get(first)
 
     def check(self, node: fx.Node) -> None:
         name = target_name(node)
@@ -145,12 +213,7 @@ class _Tracer(fx.Interpreter):
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
             result = respelled(example(node))
-        elif (
-            node in self.opaque
-            or "opaque" in node.meta
-            or node.target is compat.SDPA
-            or isinstance(node.target, compat.HigherOrderOperator)
-        ):
+        elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
             self.calls.append(OpaqueCall(node, arguments, self.recording))
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:

@@ -31,7 +31,12 @@ class Inlining:
     def maps_pairs(self, node: fx.Node, depth: int = 0) -> bool:
         """Whether this is a narrow linear layer with a row for each pair of positions, or a product with such rows."""
         if op_name(node) == "bmm":
-            return any(map(self.is_table_by_pairs, matrices(node)))
+            return any(map(self.is_table_by_pairs, matrices(node))) or self.is_table_by_distance(node)
+        if op_name(node) == "sum":
+            term = node.all_input_nodes[0]
+            return op_name(term) == "mul" and any(map(self.is_table_by_pairs, _tensor_inputs(term)))
+        if op_name(node) == "mm" and self.is_table_by_distance(node):
+            return True
         if op_name(node) not in ("mm", "addmm"):
             return False
         rows, weight = matrices(node)
@@ -40,7 +45,24 @@ class Inlining:
 
     def is_table_by_pairs(self, node: fx.Node) -> bool:
         """Whether this has a row of a table for each pair of positions."""
-        if kind(lookup := origin(node)) != "lookup" or len(inputs := _tensor_inputs(lookup)) != 2:
+        node = origin(node)
+        while (
+            kind(node) == "pointwise" and len(big := [x for x in _tensor_inputs(node) if numel(x) == numel(node)]) == 1
+        ):
+            node = origin(big[0])
+        return kind(node) == "lookup" and self.looks_up_by_pairs(node)
+
+    def is_table_by_distance(self, product: fx.Node) -> bool:
+        """Whether this has a column for each distance, and only serves to look scores up in."""
+        node = product
+        while len(node.users) == 1 and kind(user := next(iter(node.users))) == "view":
+            node = user
+        rows, columns = [0, 0, *(size or 0 for size in hinted_shape(node))][-2:]
+        gathers = [op_name(user) == "gather" and self.looks_up_by_pairs(user) for user in node.users]
+        return gathers == [True] and 0 < rows <= columns <= 2 * rows + 1
+
+    def looks_up_by_pairs(self, lookup: fx.Node) -> bool:
+        if len(inputs := _tensor_inputs(lookup)) != 2:
             return False
         places = origin(inputs[1])
         return sum((size or 0) > 1 for size in hinted_shape(places)) == 2 and self.stored(places) * 8 < numel(places)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 
@@ -15,10 +16,15 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent
 
 
 def label_of(node: fx.Node) -> Label:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Label(_name(node), *_place_and_code(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _place_and_code(trace: str) -> tuple[str, str]:
+    frames = _FRAME.findall(trace)
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "einops" not in Path(frame[0]).parts]
     file, line, code = (own or frames or [("<unknown>", "0", "")])[-1]
-    return Label(_name(node), f"{Path(file).name}:{line}", "" if code.startswith("File ") else code.strip())
+    return f"{Path(file).name}:{line}", "" if code.startswith("File ") else code.strip()
 
 
 def target_name(node: fx.Node) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.products import group_of, lengthened
+from softfuse.frontend.aten.products import group_of, lengthened, require_matrices
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import hinted_shape, kind, long_dims, matrices, numel, op_name
@@ -101,7 +101,10 @@ class _Lowerer:
         seeds = self.seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
         self.requirements = [x for source in sources.values() for x in source.requirements]
         try:
+            inlined = len(self.result.inlined)
             value = self.apply(node, self.operands(node, sources, is_seed))
+            if isinstance(value, Value) and len(self.result.inlined) > inlined:
+                require_matrices(value.expr)
         except (Unsupported, RefusedByEager) as cause:
             if is_seed or large:
                 self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None))

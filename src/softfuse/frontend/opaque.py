@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,8 +36,10 @@ class OpaqueCall:
         self.kinds = [Tensor if isinstance(x, Tensor) else int if isinstance(x, torch.SymInt) else None for x in leaves]
         self.constants = [x for x, kind in zip(leaves, self.kinds, strict=True) if kind is None]
         devices = {x.device.type for x in leaves if isinstance(x, Tensor)}
-        enabled = (d for d in devices if torch.amp.is_autocast_available(d) and torch.is_autocast_enabled(d))
-        self.autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
+        self.autocast = {
+            device: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in sorted(filter(torch.amp.is_autocast_available, devices))
+        }
 
     def trace(self, key: int, arguments: Any, example: Any) -> Any:
         leaves = compat.tree_leaves(arguments)
@@ -46,13 +48,17 @@ class OpaqueCall:
         results = iter(STAND_IN(key, tensors, sizes))
         return compat.tree_map_only(Tensor, lambda _: next(results), example)
 
+    @contextlib.contextmanager
+    def state(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self.recording), contextlib.ExitStack() as stack:
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         sources = {Tensor: iter(tensors), int: iter(sizes), None: iter(self.constants)}
         args, kwargs = compat.tree_unflatten([next(sources[kind]) for kind in self.kinds], self.structure)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.recording))
-            for device, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
+        with self.state():
             call: Any = getattr(args[0], str(self.target)) if self.is_method else self.target
             result = call(*args[self.is_method :], **kwargs)
         return [x for x in compat.tree_leaves(result) if isinstance(x, Tensor)]

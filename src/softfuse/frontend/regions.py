@@ -14,10 +14,12 @@ from softfuse import compat
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import broadcast_seeds, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, numel, op_name, product_seeds
 from softfuse.frontend.values import Shapes, Value
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import walk
-from softfuse.plan.sweep import BY_ROWS
+from softfuse.plan.sweep import BY_PYTORCH
 
 
 @dataclass(frozen=True)
@@ -96,16 +98,29 @@ def _never_reduced(lowered: Lowered) -> set[fx.Node]:
     return every - reduced
 
 
+def _expansion(node: fx.Node, size: int) -> fx.Node | None:
+    """The op where a tensor of this size first arose, unless it came from outside the graph."""
+    while node.op == "call_function" and numel(node) >= size:
+        sources = [arg for arg in node.all_input_nodes if numel(arg) >= size]
+        if not sources:
+            return node
+        node = max(sources, key=numel)
+    return None
+
+
 def _half_fused(lowered: Lowered) -> list[Unfused]:
     """Regions that are correct and partly fused, but that the user should know about."""
     found = []
     values = {node: tracked.value.expr for node, tracked in lowered.tracked.items() if isinstance(tracked.value, Value)}
     nodes = walk(values.values())
-    large = {node.attr for node in nodes if node.op == "load" and node.is_large}
+    loads = (node for node in nodes if node.op == "load" and node.is_large and all(map(affine, node.args)))
+    large = {node.attr: hinted_extent(long_axes(node.axes)) for node in loads}
     for node, buffer in lowered.buffers.items():
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             found.append(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).")
-    for label in (node.label for node in nodes if node.op in BY_ROWS and node.label):
+        elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer])):
+            found.append(f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors.")
+    for label in (node.label for node in nodes if node.op in BY_PYTORCH and node.label):
         cost = "so that part runs in PyTorch on a bounded number of rows at a time"
         found.append(f"{label.place} `{label.code}` needs a whole row at once or has no formula here, {cost}.")
     return [Unfused(message, True) for message in found]

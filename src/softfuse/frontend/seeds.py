@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import deque
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from softfuse.frontend.opaque import STAND_IN
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
+_OF_MASKS = ("any", "all", "sum", "amax", "amin")
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
 _WIDEST_HEAD = 128
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
+# A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
+_FARTHEST = 200
 
 
 class Seed(NamedTuple):
@@ -43,9 +47,11 @@ def op_name(node: fx.Node) -> str:
 
 
 def hinted_shape(node: Any) -> list[Any]:
-    value = node.meta.get("val")
-    value = value[0] if isinstance(value, tuple | list) and value else value
-    return [compat.hint(size) for size in value.shape] if isinstance(value, Tensor) else []
+    if "hinted_shape" not in node.meta:
+        value = node.meta.get("val")
+        value = value[0] if isinstance(value, tuple | list) and value else value
+        node.meta["hinted_shape"] = [compat.hint(size) for size in value.shape] if isinstance(value, Tensor) else []
+    return node.meta["hinted_shape"]
 
 
 def numel(node: fx.Node) -> int:
@@ -59,6 +65,8 @@ def matrices(node: fx.Node) -> list[fx.Node]:
 def long_dims(seed: fx.Node) -> list[tuple[int, int]]:
     """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
     at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
+    if kind(seed) == "reduction":
+        return [(0, -2), (0, -1)]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
     shapes = [[1] * len(hinted_shape(seed)) + hinted_shape(seed.args[n]) for n in at]
@@ -79,9 +87,9 @@ def reached(seed: fx.Node) -> list[fx.Node]:
     """The ops that read the seed's result while it is still large."""
     least = numel(seed) / 2 if kind(seed) == "product" else math.prod(_pair(seed))
     found: dict[fx.Node, None] = {}
-    waiting = [seed]
-    while waiting:
-        source = waiting.pop()
+    waiting = deque([seed])
+    while waiting and len(found) < _FARTHEST:
+        source = waiting.popleft()
         for user in source.users:
             if user not in found and not _is_table(source, user):
                 found[user] = None
@@ -93,7 +101,12 @@ def reached(seed: fx.Node) -> list[fx.Node]:
 
 def _is_table(source: fx.Node, user: fx.Node) -> bool:
     """Scores may be looked up in a product of each query with a fixed number of positions."""
-    if kind(user) != "lookup" or user.args[0] is not source or len(hinted_shape(user)) < 2:
+    if (
+        kind(user) != "lookup"
+        or op_name(user) == "index_select"
+        or user.args[0] is not source
+        or len(hinted_shape(user)) < 2
+    ):
         return False
     (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
     return numel(user) > numel(source) or (rows != columns and looked_up == [rows, rows])
@@ -120,19 +133,20 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             or not node.meta["val"].is_floating_point()
         ):
             continue
-        if any(_is_table(source, user) for source in (node, *reached(node)) for user in source.users):
+        users = reached(node)
+        if any(_is_table(source, user) for source in (node, *users) for user in source.users):
             continue
-        normalised = any(op_name(user) in _NORMALISERS for user in reached(node))
+        normalised = any(op_name(user) in _NORMALISERS for user in users)
         weights = [side for side in matrices(node) if origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
-            if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(node)):
+            if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(users)):
                 seeds.append(Seed(node, False))
             continue
         expands = min(rows, columns) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
         may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
         unlike_mlp = len(shape) == 3 or depth < min(rows, columns, _WIDEST_HEAD + 1)
-        if normalised or expands or may_grow or (unlike_mlp and _is_contracted(node)):
+        if normalised or expands or may_grow or (unlike_mlp and _is_contracted(users)):
             seeds.append(Seed(node, expands or (normalised and len(shape) == 3)))
     # A product that only feeds the operand of a seed is a projection, whatever its shape.
     evident = {seed.node for seed in seeds if seed.evident}
@@ -144,9 +158,18 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
 
 
 def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
-    """Elementwise ops that pair every row with every column, and that are no mere bias of another region."""
+    """Elementwise ops that pair every row with every column, and that are no mere bias of another region.
+
+    A mask that a region recomputes must not be stored to count its entries either.
+    """
     seeds = []
     for node in graph.nodes:
+        if (
+            op_name(node) in _OF_MASKS
+            and node.args[0] in inlined
+            and min([0, *hinted_shape(node.args[0])][-2:]) >= _FEWEST_PAIRED
+        ):
+            seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
         if not getattr(node.meta["val"], "is_floating_point", bool)() or min(_pair(node), default=0) < _FEWEST_PAIRED:
@@ -158,12 +181,12 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
     return seeds
 
 
-def _is_contracted(node: fx.Node) -> bool:
-    return any(kind(user) == "product" for user in reached(node))
+def _is_contracted(users: list[fx.Node]) -> bool:
+    return any(kind(user) == "product" for user in users)
 
 
-def _is_attended(node: fx.Node) -> bool:
-    return any(op_name(user) in _SOFTMAXES for user in reached(node)) and _is_contracted(node)
+def _is_attended(users: list[fx.Node]) -> bool:
+    return any(op_name(user) in _SOFTMAXES for user in users) and _is_contracted(users)
 
 
 def _grows(first: fx.Node, second: fx.Node) -> bool:

@@ -117,8 +117,12 @@ def unsheared(root: Node, shapes: Shapes) -> Node:
         return root
     stays, form = _cases(quotients[0], shapes)
 
+    # A formula of the position sees the true one in both cases, or it could be NaN where its case does not hold.
+    formulas = [x for x in dependents([root], quotients.__contains__) if x.op == "cast" and x.args[0].dtype == INT]
+    true = dict(zip(formulas, replace(formulas, {quotients[0]: stays.where(form.node, form.node + 1)}), strict=True))
+
     def case(more: int) -> Node:
-        (x,) = replace([root], {quotients[0]: form._replace(offset=form.offset + more).node})
+        (x,) = replace([root], {**true, quotients[0]: form._replace(offset=form.offset + more).node})
         x = _tidied(x, set(walk([x])) - old)
         loads = {node: safe for node in walk([x]) if node not in old and (safe := _kept_inside(node))}
         return rewrite(replace([x], loads), simplify_indices)[0]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,6 +16,7 @@ from torch import fx
 from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
+from softfuse.frontend.checkpoints import checkpoints_of, outline
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
@@ -28,7 +31,8 @@ from softfuse.ir.transform import rename, rewrite, walk
 
 aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
-_SAFER = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_SAFER: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.default: aten.index_put_.default}
 _SMALL_CHECK = 2**16
 
 
@@ -67,31 +71,48 @@ class _Splicer:
         self.programs: dict[fx.Node, Program] = {}
         self.regions: dict[Any, RegionCall] = {}
         self.originals: dict[Any, fx.Node] = {}
+        self.readers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+        self.edits = {x.args[0]: x.args[1] for x in self.old.find_nodes(op="call_function", target=aten.copy_.default)}
+        self.may_save = captured.enables_grad
+        self.in_place = {} if self.may_save else {new: op for x, new in self.edits.items() if (op := _in_place(x, new))}
 
     def module(self) -> fx.GraphModule:
         live = self.live()
-        edited = {node.args[0] for node in self.old.find_nodes(op="call_function", target=aten.copy_.default)}
-        for node in self.old.nodes:
-            if node not in live or node in self.programs:
-                continue
-            if self.is_known_size(node):
-                expr = compat.expression(node.meta["val"])
-                symbols = tuple(expr.free_symbols) if is_symbolic(expr) else ()
-                self.copies[node] = self.call(functools.partial(_size, expr, symbols), *map(self.number, symbols))
-            elif node.target is STAND_IN:
-                key, *operands = fx.node.map_arg(node.args, self.result)
-                self.copies[node] = self.call(self.captured.opaque[key], *operands)  # type: ignore[index]
-            elif node.target is aten.copy_.default and node.args[0] in edited:
-                self.copies[node] = self.new.call_function(
-                    node.target, (self.originals[node.args[0]], self.result(node.args[1]))
-                )
-            else:
-                self.copies[node] = self.new.node_copy(node, self.result)
-                self.copies[node].target = _SAFER.get(node.target, node.target)
-                if node in edited:  # autograd may save the old value, which the edit at the end would spoil
-                    self.originals[node] = self.copies[node]
-                    self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
+        self.add_all([node for node in self.old.nodes if node in live], 0)
         return fx.GraphModule(self.captured.module, self.new)
+
+    def add_all(self, nodes: list[fx.Node], depth: int) -> None:
+        for inside, group in itertools.groupby(nodes, lambda node: checkpoints_of(node)[depth : depth + 1]):
+            members, before = list(group), len(self.new.nodes)
+            if not inside:
+                for node in (node for node in members if node not in self.programs):
+                    self.add(node)
+                continue
+            self.add_all(members, depth + 1)
+            own = set(members)
+            leaving = [self.result(node) for node in members if not own.issuperset(self.readers[node])]
+            early = [new for node, new in self.copies.items() if node in self.programs and node not in own]
+            moved = outline(self.new, self.captured.module, list(self.new.nodes)[before:], {*leaving, *early})
+            self.copies = {node: moved.get(new, new) for node, new in self.copies.items()}
+
+    def add(self, node: fx.Node) -> None:
+        if self.is_known_size(node):
+            expr = compat.expression(node.meta["val"])
+            symbols = tuple(expr.free_symbols) if is_symbolic(expr) else ()
+            self.copies[node] = self.call(functools.partial(_size, expr, symbols), *map(self.number, symbols))
+        elif node.target is STAND_IN:
+            key, *operands = fx.node.map_arg(node.args, self.result)
+            self.copies[node] = self.call(self.captured.opaque[key], *operands)  # type: ignore[index]
+        elif node.target is aten.copy_.default and node.args[0] in self.originals:
+            edit = self.originals[node.args[0]], self.result(node.args[1])  # type: ignore[arg-type]
+            self.copies[node] = edit[0] if node.args[1] in self.in_place else self.new.call_function(node.target, edit)
+        else:
+            self.copies[node] = self.new.node_copy(node, self.result)
+            self.copies[node].target = self.in_place.get(node) or _SAFER.get(node.target, node.target)
+            if node in self.edits:
+                self.originals[node] = self.copies[node]
+            if node in self.edits and self.may_save:  # the edit at the end would spoil the old value for autograd
+                self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
 
     def is_known_size(self, node: fx.Node) -> bool:
         """A size that follows from the arguments' does not need its tensor, which may never be stored."""
@@ -109,9 +130,12 @@ class _Splicer:
             live.add(node)
             if node in self.lowered.tracked:
                 self.programs[node] = self.program(node)
-                live.update(self.needs(self.programs[node]))
-            elif not self.is_known_size(node):
-                live.update(node.all_input_nodes)
+                needs = self.needs(self.programs[node])
+            else:
+                needs = [] if self.is_known_size(node) else node.all_input_nodes
+            live.update(needs)
+            for needed in needs:
+                self.readers[needed].add(node)
         return live
 
     def program(self, node: fx.Node) -> Program:
@@ -178,6 +202,17 @@ class _Splicer:
             return function(*args)
 
         return self.new.call_function(call, args)
+
+
+def _in_place(argument: Any, new: Any) -> Any:
+    """The op that writes straight into an argument, such as a cache, if nothing else reads its old entries."""
+    readers = [node for node in argument.users if node.target is not aten.copy_.default and node.users]
+    is_sole = [node for node in readers if not op_name(node).startswith("sym_")] == [new]
+    return (
+        _IN_PLACE.get(new.target)
+        if is_sole and compat.tree_leaves(new.args).count(argument) == 1 and new.args[0] is argument
+        else None
+    )
 
 
 def _anywhere(condition: Node) -> Node:

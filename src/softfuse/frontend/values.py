@@ -137,18 +137,24 @@ class Shapes:
 
     def _cut_into_new_rows(self, value: Value, sizes: Sequence[Size]) -> Value:
         """The batch axes stay as they are. `shears.py` deals with the rest, once the slices have been taken."""
-        first = next(at for at, dim in enumerate(value.dims) if any(axis.long for axis in dim))
-        batch, inner = flatten(value.dims[:first]), flatten(value.dims[first:])
-        kept = next((n for n in range(len(sizes)) if self.equal(math.prod(sizes[:n]), extent(batch))), None)
-        outer = None if kept is None else self.regroup(batch, sizes[:kept])
-        if outer is None or not value.is_large:
+        long = [at for at, dim in enumerate(value.dims) if any(axis.long for axis in dim)]
+        before, inner, after = map(
+            flatten, (value.dims[: long[0]], value.dims[long[0] : long[-1] + 1], value.dims[long[-1] + 1 :])
+        )
+        start = next((n for n in range(len(sizes)) if self.equal(math.prod(sizes[:n]), extent(before))), 0)
+        stop = next((n for n in range(len(sizes), 0, -1) if self.equal(math.prod(sizes[n:]), extent(after))), 0)
+        leading, trailing, rest = (
+            self.regroup(before, sizes[:start]),
+            self.regroup(after, sizes[stop:]),
+            sizes[start:stop],
+        )
+        if leading is None or trailing is None or not value.is_large:
             raise Unsupported("reshapes across the rows of a large value")
-        rest = sizes[kept:]
         longest = sorted(range(len(rest)), key=lambda at: self.hint(rest[at]))[-2:]
         dims = [self.dim(size, at in longest) for at, size in enumerate(rest)]
         expr = substitute(value.expr, digits(make("flat", (position(flatten(dims)),), INT), inner))
         dims[longest[-1]] += stays_large(inner) if len(flatten(dims)) == 1 else ()
-        return self.current(Value(expr, (*outer, *dims), value.dtype))
+        return self.current(Value(expr, (*leading, *dims, *trailing), value.dtype))
 
     def unsheared(self, value: Value) -> Value:
         value = self.current(value)
@@ -174,7 +180,7 @@ class Shapes:
                 names.update(zip(own, apart, strict=True))
                 positions.update(digits(position(wanted), apart))
         if any(x.long and not y.long for x, y in names.items()) and any(x.is_large for x in walk([value.expr])):
-            raise Unsupported("lines a long axis of one large value up with a batch axis of another")
+            raise Unsupported("pairs the rows of a large value with a batch axis, as a table for each row does")
         expr = rename(value.expr, names)
         return substitute(expr, positions) if positions else expr
 

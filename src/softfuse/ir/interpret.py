@@ -103,6 +103,8 @@ class Interpreter:
                 return Named(args[0].tensor.to(node.dtype), args[0].axes)
             case "narrow":
                 return Named(args[0].tensor.to(node.attr).to(node.dtype), args[0].axes)
+            case "foreign":
+                return Named(node.attr(*(arg.along(axes).expand(self.shape(axes)) for arg in args)), axes)
             case "take":
                 (x, at), (axis,) = args, node.over
                 source = x.along((*axes, axis)).expand(self.shape((*axes, axis)))

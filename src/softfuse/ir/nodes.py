@@ -17,6 +17,7 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
     take      the first argument at the position along one axis that the second gives
     scan      a running sum along an axis, or within each block of it; of exponentials if `in_logs`
     rowwise   a PyTorch function of whole rows; `ranking` is one that returns a few positions along a new axis
+    foreign   an elementwise PyTorch function that has no formula here
     flat      a position that a reshape cuts into new rows; only the front end has it
     var       a named tile, in recurrences and kernels
 """

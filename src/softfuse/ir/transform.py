@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from softfuse.errors import Unsupported
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, same_size
-from softfuse.ir.nodes import ALONG_AN_AXIS, Node, const, index, labelled, rebuild, scan, sum_over
+from softfuse.ir.nodes import ALONG_AN_AXIS, Node, const, index, labelled, lowest, rebuild, scan, sum_over
 
 Rule = Callable[[Node], Node | None]
 
@@ -135,19 +135,25 @@ def _substitute_along(node: Node, values: Mapping[Axis, Node]) -> Node:
             return rebuild(node, args, node.attr._replace(axis=new))
         if node.op == "scan" and form.steps[new] == -1 and same_size(form.offset, axis.size - 1):
             return rebuild(node, args, node.attr._replace(axis=new, reverse=not node.attr.reverse))
-    if node.op != "scan" or node.attr.in_logs or (new and (new in elsewhere or not _rises_by_ones(place))):
+    if node.op != "scan" or (new and (new in elsewhere or not _rises_by_ones(place))):
         raise Unsupported("reorders or strides over the result of a running sum or a sort")
 
     # The sum up to the first position, and then each term at which the position moves on.
     x, reverse, own = node.args[0], node.attr.reverse, axis.fresh()
     start = const(new.size - 1 if new and reverse else 0)
     first = substitute(place, {new: start}) if new else place
-    earlier = index(own) >= first if reverse else index(own) <= first
-    base = sum_over(earlier.where(substitute(x, {**values, axis: index(own)}), 0), [own])
+    terms, in_logs = substitute(x, {**values, axis: index(own)}), node.attr.in_logs
+    if in_logs:
+        base = sum_over(index(own).apply("eq", first).where(scan(terms, own, reverse, True), 0), [own])
+    else:
+        base = sum_over((index(own) >= first if reverse else index(own) <= first).where(terms, 0), [own])
     if new is None:
         return base
     before = substitute(place, {new: index(new) + (1 if reverse else -1)})
     moves = index(new).apply("ne", start) & place.apply("ne", before)
+    if in_logs:
+        later = moves.where(substitute(x, values), lowest(x.dtype))
+        return scan(index(new).apply("eq", start).where(base, later), new, reverse, True)
     return base + scan(moves.where(substitute(x, values), 0), new, reverse)
 
 

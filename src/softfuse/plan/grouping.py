@@ -76,6 +76,8 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     ]
     choices = [choice for choice in choices if choice.rows not in whole]
     group = max(choices, key=lambda choice: _merit(choice, target))
+    if not group.members:
+        raise Unsupported("needs whole rows, and an extreme of each column")
     for node in walk(o.value for o in outputs):
         if not whole and node.op == "sum" and node.over == group.streamed and _space(node) == space:
             awaited = _awaited(node.args)

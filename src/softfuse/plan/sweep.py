@@ -15,6 +15,7 @@ from softfuse.ir.transform import walk
 # A running sum restarts in each block of this length, so tiles must have that length too.
 SCAN_BLOCK = 64
 BY_ROWS = ("rowwise", "ranking")
+BY_PYTORCH = (*BY_ROWS, "foreign")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +71,8 @@ class Sweep:
         return {axis: number for axis, number in numbers.items() if number in self.nodes}
 
     @cached_property
-    def needs_whole_rows(self) -> bool:
-        return bool(whole_axes(self.program.values))
+    def needs_pytorch(self) -> bool:
+        return any(node.op in BY_PYTORCH for node in self.nodes)
 
     @cached_property
     def products(self) -> list[MatrixProduct]:

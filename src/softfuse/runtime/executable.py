@@ -50,7 +50,7 @@ class Executable:
             self.steps = [program]
         self.sweeps = {
             step: _SweepRunner(
-                step, device, backend(step, device) if backend and not step.needs_whole_rows else None, on_fallback
+                step, device, backend(step, device) if backend and not step.needs_pytorch else None, on_fallback
             )
             for step in self.steps
             if isinstance(step, Sweep)
@@ -102,7 +102,7 @@ class _SweepRunner:
         known[1](buffers)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
-        if self.sweep.needs_whole_rows:  # the front end has said so
+        if self.sweep.needs_pytorch:  # the front end has said so
             return in_chunks(self.sweep, self.device, binding)
         try:
             if self.backend is None:

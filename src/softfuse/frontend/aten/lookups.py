@@ -10,8 +10,10 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
+from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, Size, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, clamped, const
+from softfuse.ir.transform import rename
 
 
 def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
@@ -33,8 +35,13 @@ def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
 
 
 def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
-    if any(is_long(x.dims[dim]) for dim in places):
-        raise Unsupported("looks up positions along a long axis")
+    for dim in [dim for dim in places if is_long(x.dims[dim])]:
+        if len(places) > 1 or len(places[dim].axes) != 1 or not affine(places[dim]):
+            raise Unsupported("looks up positions along a long axis")
+        (old,) = places[dim].axes  # an `arange`, which makes this a slice
+        new = old.fresh(long=True)
+        places = {dim: rename(places[dim], {old: new})}
+        dims = [tuple(new if axis is old else axis for axis in own) for own in dims]
     if len(set(flatten(dims))) < len(flatten(dims)) or sum(axis.long for axis in flatten(dims)) > 2:
         raise Unsupported("indexes one large value by another")
     return Value(call.shapes.at(x, places), tuple(dims), x.dtype)

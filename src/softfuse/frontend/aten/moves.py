@@ -122,7 +122,11 @@ def pick(x: Node, along: Dim, place: Node) -> Node:
 
 def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
     is_score = x.expr.is_large and x.expr.inexact and is_long(x.dims[dim]) and not x.dims[dim][0].pieces
-    return pick(x.expr, x.dims[dim], place) if is_score and x.expr.op != "scan" else call.shapes.at(x, {dim: place})
+    return (
+        pick(x.expr, x.dims[dim], place)
+        if is_score and (x.expr.op != "scan" or x.expr.attr.in_logs)
+        else call.shapes.at(x, {dim: place})
+    )
 
 
 def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from softfuse.algebra.factors import by_offset, factors
+from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import norm
 from softfuse.frontend.aten.table import Call, converted, lowers
 from softfuse.frontend.values import Shapes, Value
-from softfuse.ir.affine import affine
-from softfuse.ir.axes import Dim, flatten, largest, ordered
+from softfuse.ir.axes import Dim, largest, long_axes
 from softfuse.ir.nodes import HALVES, Node, sum_over
 from softfuse.ir.transform import rename, replace, walk
 
@@ -49,19 +48,21 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
     left = Value(_unrounded(a.expr), (*batch, rows, (), depth), a.dtype)
     right = Value(_unrounded(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
     (x, y), dims = call.shapes.broadcast([left, right])
-    for side in (x, y) if batch else ():
-        _require_offsets(side, call.shapes.factors(batch[0]), flatten(dims[1:]))
     return Value(sum_over(x * y, dims[-1]), dims[:-1], a.dtype)
 
 
-def _require_offsets(side: Node, batch: Dim, others: Dim) -> None:
-    """A matrix that is looked up anew for each row is a band, if only their distance counts, or else no matrix."""
-    for place in (at for node in factors(side) if node.op == "load" for at in node.args if not affine(at)):
-        pair = ordered(place.axes)
-        is_pair = len(pair) == 2 and place.axes & {*batch} and place.axes & {*others}
-        is_computed = all(node.op != "load" or not node.axes for node in walk([place]))
-        if is_pair and is_computed and place not in by_offset([place], *pair):
-            raise Unsupported("multiplies by rows of a table that depend on more than the distance of two positions")
+def require_matrices(root: Node) -> None:
+    """Rows of a table that are looked up for each score are a band if only the distance counts, and else no matrix."""
+    for node in walk([root]):
+        if node.op == "sum" and not as_matrix_product(node):
+            parts = [x for x in factors(node.args[0]) if not x.inexact and long_axes(x.axes)]
+            by_score = (x for x in parts if x.is_large and any(y.op == "load" and y.is_large for y in walk([x])))
+            for table in by_score:
+                features = (table.axes - {*long_axes(table.axes)}) & node.over if node.is_large else frozenset()
+                if any(not x.is_large and x.axes & features for x in parts):
+                    raise Unsupported(
+                        "multiplies by rows of a table that depend on more than the distance of two positions"
+                    )
 
 
 @lowers("product", "_cdist_forward", "_euclidean_dist")

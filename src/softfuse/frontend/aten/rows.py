@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from softfuse.ir.nodes import (
     make,
     position,
     scan,
+    spans_large,
     sum_over,
     take,
 )
@@ -64,17 +66,23 @@ def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     y, zero = x.expr, x.expr.apply("eq", 0)
     if not y.dtype.is_floating_point:
         return _by_rows(x, dim, lambda row: row.cumprod(-1))
-    product = _running_sum(x, dim, zero.where(1, y.apply("abs")).apply("log")).apply("exp")
+    zeros = _running_sum(x, dim, zero.where(y + 1, 0))  # which passes the first zero its gradient
+    logs = _running_sum(x, dim, zero.where(1, y.apply("abs")).apply("log"))
+    # Behind a zero the other factors must not overflow.
+    product = (
+        zeros.apply("eq", 0).where(logs, logs.apply("at_most", math.log(torch.finfo(y.dtype).max) - 1)).apply("exp")
+    )
     low = intervals([y], whole_axes)[y].low
     if low is None or (low >= 0) is not TRUE:
         halves = _running_sum(x, dim, (y < 0).where(const(0.5, y.dtype), 0))
         product = halves.apply("eq", halves.apply("floor")).where(product, -product)
-    zeros = _running_sum(x, dim, zero.where(y + 1, 0))  # which passes the first zero its gradient
     return Value(product * zeros.apply("eq", 0).where(1, zeros.apply("eq", 1).where(zeros - 1, 0)), x.dims, x.dtype)
 
 
 @lowers("reduction", "logcumsumexp")
 def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
+    if not x.dims or not x.dims[dim]:
+        return x
     if x.is_large and not _axis(x, dim).long:
         raise Unsupported("takes `logcumsumexp` along a batch axis of a large value")
     return Value(scan(x.expr, _axis(x, dim), in_logs=True), x.dims, x.dtype)
@@ -90,13 +98,13 @@ def _by_rows(x: Value, dim: int, function: Callable[[Tensor], Tensor], dtype: to
 
 @lowers("unknown", ANY_POINTWISE)
 def any_pointwise(call: Call, *args: Any, **options: Any) -> Value:
-    """An elementwise op with no formula here is a function of rows like any other."""
+    """An elementwise op with no formula here is left to PyTorch, on chunks."""
     tensors = [x for x in args if isinstance(x, Value)]
     is_plain = all(not isinstance(x, Value) and not is_symbolic(x) for x in options.values())
     if not is_plain or any(map(is_symbolic, args)) or {x.dtype for x in tensors} != {call.dtype}:
         raise Unsupported(f"uses `{call.op.__name__.partition('.')[0]}` with mixed dtypes or varying numbers")
     exprs, dims = call.shapes.broadcast(tensors)
-    if not (long := [axis for axis in flatten(dims) if axis.long])[1:] or not call.dtype.is_floating_point:
+    if not spans_large(flatten(dims)) or not call.dtype.is_floating_point:
         raise Unsupported(f"uses `{call.op.__name__.partition('.')[0]}`, which softfuse cannot fuse")
     op, constants = call.op, [... if isinstance(x, Value) else x for x in args]
 
@@ -104,7 +112,7 @@ def any_pointwise(call: Call, *args: Any, **options: Any) -> Value:
         given = iter(rows)
         return op(*(next(given) if x is ... else x for x in constants), **options)
 
-    return Value(make("rowwise", tuple(exprs), exprs[0].dtype, RowFunction(long[-1], function)), dims, call.dtype)
+    return Value(make("foreign", tuple(exprs), exprs[0].dtype, function), dims, call.dtype)
 
 
 def _with_indices(x: Value, dim: int, function: Callable[[Tensor], Any]) -> tuple[Value, Value]:

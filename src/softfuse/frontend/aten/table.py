@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -52,7 +53,12 @@ def lowers(kind: Kind, *names: str) -> Callable[[Callable[..., Any]], Callable[.
 
 
 def lowering_of(target: Any) -> Lowering | None:
-    if getattr(target, "namespace", None) != "aten" or compat.schema(target).is_mutable:
+    return _lowering_of(target) if isinstance(target, compat.OpOverload) else None
+
+
+@functools.cache
+def _lowering_of(target: compat.OpOverload) -> Lowering | None:
+    if target.namespace != "aten" or compat.schema(target).is_mutable:
         return None
     known = TABLE.get(target.__name__) or TABLE.get(target.__name__.partition(".")[0])
     is_pointwise = torch.Tag.pointwise in target.tags and torch.Tag.nondeterministic_seeded not in target.tags
