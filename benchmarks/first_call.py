@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import measure
 import torch
+import workloads
 from programs import PROGRAMS, Shape
 from tables import Table, dtype_name, figure
 
@@ -51,12 +51,12 @@ def _in_new_process(name: str, shape: Shape, cache: Path) -> list[float]:
 
 
 def _time_here(name: str, shape: Shape) -> tuple[float, float]:
-    args = measure.inputs(name, shape)
+    args = workloads.inputs(name, shape)
     start = time.perf_counter()
     import softfuse
 
     imported = time.perf_counter()
-    measure.train(softfuse.fuse(PROGRAMS[name].fn), args)()
+    workloads.train(softfuse.fuse(PROGRAMS[name].fn), args)()
     if shape.device == "cuda":
         torch.cuda.synchronize()
     return imported - start, time.perf_counter() - imported

@@ -17,13 +17,14 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import first_call
-import measure
 import peers
 import torch
+import workloads
 from programs import PROGRAMS, Shape
 from tables import Table, figure, summary
 
 import softfuse
+from softfuse.observe import measure
 
 RIVALS = ("eager", "inductor", "flex", "sdpa", "cudnn")
 GROUPS = dict.fromkeys(program.group for program in PROGRAMS.values())
@@ -72,12 +73,12 @@ class Contest:
             self.succeeded = False
             return
         for mode in ["forward"] if PROGRAMS[name].group == "decode" else self.options.modes:
-            works = {who: measure.MODES[mode](*entry) for who, entry in entries.items()}
+            works = {who: workloads.MODES[mode](*entry) for who, entry in entries.items()}
             self.table.row([name, mode, *self.cells(name, mode, works)])
 
     def entries(self, name: str) -> dict[str, tuple[Callable, tuple]]:
         """Each contestant's function and arguments."""
-        fn, args = PROGRAMS[name].fn, measure.inputs(name, self.shape)
+        fn, args = PROGRAMS[name].fn, workloads.inputs(name, self.shape)
         functions = {"softfuse": softfuse.fuse(fn)}
         try:
             rivals = peers.rivals(name, args)
@@ -88,7 +89,7 @@ class Contest:
             functions["eager"] = fn
         entries = {who: (function, args) for who, function in functions.items()}
         if (reference := self.options.relative_to) not in (None, name):
-            entries["reference"] = softfuse.fuse(PROGRAMS[reference].fn), measure.inputs(reference, self.shape)
+            entries["reference"] = softfuse.fuse(PROGRAMS[reference].fn), workloads.inputs(reference, self.shape)
         return entries
 
     def cells(self, name: str, mode: str, works: dict[str, measure.Work]) -> list[str]:
@@ -167,7 +168,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--length", nargs="+", type=positive, help=f"one table for each; {defaults('length')}")
     for size in ("batch", "heads", "dim"):
         add(f"--{size}", type=positive, help=defaults(size))
-    add("--modes", nargs="+", choices=measure.MODES, default=list(measure.MODES), help="decode is always forward")
+    add("--modes", nargs="+", choices=workloads.MODES, default=list(workloads.MODES), help="decode is always forward")
     add("--rounds", type=positive, default=7, help="default: 7")
     add("--memory", action="store_true", help="add peak memory, beside eager's")
     add("--relative-to", metavar="NAME", help="add softfuse's time as a share of its time on this program")

@@ -14,12 +14,12 @@ import tempfile
 import time
 from typing import Any
 
-import measure
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
 import softfuse
+from softfuse.observe import measure
 
 VOCABULARY, BATCH = 128, 2
 OPTIONS: dict[str, dict[str, Any]] = {

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -16,6 +17,14 @@ def test_the_demo_trains_and_agrees_with_eager(capsys):
 def test_the_table_of_ops_is_current():
     docs = Path(__file__).parent.parent / "docs"
     assert runpy.run_path(str(docs / "make_ops.py"))["page"]() == (docs / "ops.md").read_text()
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text()
+    (tmp_path / "tutorial.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    runpy.run_path(str(tmp_path / "tutorial.py"))
+    assert len(re.findall(r"(?m)^(forward|training) .* ms", capsys.readouterr().out)) == 6
 
 
 def test_the_benchmark_prints_a_table(capsys):

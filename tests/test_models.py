@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from blocks import Block, gradients
-from measure import peak_bytes
 from oracle import assert_agrees, calls_of, leaves, qkv
 from programs import PROGRAMS, Shape, causal
 from torch import nn
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import softfuse
 from softfuse.frontend import capture
 from softfuse.frontend.call import RegionCall
+from softfuse.observe.measure import peak_bytes
 
 
 def operators_in(work):

@@ -13,7 +13,7 @@ import torch
 
 from softfuse import compat
 from softfuse.errors import report_fallback
-from softfuse.frontend.backend import backend, beside, regions_only
+from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
 from softfuse.observe import recording
@@ -22,11 +22,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 # A side effect inside a checkpoint would break the graph there, and leave all of its layers unfused.
-_configure = compat.config_setter(recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+configure = compat.config_setter(recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 _BACKENDS = {strict: functools.partial(regions_only, strict=strict) for strict in (False, True)}
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
-_SKIPPED = (
+SKIPPED = (
     "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was"
     " fused. TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
 )
@@ -57,12 +57,14 @@ def _joins_outer_graph(strict: bool) -> bool:
 
     After a graph break Dynamo begins again at the fused function itself, which then compiles on its own.
     """
+    if recording.is_observing() or is_disabled():
+        return True
     if inlined := compat.is_inlined():
         compat.wrap_backend(lambda outer: functools.partial(beside, outer, strict=strict), _OURS.__contains__)
     return inlined
 
 
-def _own_frame(function: Callable) -> Callable:
+def own_frame(function: Callable) -> Callable:
     """Dynamo skips PyTorch's own functions, and counts recompilations per code object. This gives it a new one."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -72,17 +74,26 @@ def _own_frame(function: Callable) -> Callable:
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)
 
 
+def is_users(function: Callable) -> bool:
+    return inspect.isfunction(function) and not (function.__module__ or "").startswith("torch.")
+
+
+def unfused(function: Callable) -> Callable:
+    return _originals.get(function, function) if inspect.isfunction(function) else function
+
+
 def _fused_function(function: Callable, strict: bool) -> Callable:
-    function = _originals.get(function, function) if inspect.isfunction(function) else function
-    is_users = inspect.isfunction(function) and not (function.__module__ or "").startswith("torch.")
-    compiled = torch.compile(function if is_users else _own_frame(function), backend=_BACKENDS[strict])
+    function = unfused(function)
+    compiled = torch.compile(function if is_users(function) else own_frame(function), backend=_BACKENDS[strict])
 
     has_skipped = False
 
     @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_skipped
-        restore, skipped, calls, cause = _configure(), compat.frames_skipped(), RegionCall.calls, None
+        if is_disabled() or recording.is_observing():
+            return function(*args, **kwargs)
+        restore, skipped, calls, cause = configure(), compat.frames_skipped(), RegionCall.calls, None
         try:
             result = compiled(*args, **kwargs)
         except compat.TorchRuntimeError as error:
@@ -94,9 +105,9 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
             report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
         just_skipped = compat.frames_skipped() > skipped
         has_skipped |= just_skipped
-        unseen = has_skipped and RegionCall.calls == calls and not recording.note(Unfused(_SKIPPED, True))
+        unseen = has_skipped and RegionCall.calls == calls and not recording.note(Unfused(SKIPPED, True))
         if unseen and (strict or just_skipped):
-            report_fallback(_SKIPPED, strict)
+            report_fallback(SKIPPED, strict)
         return result
 
     @functools.wraps(function)

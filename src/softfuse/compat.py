@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError
+from torch._dynamo.exc import RestartAnalysis, SkipFrame, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -25,6 +28,7 @@ __all__ = [
     "FakeTensor",
     "HigherOrderOperator",
     "OpOverload",
+    "SkipFrame",
     "TorchRuntimeError",
     "make_fx",
     "tree_flatten",
@@ -39,6 +43,7 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 DYNAMO_RESTARTS = (RestartAnalysis,)
 CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
+profiled = torch._C._profiler._RecordFunctionFast
 
 
 def fake_mode() -> Any:
@@ -166,3 +171,44 @@ def wrap_backend(wrap: Callable[[Any], Any], is_ours: Callable[[Any], bool]) -> 
         backend = next(filter(None, inner), None)
     if backend is None:
         output.compiler_fn = wrap(output.compiler_fn)
+
+
+def root_code() -> types.CodeType:
+    """While Dynamo compiles: the code of the frame that it began with."""
+    return InstructionTranslator.current_tx().f_code
+
+
+@contextlib.contextmanager
+def noting_assignments(note: Callable[[torch.fx.Node, str, Mapping[str, Any], int], None]) -> Iterator[None]:
+    """While Dynamo traces, `note` gets each tensor that a variable is set to, its name, modules and call depth."""
+    original = TensorVariable.set_name_hint
+
+    def set_name_hint(self: Any, name: str) -> None:
+        output = InstructionTranslator.current_tx().output
+        note(self.proxy.node, name, output.current_tx.nn_module_stack, len(output._current_tx))
+        original(self, name)
+
+    TensorVariable.set_name_hint = set_name_hint  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        TensorVariable.set_name_hint = original  # type: ignore[method-assign]
+
+
+def argument_source(placeholder: torch.fx.Node) -> str:
+    """The Python expression that Dynamo reads an argument of its graph from, such as `L['self'].weight`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", placeholder.name)
+    return name() if callable(name) else name
+
+
+def is_marked_dynamic(tensor: torch.Tensor) -> bool:
+    return any(name.startswith("_dynamo_") and "indices" in name for name in vars(tensor))
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:
+    return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]

@@ -16,6 +16,10 @@ class FallbackWarning(UserWarning):
 class Unsupported(Exception):
     """A stage cannot handle its input. The message completes a sentence that starts with the user's code."""
 
+    def __init__(self, cause: str, advice: str | None = None) -> None:
+        super().__init__(cause)
+        self.advice = advice
+
 
 class Unavailable(Exception):
     """This machine cannot build or run a kernel. The message completes a sentence that starts with "softfuse"."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,15 +18,21 @@ from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
 from softfuse.frontend.checkpoints import runnable, without_checkpoints
 from softfuse.frontend.inductor import inductor
-from softfuse.frontend.labels import is_in_fused_function, label_of
+from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
+from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions
 from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
-from softfuse.frontend.splice import splice
+from softfuse.frontend.splice import Splicer
 from softfuse.observe import recording
+from softfuse.runtime.progress import log, working_on
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
 _machine_faults_reported: set[str] = set()
 _checkpoints_reported = compat.checkpoints_skipped()
+
+
+def is_disabled() -> bool:
+    return os.environ.get("SOFTFUSE_DISABLE", "") not in ("", "0")
 
 
 def backend(
@@ -36,6 +43,8 @@ def backend(
     strict = bool(options.pop("strict", False))
     if options:
         raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
+    if is_disabled():
+        raise compat.SkipFrame("SOFTFUSE_DISABLE is set")
     graph = CompiledGraph(module, strict)
     graph.unfused += _skipped_checkpoints()
     return graph.with_rest_by(inductor(mode), inputs)
@@ -74,7 +83,8 @@ class CompiledGraph:
         self.failed = False
         self.eager = runnable(original)
         try:
-            self.compile()
+            with working_on(f"finding the regions of {compat.root_code().co_name}"):
+                self.compile()
         except Exception as error:
             self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
@@ -96,26 +106,27 @@ class CompiledGraph:
 
     def compile(self) -> None:
         whole = without_checkpoints(self.original)
-        examples = [example(node) for node in whole.graph.find_nodes(op="placeholder")]
-
-        def parameters(graph: fx.Graph) -> set[fx.Node]:
-            pairs = zip(graph.find_nodes(op="placeholder"), examples, strict=False)
-            return {node for node, value in pairs if isinstance(value, torch.nn.Parameter)}
-
         captured = capture(whole)
         graph = captured.module.graph
-        if not product_seeds(graph, parameters(graph)) and not broadcast_seeds(graph, (), ()):
+        if not product_seeds(graph, _parameters(whole, graph)) and not broadcast_seeds(graph, (), ()):
             return
-        if foreign := _foreign_calls(graph):
+        captured, lowered = self.analyse(whole, captured)
+        if lowered.tracked:
+            graph, splicer = captured.module.graph, Splicer(captured, lowered, self.report_machine_fault)
+            edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
+            self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
+            self.fused = captured, splicer.module()
+            for site in splicer.sites:
+                log.info("fused %d ops from %s", len(site.ops), site.region.place)
+
+    def analyse(self, whole: fx.GraphModule, captured: Captured) -> tuple[Captured, Lowered]:
+        if foreign := _foreign_calls(captured.module.graph):
             captured = capture(whole, foreign)
         graph = captured.module.graph
         outside = {node for node in graph.nodes if self.only_marked and not is_in_fused_function(node)}
         graph_break = compat.ends_in_graph_break(self.original)
-        lowered, self.unfused = find_regions(graph, parameters(graph), outside, graph_break)
-        if lowered.tracked:
-            edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
-            self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
-            self.fused = captured, splice(captured, lowered, self.report_machine_fault)
+        lowered, self.unfused = find_regions(graph, _parameters(whole, graph), outside, graph_break)
+        return captured, lowered
 
     def give_up(self, error: Exception) -> None:
         graphs = (x.graph for x in self.original.modules() if isinstance(x, fx.GraphModule))
@@ -123,7 +134,8 @@ class CompiledGraph:
         if nodes:
             cause = str(error) if isinstance(error, Unsupported) else f"could not be analysed ({error!r:.300})"
             message = f"The code around {label_of(nodes[0]).place} {cause}, so it runs unfused."
-            self.unfused.append(Unfused(message, True))
+            advice = getattr(error, "advice", None) or "Fuse a smaller function, around the attention alone."
+            self.unfused.append(Unfused(message, True, advice, frames_of(nodes[0])[-1]))
 
     def report_machine_fault(self, message: str) -> None:
         if not recording.note(Unfused(message, True)) and (self.strict or message not in _machine_faults_reported):
@@ -160,6 +172,11 @@ class CompiledGraph:
         except RequirementFailed:
             pass
         return self.eager(*args)
+
+
+def _parameters(whole: fx.GraphModule, graph: fx.Graph) -> set[fx.Node]:
+    pairs = zip(graph.find_nodes(op="placeholder"), whole.graph.find_nodes(op="placeholder"), strict=False)
+    return {node for node, source in pairs if isinstance(example(source), torch.nn.Parameter)}
 
 
 @contextlib.contextmanager

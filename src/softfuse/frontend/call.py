@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from softfuse.ir.axes import Size
 from softfuse.ir.program import Program
 from softfuse.observe import recording
+from softfuse.runtime.launch import Setting
 from softfuse.runtime.region import Region
 
 
@@ -30,16 +31,13 @@ class RegionCall:
         self,
         program: Program,
         symbols: Sequence[Any],
-        device: torch.device,
+        setting: Setting,
         checks: bool,
         place: str,
         avoided: Sequence[Size],
-        on_fallback: Callable[[str], None],
     ) -> None:
         self.symbols, self.place, self.avoided = symbols, place, avoided
-        self.region = Region(
-            program, device, lambda cause: on_fallback(f"softfuse {cause}."), self.check if checks else None
-        )
+        self.region = Region(program, setting, self.check if checks else None)
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
         RegionCall.calls += 1

@@ -32,6 +32,7 @@ class Captured:
     opaque: list[OpaqueCall]
     enables_grad: bool
     final_grad_mode: bool
+    named: dict[fx.Node, fx.Node]  # for each of Dynamo's nodes that has `variables`, the op that gives its value
 
 
 def example(node: fx.Node) -> Any:
@@ -47,7 +48,7 @@ def aliases_an_argument(node: fx.Node) -> bool:
     return any(compat.storage(x) in given for x in _tensors(example(node)))
 
 
-def _edited(node: fx.Node) -> Tensor | None:
+def edited_by(node: fx.Node) -> Tensor | None:
     """The tensor that the node edits in place, if any."""
     name = target_name(node)
     if getattr(node.target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
@@ -69,7 +70,7 @@ def _stands_alone(layer: Layer) -> bool:
     if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
         return False
     storages = {compat.storage(x) for x in _tensors(given)}
-    edited = {compat.storage(x) for node in layer.nodes if (x := _edited(node)) is not None}
+    edited = {compat.storage(x) for node in layer.nodes if (x := edited_by(node)) is not None}
     is_new = len({compat.storage(x) for x in results} - storages) == len(results)
     switches = any(node.target is compat.SET_GRAD_ENABLED or "autocast" in target_name(node) for node in layer.nodes)
     has_state = any(node.op == "get_attr" or target_name(node) == "item" for node in layer.nodes)
@@ -94,7 +95,11 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
                     templates[key] = _trace(alone, _Tracer(alone, inner, calls, ()))[0], nodes
             _expand(node, layer, *templates[key], traced)
     _offer_seeds(traced.graph)
-    return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording)
+    marks = [node for node in traced.graph.nodes if "marks" in node.meta]
+    named = {node.meta["source"]: node.all_input_nodes[0] for node in marks}
+    for node in marks:
+        traced.graph.erase_node(node)
+    return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording, named)
 
 
 def _expand(stand_in: Any, layer: Layer, template: fx.GraphModule, sources: list[fx.Node], whole: Any) -> None:
@@ -121,14 +126,14 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     examples = list(map(example, placeholders))
     if any(isinstance(x, Tensor) and (type(x) is not compat.FakeTensor or x.layout != torch.strided) for x in examples):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
-    edited = {compat.storage(x) for node in module.graph.nodes if (x := _edited(node)) is not None}
+    edited = {compat.storage(x) for node in module.graph.nodes if (x := edited_by(node)) is not None}
     edited &= {compat.storage(x) for x in _tensors(examples)}
     if any(
         compat.storage(x) in edited
         for node in module.graph.output_node().all_input_nodes
         for x in _tensors(example(node))
     ):
-        raise Unsupported("returns a view of an argument that it has edited")
+        raise Unsupported("returns a view of an argument that it has edited", "Return a `clone` of it.")
     # A float argument that changes between calls arrives as a tensor, and is read with `item`.
     items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
     items = [node for node in items if compat.hint(example(node)) is not None]
@@ -183,7 +188,16 @@ class _Tracer(fx.Interpreter):
         self.check(node)
         result = self.call(node) if node.op in ("call_function", "call_method") else super().run_node(node)
         self.tag(node)
+        if node.meta.get("variables"):
+            self.mark(node, result if edited_by(node) is None else self.env[node.kwargs.get("out") or node.args[0]])  # type: ignore[index]
         return result
+
+    def mark(self, node: fx.Node, value: Any) -> None:
+        """An alias shows which op's result the user's variable holds, behind views and edits too."""
+        if isinstance(value, Tensor):
+            torch.ops.aten.alias(value)
+            self.tag(node)
+            next(iter(reversed(compat.graph_being_traced().nodes))).meta["marks"] = True
 
     def stand_in(self, layer: Layer, first: fx.Node) -> Any:
         arguments, key = [self.env[node] for node in layer.inputs], len(self.calls)
@@ -199,16 +213,22 @@ class _Tracer(fx.Interpreter):
         name = target_name(node)
         origin = f"{getattr(node.target, '__module__', '')}.{name}"
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
-            raise Unsupported(f"calls `{name}` at {label_of(node).place}, which acts on autograd itself")
-        edited = _edited(node)
+            raise Unsupported(
+                f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
+                "Call it outside the fused code.",
+            )
+        edited = edited_by(node)
         unseen = edited is not None and not (self.recording and edited.requires_grad)
         if edited is not None and unseen and self.ever_recording and compat.storage(edited) in self.learning:
-            raise Unsupported(f"edits a tensor behind autograd's back at {label_of(node).place}")
+            raise Unsupported(
+                f"edits a tensor behind autograd's back at {label_of(node).place}",
+                "Make that edit outside the fused code.",
+            )
 
     def call(self, node: fx.Node) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
         learns = any(x.requires_grad for arg in node.all_input_nodes for x in _tensors(example(arg)))
-        if learns and not self.recording and _edited(node) is not None:
+        if learns and not self.recording and edited_by(node) is not None:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
@@ -218,7 +238,7 @@ class _Tracer(fx.Interpreter):
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:
             result = getattr(self, node.op)(node.target, args, kwargs)
-        if _edited(node) is not None:
+        if edited_by(node) is not None:
             return result
         return self.with_stops(node, result, arguments) if learns else result
 

@@ -40,6 +40,8 @@ def without_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
                 new[node] = inline(inner, f"{prefix}{name}.", bound, (*inside, next(numbers)))
             elif node.target is operator.getitem and _is_checkpoint(node.args[0]):
                 new[node] = args[0][args[1]]
+                if variables := node.meta.get("variables"):
+                    new[node].meta["variables"] = [*new[node].meta.get("variables", ()), *variables]
             elif node not in new and not (node.op == "get_attr" and all(map(_is_checkpoint, node.users))):
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].meta["checkpoints"] = inside

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
 from softfuse import compat
-
-_log = logging.getLogger("softfuse")
+from softfuse.runtime.progress import log
 
 
 def inductor(mode: str | None) -> Callable[[fx.GraphModule, Sequence[Any]], Callable | None]:
@@ -22,7 +20,7 @@ def inductor(mode: str | None) -> Callable[[fx.GraphModule, Sequence[Any]], Call
         except compat.DYNAMO_RESTARTS:
             raise
         except Exception:
-            _log.warning("Inductor failed on a graph, so the ops around its regions run in eager.", exc_info=True)
+            log.warning("Inductor failed on a graph, so the ops around its regions run in eager.", exc_info=True)
             return None
 
     return compile_rest

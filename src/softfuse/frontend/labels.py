@@ -4,27 +4,64 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from softfuse.ir.nodes import Label
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n *(.*)')
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n *((?!File ").*)?')
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+    @property
+    def place(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
 def label_of(node: fx.Node) -> Label:
-    return Label(_name(node), *_place_and_code(node.meta.get("stack_trace") or ""))
+    last = frames_of(node)[-1]
+    return Label(_name(node), last.place, last.code)
+
+
+def frames_of(node: fx.Node) -> tuple[Frame, ...]:
+    """The calls in the user's code that led to a node of either graph, from the outermost."""
+    return _frames(node.meta.get("source", node).meta.get("stack_trace") or "")
 
 
 @functools.lru_cache(maxsize=1024)
-def _place_and_code(trace: str) -> tuple[str, str]:
-    frames = _FRAME.findall(trace)
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "einops" not in Path(frame[0]).parts]
-    file, line, code = (own or frames or [("<unknown>", "0", "")])[-1]
-    return f"{Path(file).name}:{line}", "" if code.startswith("File ") else code.strip()
+def _frames(trace: str) -> tuple[Frame, ...]:
+    frames = [Frame(file, int(line), name, code.strip()) for file, line, name, code in _FRAME.findall(trace)]
+    own = [x for x in frames if not x.file.startswith(_LIBRARIES) and "einops" not in Path(x.file).parts]
+    return tuple(own or frames or [Frame("<unknown>", 0, "region", "")])
+
+
+def from_common_caller(nodes: Iterable[fx.Node]) -> list[tuple[Frame, ...]]:
+    """Each node's frames, from the innermost function call that holds them all."""
+    stacks = list(dict.fromkeys(map(frames_of, nodes)))
+    depth = 0
+    while all(len(stack) > depth + 1 and stack[depth] == stacks[0][depth] for stack in stacks):
+        depth += 1
+    return [stack[depth:] for stack in stacks]
+
+
+def function_name(nodes: Sequence[fx.Node]) -> str:
+    name, modules = from_common_caller(nodes)[0][0].function, modules_of(nodes[0])
+    owner = getattr(list(modules.values())[-1][1], "__name__", None) if modules and name == "forward" else None
+    return f"{owner}.forward" if owner else name.removeprefix("torch_dynamo_resume_in_")
+
+
+def modules_of(node: fx.Node) -> Mapping[str, Any]:
+    return node.meta.get("source", node).meta.get("nn_module_stack") or {}
 
 
 def target_name(node: fx.Node) -> str:
@@ -44,7 +81,7 @@ def _name(node: fx.Node) -> str | None:
 def is_in_fused_function(node: fx.Node) -> bool:
     source = node.meta.get("source")
     frames = _FRAME.findall(source.meta.get("stack_trace") or "") if source else []
-    return any(Path(file) == Path(__file__).parent.parent / "api.py" for file, _, _ in frames)
+    return any(Path(file) == Path(__file__).parent.parent / "api.py" for file, *_ in frames)
 
 
 def quoted(node: fx.Node) -> str:

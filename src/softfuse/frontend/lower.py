@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -26,6 +26,9 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
+
+
+Edits: TypeAlias = Mapping[fx.Node, Callable[[Value], Value]]
 
 
 class RefusedByEager(Exception):
@@ -51,11 +54,16 @@ class Obstacle:
     node: fx.Node
     seeds: frozenset[fx.Node]
     cause: str | None
+    advice: str | None
 
 
 @dataclass
 class Lowered:
+    """`computed` has every node that some expression recomputes. Those in `inlined` are not large in themselves."""
+
     shapes: Shapes
+    seeds: Collection[fx.Node]
+    computed: set[fx.Node] = field(default_factory=set)
     tracked: dict[fx.Node, Tracked] = field(default_factory=dict)
     buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
     scalars: dict[fx.Node, sympy.Symbol] = field(default_factory=dict)
@@ -72,17 +80,25 @@ def buffer_for(node: fx.Node, otherwise: str) -> Buffer:
     )
 
 
-def lower(graph: fx.Graph, seeds: Collection[fx.Node], shapes: Shapes) -> Lowered:
-    lowerer = _Lowerer(graph, shapes)
+def lower(graph: fx.Graph, seeds: Collection[fx.Node], shapes: Shapes, edits: Edits | None = None) -> Lowered:
+    """`edits` change the values of some nodes, wherever those are recomputed."""
+    lowerer = _Lowerer(Lowered(shapes, tuple(seeds)), edits or {})
     for node in graph.nodes:
         if node.op == "call_function":
             lowerer.visit(node, node in seeds)
     return lowerer.result
 
 
+def value_of(lowered: Lowered, node: fx.Node) -> Value:
+    """Any tensor of the graph, in terms of those that are stored."""
+    if node in lowered.tracked:
+        return lowered.tracked[node].value
+    return _Lowerer(replace(lowered, computed=set(), inlined=set()), {}).untracked(node)
+
+
 class _Lowerer:
-    def __init__(self, graph: fx.Graph, shapes: Shapes) -> None:
-        self.result, self.shapes, self.inlining = Lowered(shapes), shapes, Inlining()
+    def __init__(self, result: Lowered, edits: Edits) -> None:
+        self.result, self.shapes, self.inlining, self.edits = result, result.shapes, Inlining(), edits
         self.tracked = self.result.tracked
         # Of the op that is being visited.
         self.requirements: list[Value] = []
@@ -107,7 +123,7 @@ class _Lowerer:
                 require_matrices(value.expr)
         except (Unsupported, RefusedByEager) as cause:
             if is_seed or large:
-                self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None))
+                self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, getattr(cause, "advice", None)))
             return
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
@@ -199,7 +215,11 @@ class _Lowerer:
     # ---- ops ------------------------------------------------------------------------------------
 
     def apply(self, node: fx.Node, operands: Any) -> Any:
-        args, kwargs = operands
+        value = self.meaning(node, *operands)
+        self.result.computed.add(node)
+        return self.edits[node](value) if node in self.edits else value
+
+    def meaning(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target is operator.getitem:
             if not isinstance(args[0], tuple | list) or args[0][args[1]] is None:
                 raise Unsupported("" if not node.users else "uses a by-product of an op")
@@ -210,7 +230,7 @@ class _Lowerer:
         result = node.meta["val"]
         _require_plain(result[0] if isinstance(result, tuple | list) else result)
         if op_name(node) == "_to_copy" and result.device != node.all_input_nodes[0].meta["val"].device:
-            raise Unsupported("moves a large value to another device")
+            raise Unsupported("moves a large value to another device", "Move the operands instead.")
         if lowering.kind in ("pointwise", "product", "unknown") or "softmax" in op_name(node):
             _rehearse(node)
         call = Call(self.shapes, node.target, result)
@@ -225,7 +245,10 @@ def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:
 
 def _require_plain(tensor: Any) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in _DTYPES:
-        raise Unsupported(f"works on {getattr(tensor, 'dtype', type(tensor).__name__)}, which softfuse cannot fuse")
+        raise Unsupported(
+            f"works on {getattr(tensor, 'dtype', type(tensor).__name__)}, which softfuse cannot fuse",
+            "Use a real floating dtype of 16 bits or more; a complex product is two real ones.",
+        )
     if 0 in map(compat.hint, tensor.shape):
         raise RefusedByEager  # or rather, there is nothing to fuse
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.labels import quoted
+from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
 from softfuse.frontend.seeds import broadcast_seeds, numel, op_name, product_seeds
 from softfuse.frontend.values import Shapes, Value
@@ -21,6 +21,14 @@ from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import BY_PYTORCH
 
+_RESPELL = (
+    "Write this step with the ops in softfuse's table, or move it before the product or after the reduction,"
+    " where values are small."
+)
+_MOVE_THE_BREAK = "Move the break to after the reduction. To look at a large value, use softfuse.inspect."
+_REBUILD = "Build it from `arange`s, elementwise ops and look-ups in small tables."
+_BY_KERNEL = "Memory stays linear. For a kernel, use maxima, sums, running sums and the elementwise ops of the table."
+
 
 @dataclass(frozen=True)
 class Unfused:
@@ -28,6 +36,8 @@ class Unfused:
 
     message: str
     fallback: bool
+    advice: str = ""
+    frame: Frame | None = None
 
 
 def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | None]]:
@@ -70,12 +80,14 @@ def find_regions(
                     message = (
                         f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
                     )
-                    unfused.append(Unfused(message, any(seeds[seed] for seed in obstacle.seeds)))
+                    is_evident, frame = any(seeds[seed] for seed in obstacle.seeds), frames_of(obstacle.node)[-1]
+                    unfused.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frame))
         if not dropped:
             returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]
             for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
                 message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
-                unfused.append(Unfused(message, any(seeds[seed] for seed in lowered.tracked[node].seeds)))
+                is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
+                unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
             dropped = _never_reduced(lowered)
         if not dropped and not broadcasts_tried:
             broadcasts_tried, more = True, broadcast_seeds(graph, lowered.tracked, lowered.inlined)
@@ -117,10 +129,14 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
     large = {node.attr: hinted_extent(long_axes(node.axes)) for node in loads}
     for node, buffer in lowered.buffers.items():
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            found.append(f"{quoted(node)} stores a random number for each score (`{op_name(node)}`).")
+            message = f"{quoted(node)} stores a random number for each score (`{op_name(node)}`)."
+            found.append(Unfused(message, True, "Use `F.dropout`, whose bits are recomputed.", frames_of(node)[-1]))
         elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer])):
-            found.append(f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors.")
+            message = f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors."
+            found.append(Unfused(message, True, _REBUILD, frames_of(maker)[-1]))
     for label in (node.label for node in nodes if node.op in BY_PYTORCH and node.label):
         cost = "so that part runs in PyTorch on a bounded number of rows at a time"
-        found.append(f"{label.place} `{label.code}` needs a whole row at once or has no formula here, {cost}.")
-    return [Unfused(message, True) for message in found]
+        message = f"{label.place} `{label.code}` needs a whole row at once or has no formula here, {cost}."
+        frames = (frames_of(node)[-1] for node in values)
+        found.append(Unfused(message, True, _BY_KERNEL, next((x for x in frames if x.place == label.place), None)))
+    return found

@@ -30,14 +30,15 @@ class Layer:
             for node in nodes
         )
         shapes = (_described(node.meta.get("example_value")) for node in number)
-        self.key: Hashable = (tuple(calls), tuple(shapes), tuple(map(number.get, self.outputs)))
+        named = tuple(bool(node.meta.get("variables")) for node in nodes)
+        self.key: Hashable = (tuple(calls), tuple(shapes), named, tuple(map(number.get, self.outputs)))
 
     def as_module(self) -> tuple[fx.GraphModule, list[fx.Node]]:
         """The layer on its own, and its nodes there."""
         graph, new = fx.Graph(), {}
         for node in self.inputs:
             new[node] = graph.placeholder(node.name)
-            new[node].meta.update(node.meta)
+            new[node].meta.update(node.meta, variables=())
         for node in self.nodes:
             new[node] = graph.node_copy(node, new.__getitem__)
         graph.output([new[node] for node in self.outputs])

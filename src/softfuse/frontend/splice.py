@@ -8,7 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,17 +17,18 @@ from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
-from softfuse.frontend.labels import quoted
+from softfuse.frontend.labels import function_name, quoted
 from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name
-from softfuse.frontend.values import Value
+from softfuse.frontend.values import Value, without_flat
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.identity import structure
 from softfuse.ir.nodes import FALSE, Node, reduce
 from softfuse.ir.program import Output, Program, output_of
-from softfuse.ir.transform import rename, rewrite, walk
+from softfuse.ir.transform import rename, walk
+from softfuse.runtime.launch import Setting
 
 aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
@@ -36,8 +37,13 @@ _IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.d
 _SMALL_CHECK = 2**16
 
 
-def splice(captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> fx.GraphModule:
-    return _Splicer(captured, lowered, on_fallback).module()
+class Site(NamedTuple):
+    """One call of a region. It gives `results`, and does the work of `ops`; both are nodes of the ATen graph."""
+
+    region: RegionCall
+    call: fx.Node
+    results: list[fx.Node]
+    ops: list[fx.Node]
 
 
 def free_symbols(program: Program) -> list[Any]:
@@ -60,8 +66,13 @@ def _known_size(expr: Any, symbols: tuple, values: tuple) -> int:
     return evaluate(expr, dict(zip(symbols, values, strict=True)))
 
 
-class _Splicer:
-    def __init__(self, captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None]) -> None:
+class Splicer:
+    """With `edits_last`, arguments keep their values until the graph's last ops."""
+
+    def __init__(
+        self, captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None], edits_last: bool = False
+    ) -> None:
+        self.sites: list[Site] = []
         self.captured, self.lowered, self.on_fallback = captured, lowered, on_fallback
         self.old, self.new = captured.module.graph, fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
@@ -73,7 +84,7 @@ class _Splicer:
         self.originals: dict[Any, fx.Node] = {}
         self.readers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
         self.edits = {x.args[0]: x.args[1] for x in self.old.find_nodes(op="call_function", target=aten.copy_.default)}
-        self.may_save = captured.enables_grad
+        self.may_save = captured.enables_grad or edits_last
         self.in_place = {} if self.may_save else {new: op for x, new in self.edits.items() if (op := _in_place(x, new))}
 
     def module(self) -> fx.GraphModule:
@@ -142,9 +153,9 @@ class _Splicer:
         """The node's value, and whether any of its requirements fails."""
         tracked, current = self.lowered.tracked[node], self.lowered.shapes.current
         value = current(tracked.value)
-        value = replace(value, expr=rewrite([value.expr], lambda x: x.args[0] if x.op == "flat" else None)[0])
+        value = replace(value, expr=without_flat(value.expr))
         expr = value.expr.args[0] if value.expr.op == "narrow" and value.expr.attr == value.dtype else value.expr
-        failures = (_anywhere(~current(requirement).expr) for requirement in tracked.requirements)
+        failures = (anywhere(~current(requirement).expr) for requirement in tracked.requirements)
         failed = functools.reduce(operator.or_, failures, FALSE)
         return Program((Output(buffer_for(node, "out"), value.dims, expr), output_of(failed, "failed")))
 
@@ -176,14 +187,24 @@ class _Splicer:
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]
         key = structure(program), device, place  # equal layers share their derivation and their plans
+        ops = self.ops(nodes, {self.node_of[buffer] for buffer in program.inputs})
         if key not in self.regions:
-            self.regions[key] = RegionCall(
-                program, symbols, device, failed is not FALSE, place, avoided, self.on_fallback
-            )
+            name, report = function_name([op for op in ops if op in self.lowered.tracked]), self.on_fallback
+            setting = Setting(device, name, lambda cause: report(f"softfuse {cause}."))
+            self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
         call = self.call(self.regions[key], tensors, [self.number(symbol) for symbol in symbols])
         for at, node in enumerate(nodes):
             self.copies[node] = self.new.call_function(operator.getitem, (call, at))
+        self.sites.append(Site(self.regions[key], call, nodes, ops))
+
+    def ops(self, results: list[fx.Node], inputs: set[fx.Node]) -> list[fx.Node]:
+        found, waiting = set(results), list(results)
+        while waiting:
+            new = self.lowered.computed.intersection(waiting.pop().all_input_nodes) - inputs - found
+            found |= new
+            waiting += new
+        return sorted(found)
 
     def avoided(self, seeds: frozenset[fx.Node]) -> Iterator[Size]:
         for node, tracked in self.lowered.tracked.items():
@@ -215,7 +236,7 @@ def _in_place(argument: Any, new: Any) -> Any:
     )
 
 
-def _anywhere(condition: Node) -> Node:
+def anywhere(condition: Node) -> Node:
     """A bias is checked before it meets the scores, so its own axes may not yet be known to be long."""
     if not condition.is_large and len(condition.axes) > 1:
         by_length = sorted(ordered(condition.axes), key=lambda axis: (axis.long, axis.hint))

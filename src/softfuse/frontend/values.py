@@ -16,7 +16,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.shears import unsheared
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
 from softfuse.ir.nodes import INT, Node, const, make, position, spans_large
-from softfuse.ir.transform import expand_axes, rename, substitute, walk
+from softfuse.ir.transform import expand_axes, rename, rewrite, substitute, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,11 @@ def digits(number: Node, dim: Dim) -> dict[Axis, Node]:
 def stays_large(dim: Dim) -> Dim:
     """For a cut or padded dimension that held both long axes: a second one, so that its value still counts as large."""
     return (Axis(1, 1, long=True),) if spans_large(dim) else ()
+
+
+def without_flat(root: Node) -> Node:
+    """A reshape that no slice has followed is taken as it stands."""
+    return rewrite([root], lambda node: node.args[0] if node.op == "flat" else None)[0]
 
 
 class Shapes:

@@ -65,7 +65,7 @@ class Interpreter:
         order = walk(roots, lambda node: node not in values)
         for node in reversed(order):
             if node in wanted and node not in values:
-                needs[node] = _operands(node)
+                needs[node] = operands_of(node)
                 wanted.update(needs[node])
         users = Counter([*roots, *(arg for args in needs.values() for arg in args)])
         for node in filter(needs.__contains__, order):
@@ -173,7 +173,7 @@ def _running_sum(x: Tensor, reverse: bool, block: int | None, in_logs: bool) -> 
     return (run(x.flip(-1), -1).flip(-1) if reverse else run(x, -1)).flatten(-2)[..., :size]
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
+def operands_of(node: Node) -> tuple[Node, ...]:
     """What must be computed first. Views need no subscripts, and products never form their terms."""
     if node.op == "load":
         forms = [affine(arg) for arg in node.args]

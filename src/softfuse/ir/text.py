@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 import torch
 
 from softfuse.ir.axes import Axis, ordered
-from softfuse.ir.nodes import ALONG_AN_AXIS, REDUCTIONS, Node
+from softfuse.ir.nodes import ALONG_AN_AXIS, Node
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
@@ -27,15 +27,18 @@ _ATOM = 9
 class Names:
     """Gives each thing a distinct ASCII identifier, as near as possible to the one asked for."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, reserved: Iterable[str] = (), beside: Names | None = None) -> None:
         self._taken = set(reserved)
+        self._elsewhere: Container[str] = beside._taken if beside else ()
         self._given: dict[Hashable, str] = {}
 
     def of(self, thing: Hashable, wish: str | Sequence[str]) -> str:
         if thing not in self._given:
             stems = [identifier(wish)] if isinstance(wish, str) else wish
             numbered = (f"{stem}{n}" for n in itertools.count(2) for stem in stems)
-            self._given[thing] = next(name for name in itertools.chain(stems, numbered) if name not in self._taken)
+            self._given[thing] = next(
+                x for x in itertools.chain(stems, numbered) if x not in self._taken and x not in self._elsewhere
+            )
             self._taken.add(self._given[thing])
         return self._given[thing]
 
@@ -58,6 +61,7 @@ class Text:
     def __init__(self, names: Names | None = None) -> None:
         self.names = names or Names()
         self.defined: dict[Node, str] = {}
+        self.own = Names(beside=self.names)
 
     def axes(self, axes: Iterable[Axis]) -> str:
         return ", ".join(map(self.names.axis, ordered(axes)))
@@ -70,10 +74,11 @@ class Text:
         lines = []
         for node in order:
             name = node.label.name if node.label else None
-            worth_a_line = uses[node] > 1 or name or node.op in REDUCTIONS
+            is_nested = bool(node.over) and not any(node in x.args for x in roots)
+            worth_a_line = uses[node] > 1 or name or is_nested
             if node.args and node.op != "load" and node not in self.defined and worth_a_line and node not in roots:
                 formula = self.formula(node)
-                self.defined[node] = self.names.of(node, name or "t")
+                self.defined[node] = self.own.of(node, name or "t")
                 lines.append(f"{self.defined[node]}[{self.axes(node.axes)}] = {formula}")
         return lines + [f"{target} = {self.formula(value)}" for target, value in equations]
 

@@ -1,128 +1,163 @@
-"""`explain`: what was fused, how, and why not."""
+"""`explain`: what is fused, how, and why not."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
-from softfuse.algebra.online import Recurrence
-from softfuse.api import fuse
-from softfuse.frontend.call import RegionCall
+from softfuse import compat
+from softfuse.frontend.capture import example
+from softfuse.frontend.labels import from_common_caller, modules_of
+from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import Unfused
-from softfuse.ir.axes import Axis, Symbols, evaluate, extent, ordered
-from softfuse.ir.program import Program
+from softfuse.frontend.seeds import kind, op_name
+from softfuse.frontend.splice import Site
+from softfuse.ir.axes import Symbols, evaluate
 from softfuse.ir.text import Text, program_text
 from softfuse.observe import recording
-from softfuse.observe.tiles import picture, sweep_tiles
-from softfuse.plan.schedule import Step
-from softfuse.plan.sweep import Sweep
+from softfuse.observe.pages import FUSED, UNFUSED, Code, Report, Section, amount, as_text
+from softfuse.observe.plans import described_steps
+from softfuse.observe.runs import Observation, Run
+from softfuse.observe.sources import marked_source
+from softfuse.observe.tiles import ABOUT, TileSurvey
+from softfuse.observe.variables import dotted, module_path
+from softfuse.runtime.launch import Listing
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
-    """Print it. The wording is for people, and may change."""
+class Explanation(Report):
+    """`regions` and `unfused` have the text of each. `kernels` has each printed kernel as a whole source file."""
 
     regions: tuple[str, ...]
     unfused: tuple[str, ...]
     bytes_not_stored: int
+    kernels: tuple[str, ...] = ()
+    _blocks: tuple[Any, ...] = ()
 
-    def __repr__(self) -> str:
+    def blocks(self) -> Sequence[Any]:
         count = f"{len(self.regions)} fused region{'' if len(self.regions) == 1 else 's'}"
         if self.regions:
-            summary = f"{count}; {_amount(self.bytes_not_stored)} of large values never stored."
+            summary = f"{count}; {amount(self.bytes_not_stored)} of large values never stored."
         else:
             summary = f"{count}.{'' if self.unfused else ' Nothing here makes a large value and reduces it again.'}"
-        regions = (f"Region {number}: {region}" for number, region in enumerate(self.regions, 1))
-        return "\n\n".join([summary, *regions, *(f"Not fused: {message}" for message in self.unfused)])
+        return [summary, *self._blocks]
 
 
 def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `target` once with fusion, and describe its regions and anything that stayed unfused.
+    """Describe the regions of one call of `target`, and anything that stays unfused. No kernel is built or run.
 
     The backward pass is described for the arguments and parameters that require gradients.
     """
+    listings: list[Listing] = []
+    alike: dict[int, list[tuple[int, str, list[Any]]]] = defaultdict(list)
+    regions: list[str] = []
+    described: dict[Any, list[Any]] = {}
     with recording.watching() as events:
-        fuse(target)(*args, **kwargs)
-        calls = [event for event in events if isinstance(event[0], RegionCall)]
-        regions = tuple(_region(*event) for event in calls)
-    unfused = dict.fromkeys(event[0].message for event in events if isinstance(event[0], Unfused))
-    return Explanation(regions, tuple(unfused), sum(_avoided(call, symbols) for call, _, symbols, _ in calls))
+        observation = Observation(target, args, kwargs, runs_kernels=False)
+        for run in observation.runs:
+            describe = _Describer(run, listings, described)
+            for site in run.sites:
+                blocks, path = describe(site), path_of(run, site)
+                regions.append(as_text([Section(_title([path], site.region.place), blocks)]))
+                alike[id(blocks)].append((len(regions), path, [site.region.place, *blocks]))
+    unfused = list(dict.fromkeys([*observation.unfused, *(x[0] for x in events if isinstance(x[0], Unfused))]))
+    sections = [*map(_not_fused, unfused), *map(_layers, alike.values())]
+    kernels = tuple(f"{x.prelude}\n{x.source}".lstrip() for x in listings)
+    for prelude in {x.prelude for x in listings} - {""}:
+        sections.append(Section("What every C++ kernel begins with", [Code(prelude.splitlines())], True, True))
+    messages = tuple(f"{x.message} {x.advice}".strip() for x in unfused)
+    return Explanation(tuple(regions), messages, bytes_not_stored(observation), kernels, tuple(sections))
 
 
-def _avoided(call: RegionCall, symbols: Symbols) -> int:
-    return sum(evaluate(size, symbols) for size in call.avoided)
+def path_of(run: Run, site: Site) -> str:
+    return dotted(run.path, module_path(modules_of(next(op for op in site.ops if op in run.lowered.tracked))))
 
 
-def _amount(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.4g} {unit}"
+def symbols_of(run: Run, site: Site) -> Symbols:
+    numbers: Any = site.call.args[1]
+    return dict(zip(site.region.symbols, map(run.value, numbers), strict=True))
 
 
-def _indented(lines: Sequence[str] | str) -> str:
-    return textwrap.indent(lines if isinstance(lines, str) else "\n".join(lines), "  ")
+def _avoided(run: Run, site: Site) -> int:
+    return sum(evaluate(size, symbols_of(run, site)) for size in site.region.avoided)
 
 
-def _region(call: RegionCall, tensors: Sequence[Tensor], symbols: Symbols, recording_grad: bool) -> str:
-    variant = call.region.variant(tuple(recording_grad and tensor.requires_grad for tensor in tensors))
-    text = Text()
-    parts = ["As written:", _indented(program_text(call.region.program, text))]
-    kinds = sweep_tiles(variant, tensors, symbols)
-    parts += _steps("Forward", variant.forward.steps, symbols, text, kinds)
-    if variant.cotangents:
-        saved = (text.names.of(buffer, buffer.name) for buffer in variant.derived.saved)
-        parts.append(f"Saved for the backward pass: the inputs{''.join(f', {name}' for name in saved)}")
-        parts += _steps("Backward", variant.backward().executable.steps, symbols, text, {})
-    parts.append(f"Not stored: {_amount(_avoided(call, symbols))}, which eager allocates in the forward pass")
-    return f"{call.place}\n{_indented(parts)}"
+def bytes_not_stored(observation: Observation) -> int:
+    return sum(_avoided(run, site) for run in observation.runs for site in run.sites)
 
 
-def _steps(
-    title: str, steps: Sequence[Step], symbols: Symbols, text: Text, kinds: Mapping[Sweep, Tensor]
-) -> Iterator[str]:
-    sweeps = [step for step in steps if isinstance(step, Sweep)]
-    for step in steps:
-        own = Text(text.names)
-        if isinstance(step, Program):
-            yield f"{title}, small values in PyTorch:"
-            yield _indented(program_text(step, own))
-            continue
-        products = f"{len(step.products)} matrix product{'' if len(step.products) == 1 else 's'} per tile"
-        yield f"{title} sweep {sweeps.index(step) + 1} of {len(sweeps)}, {products}:"
-        yield _indented(_sweep(step, symbols, own) + (picture(step, kinds[step]) if step in kinds else []))
+def _title(paths: Sequence[str], place: str) -> str:
+    return ", ".join(dict.fromkeys(filter(None, paths))) or place
 
 
-def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:
-    def sized(axes: Sequence[Axis]) -> str:
-        return ", ".join(f"{text.names.axis(axis)}={evaluate(extent([axis]), symbols)}" for axis in axes) or "none"
-
-    grid = sized((*sweep.batch, sweep.rows))
-    lines = [f"grid {grid}; streamed {sized(sweep.streamed)}; resident {sized(ordered(sweep.features))}"]
-    start, step = recurrence_text(sweep.recurrence, text)
-    step += text.lines([(text.formula(output.read()), output.value) for output in sweep.written])
-    for output in sweep.shared:
-        *first, last = text.lines([(text.formula(output.read()), output.value)])
-        step += [*first, last.replace(" = ", " += ", 1)]
-    text.defined.update({node: text.formula(variable) for node, variable in sweep.recurrence.finish.items()})
-    finish = text.lines([(text.formula(output.read()), output.value) for output in sweep.owned])
-    block = f"each block of {text.names.axis(sweep.columns)}:"
-    for title, body in (("start:", start), (block, step), ("finish:", finish)):
-        lines += [title, _indented(body)] if body else []
-    return lines
+def _layers(alike: Sequence[tuple[int, str, list[Any]]]) -> Section:
+    """Equal layers are described once."""
+    numbers, paths, (*_, (place, *blocks)) = zip(*alike, strict=True)
+    return Section(f"Region{'s' * (len(alike) > 1)} {', '.join(map(str, numbers))}: {_title(paths, place)}", blocks)
 
 
-def recurrence_text(recurrence: Recurrence, text: Text) -> tuple[list[str], list[str]]:
-    """The lines of `init` and of `step`. A prime marks a state's value after the block."""
-    start = [f"{text.formula(variable)} = {text.formula(value)}" for variable, value in recurrence.init.items()]
-    step: list[str] = []
-    for variable, value in recurrence.step.items():
-        name = f"{text.formula(variable)}'"
-        step += text.lines([(name, value)], users=list(recurrence.step.values()))
-        text.defined[value] = name
-    return start, step
+def _not_fused(unfused: Unfused) -> Section:
+    source = marked_source([unfused.frame], UNFUSED) if unfused.frame else []
+    return Section(
+        "Not fused", [unfused.message, *source, *([f"What to change: {unfused.advice}"] * bool(unfused.advice))]
+    )
+
+
+class _Describer:
+    def __init__(self, run: Run, listings: list[Listing], described: dict[Any, list[Any]]) -> None:
+        self.run, self.listings, self.learning = run, listings, _learning(run)
+        self.described = described
+
+    def __call__(self, site: Site) -> list[Any]:
+        run, region, text, tracked = self.run, site.region.region, Text(), self.run.lowered.tracked
+        given: Any = site.call.args[0]
+        variant, symbols = region.variant(tuple(node in self.learning for node in given)), symbols_of(run, site)
+        sources = {
+            buffer: functools.partial(run.value, node) for buffer, node in zip(region.inputs, given, strict=True)
+        }
+        guessed = {x for x, node in zip(region.inputs, given, strict=True) if _follows_a_region(run, node)}
+        survey = TileSurvey(variant.forward, sources, guessed, symbols)
+        ops = [op for op in site.ops if kind(op) != "view" or (op in tracked and tracked[op].is_large)]
+        source = marked_source((x for stack in from_common_caller(ops) for x in stack), FUSED)
+        pictures = {sweep: survey.picture(sweep) for sweep in variant.forward.sweeps}
+        key = variant, repr((symbols, source, list(pictures.values()))).replace(ABOUT, "")
+        if key in self.described:
+            return self.described[key]
+        blocks: list[Any] = [*source, Section("As written", [Code(program_text(region.program, text).splitlines())])]
+        blocks += described_steps("Forward", variant.forward, symbols, text, self.listings, pictures)
+        if variant.cotangents:
+            saved = "".join(f", {text.names.of(buffer, buffer.name)}" for buffer in variant.derived.saved)
+            blocks.append(f"Saved for the backward pass: the inputs{saved}.")
+            blocks += described_steps("Backward", variant.backward().executable, symbols, text, self.listings, {})
+        blocks.append(f"Not stored: {amount(_avoided(run, site))}, which eager allocates in the forward pass.")
+        return self.described.setdefault(key, blocks)
+
+
+def _follows_a_region(run: Run, node: fx.Node) -> bool:
+    seen, waiting = {node}, [node]
+    while waiting and run.way == "zeros":
+        if (last := waiting.pop()) in run.site_of:
+            return True
+        waiting += set(last.all_input_nodes) - seen
+        seen.update(last.all_input_nodes)
+    return False
+
+
+def _learning(run: Run) -> set[fx.Node]:
+    """The nodes of the spliced graph that would require a gradient."""
+    graph = run.captured.module.graph
+    given = zip(graph.find_nodes(op="placeholder"), run.args, strict=False)
+    found = {node for node, x in given if isinstance(x, Tensor) and x.requires_grad and run.captured.enables_grad}
+    for node in graph.nodes:
+        is_opaque = node.target is STAND_IN
+        results = compat.tree_leaves(example(node.meta["source"]) if is_opaque else node.meta.get("val"))
+        floats = [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
+        passes = any(x.requires_grad for x in floats) if is_opaque else bool(floats) and op_name(node) != "detach"
+        if passes and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return {new for node, new in run.splicer.copies.items() if node in found}

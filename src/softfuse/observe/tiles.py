@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.ir.axes import Axis, Symbols, evaluate
-from softfuse.ir.interpret import Interpreter
+from softfuse.ir.axes import Axis, Size, Symbols, evaluate, is_symbolic
+from softfuse.ir.interpret import Interpreter, run_program
 from softfuse.ir.nodes import Buffer, const, index
-from softfuse.ir.transform import replace
+from softfuse.ir.program import Program
+from softfuse.ir.transform import replace, walk
+from softfuse.observe.pages import Tiles
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL, plan_skipping
 from softfuse.plan.sweep import Sweep
+from softfuse.runtime.executable import Executable
 from softfuse.runtime.region import Variant
 from softfuse.runtime.summaries import summarised
 
 BLOCK = 64
+ABOUT = "About "
 _WIDEST_PICTURE, _MOST_ROWS = 32, 128
 _SIGNS = {DEAD: ".", PARTIAL: "+", FULL: "#"}
 
@@ -57,18 +62,71 @@ def sweep_tiles(
         return {sweep: kinds for sweep in sweeps if (kinds := tile_kinds(sweep, buffers, symbols, device)) is not None}
 
 
-def picture(sweep: Sweep, kinds: Tensor) -> list[str]:
-    share = float((kinds != DEAD).float().mean())
-    legend = ", ".join(
-        f"{_SIGNS[kind]} {name}" for kind, name in ((FULL, "full"), (PARTIAL, "masked"), (DEAD, "skipped"))
-    )
-    first = "; the first of the batch is drawn" if len(kinds) > 1 else ""
-    lines = [f"{share:.0%} of {BLOCK} x {BLOCK} tiles are live ({legend}{first}):"]
-    tall, wide = (-(-count // _WIDEST_PICTURE) for count in kinds.shape[1:])
-    for band in kinds[0].split(tall):
-        cells = (cell.unique().tolist() for cell in band.split(wide, 1))
-        lines.append("  " + "".join(_SIGNS[cell[0] if len(cell) == 1 else PARTIAL] for cell in cells))
-    skipping = plan_skipping(sweep, {sweep.rows: BLOCK, sweep.columns: BLOCK})
-    return lines + ["A second pass runs the skipped tiles of rows that found no real score."] * bool(
-        skipping and skipping.passes
-    )
+class _NoData(Exception):
+    pass
+
+
+class TileSurvey(dict):
+    """The buffers of a pass, found without running a sweep, and only as far as its masks need them.
+
+    What a sweep would compute is guessed. So are the `guessed` inputs, and on the meta device a product's operands.
+    """
+
+    def __init__(
+        self,
+        executable: Executable,
+        sources: Mapping[Buffer, Callable[[], Tensor]],
+        guessed: Container[Buffer],
+        symbols: Symbols,
+    ) -> None:
+        super().__init__()
+        self.steps, self.sources, self.guessed, self.symbols = executable.steps, sources, guessed, symbols
+        self.is_meta, self.is_exact = executable.device.type == "meta", True
+        self.device = torch.device("cpu") if self.is_meta else executable.device
+        sides = (side for sweep in executable.sweeps for x in sweep.products for side in (x.left, x.right))
+        self.operands = {side.attr for side in sides if side.op == "load" and not side.is_large}
+
+    def __missing__(self, buffer: Buffer) -> Tensor:
+        if self.is_meta and buffer in self.operands:
+            return self.guess(buffer, 0)
+        if buffer in self.sources:
+            if self.is_meta:
+                raise _NoData(buffer.name)
+            self.is_exact &= buffer not in self.guessed
+            return self.setdefault(buffer, self.sources[buffer]().detach().to(self.device))
+        for step in self.steps:
+            if isinstance(step, Program) and (output := next((x for x in step.outputs if x.buffer is buffer), None)):
+                return run_program(Program((output,)), self, self.symbols, self.device)[0]
+        return self.guess(buffer, 1)
+
+    def guess(self, buffer: Buffer, number: int) -> Tensor:
+        self.is_exact = False
+        shape = [evaluate(size, self.symbols) if _is_known(size, self.symbols) else 1 for size in buffer.shape]
+        return torch.full((), number, dtype=buffer.dtype, device=self.device).expand(shape)
+
+    def picture(self, sweep: Sweep) -> list[Any]:
+        skipping = None if sweep.needs_pytorch else plan_skipping(sweep, {sweep.rows: BLOCK, sweep.columns: BLOCK})
+        if skipping is None:
+            return ["Every tile is live."]
+        needed = [skipping.kind, *(summary.value for summary in skipping.summaries)]
+        summaries = {summary.buffer for summary in skipping.summaries}
+        try:
+            with torch.no_grad():
+                buffers = {x.attr: self[x.attr] for x in walk(needed) if x.op == "load" and x.attr not in summaries}
+                kinds = tile_kinds(sweep, buffers, {**self.symbols, sweep.part.size: 1}, self.device)
+        except _NoData as name:
+            return [f"Which tiles are live depends on the data in `{name}`."]
+        assert kinds is not None
+        if (kinds == FULL).all():
+            return ["Every tile is live."]
+        share = f"{'' if self.is_exact else ABOUT}{float((kinds != DEAD).float().mean()):.0%}"
+        tall, wide = (-(-count // _WIDEST_PICTURE) for count in kinds.shape[1:])
+        bands = ((cell.unique().tolist() for cell in band.split(wide, 1)) for band in kinds[0].split(tall))
+        rows = ["".join(_SIGNS[cell[0] if len(cell) == 1 else PARTIAL] for cell in band) for band in bands]
+        first = "; the first of the batch is drawn" * (len(kinds) > 1)
+        second = ["A second pass runs the skipped tiles of rows that found no real score."] * bool(skipping.passes)
+        return [Tiles(f"{share} of {BLOCK} x {BLOCK} tiles are live", rows, first), *second]
+
+
+def _is_known(size: Size, symbols: Symbols) -> bool:
+    return not is_symbolic(size) or size.free_symbols <= symbols.keys()

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import torch
 
+from softfuse.algebra.bounds import intervals, whole_axes
 from softfuse.algebra.factors import as_matrix_product, by_offset
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, ordered
-from softfuse.ir.nodes import Node, clamped, const, index, load, scatter
+from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, index, load, scatter
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, output_of
-from softfuse.ir.transform import frontier, substitute
+from softfuse.ir.transform import dependents, frontier, substitute
 
 # A band of diagonals may reach this far past the ends of its table.
 WIDEST_BAND = 256
@@ -44,7 +45,10 @@ class Diagonals:
             is_lookup = node.op == "load" and not all(map(affine, node.args))
             return node in candidates and node.is_large and (is_lookup or (node.op in OPS and OPS[node.op].approximate))
 
-        return {node: self.table(node) for node in frontier(roots, is_costly)}
+        # A position that is found at a cost is tabulated whole. A float is not: it may hold a mask.
+        places = {node for node in dependents(roots, is_costly) if node.dtype == INT and node in candidates}
+        chosen = frontier(roots, lambda node: is_costly(node) or node in places)
+        return {node: self.table(node, dtype=_shortest_dtype(node)) for node in chosen}
 
     def sum_first(self, node: Node) -> Node | None:
         """A scatter by offset, as sums along diagonals and then a small scatter of those."""
@@ -56,3 +60,9 @@ class Diagonals:
         rest = (node.over - pair) & frozenset().union(*(at.axes for at in bins))
         sums = scatter(x, node.over - rest, {self.axis: self.number})
         return scatter(sums, rest | {self.axis}, dict(zip(node.attr.targets, map(self.along, bins), strict=True)))
+
+
+def _shortest_dtype(node: Node) -> torch.dtype:
+    """Arithmetic on a short integer is known to fit 32 bits."""
+    low, high = intervals([node], whole_axes)[node] if node.dtype == INT else (None, None)
+    return torch.int16 if low and high and ((low >= -(2**15)) & (high < 2**15)) is TRUE else node.dtype

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import platformdirs
+
+_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|(so|py)(\.sum)?)")
 
 
 def directory() -> Path:
@@ -51,6 +57,30 @@ def entry(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
                 checksum.write_text(digest(draft.read_bytes()))
                 draft.replace(path)
     return path
+
+
+class Entry(NamedTuple):
+    used: float
+    bytes: int
+    files: list[Path]
+
+
+def entries() -> list[Entry]:
+    """From the least recently used. The folder may be any that the user names, so only our own files count."""
+    found: dict[str, list[tuple[Path, os.stat_result]]] = defaultdict(list)
+    for path in directory().glob("*"):
+        if match := _OWN_FILE.fullmatch(path.name):
+            with contextlib.suppress(OSError):
+                found[match[1]].append((path, path.stat()))
+    return sorted(
+        Entry(max(x.st_mtime for _, x in files), sum(x.st_size for _, x in files), [path for path, _ in files])
+        for files in found.values()
+    )
+
+
+def remove(unwanted: Iterable[Entry]) -> None:
+    for path in (path for old in unwanted for path in old.files):
+        path.unlink(missing_ok=True)
 
 
 def _is_whole(path: Path, checksum: Path) -> bool:

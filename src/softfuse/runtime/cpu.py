@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from softfuse.emit.arguments import Binding
-from softfuse.emit.cpp.printer import Printed, print_kernel
+from softfuse.emit.cpp.printer import Printed, prelude, print_kernel
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.nodes import INT
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
-from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
 from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
@@ -61,6 +61,10 @@ class CppBackend:
         even = 1 if tasks >= 4 * threads else threads // math.gcd(tasks, threads)
         one_part = sum(evaluate(extent(o.axes[1:]), symbols) * o.buffer.dtype.itemsize for o in sweep.shared)
         return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
+
+    def listing(self, symbols: Symbols) -> Listing:
+        source = print_kernel(tiled(self.sweep, shape_of(self.sweep, symbols))).source
+        return Listing(f"C++ for {torch.backends.cpu.get_cpu_capability()}", source, prelude())
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         shape = shape_of(self.sweep, binding.symbols)

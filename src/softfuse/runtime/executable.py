@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.emit.arguments import Binding
 from softfuse.errors import Unavailable, Unsupported
 from softfuse.ir.axes import Symbols
@@ -19,7 +20,8 @@ from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.cpu import CppBackend
-from softfuse.runtime.launch import Backend, Buffers, Launch
+from softfuse.runtime.launch import Backend, Buffers, Launch, Setting
+from softfuse.runtime.progress import working_on
 
 _REMEMBERED_CALLS = 64
 
@@ -28,33 +30,24 @@ Check: TypeAlias = Callable[[list[Tensor]], None]
 
 
 def backend_for(device: torch.device) -> type[Backend] | None:
-    if device.type == "cuda":
+    """Meta tensors are planned as those of the best device here would be."""
+    if device.type == "cuda" or (device.type == "meta" and torch.cuda.is_available()):
         from softfuse.runtime.gpu import TritonBackend
 
         return TritonBackend
-    return CppBackend if device.type == "cpu" else None
+    return CppBackend if device.type in ("cpu", "meta") else None
 
 
 class Executable:
-    """`on_fallback` is told why a sweep has no kernel, before that sweep runs in chunks."""
-
-    def __init__(
-        self, program: Program, device: torch.device, on_fallback: Callable[[str], None], check: Check | None = None
-    ) -> None:
-        self.program, self.device, self.check = program, device, check
-        backend = backend_for(device)
+    def __init__(self, program: Program, setting: Setting, check: Check | None = None) -> None:
+        self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
+        backend = backend_for(self.device)
         try:
             self.steps = schedule(program, backend.target if backend else CPU)
         except Unsupported as cause:
-            on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
+            setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]
-        self.sweeps = {
-            step: _SweepRunner(
-                step, device, backend(step, device) if backend and not step.needs_pytorch else None, on_fallback
-            )
-            for step in self.steps
-            if isinstance(step, Sweep)
-        }
+        self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
         last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
         needed = {*program.inputs, *(output.buffer for output in program.outputs)}
         self.spent = [
@@ -63,25 +56,28 @@ class Executable:
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols, keep: bool = False) -> list[Tensor]:
         """Adds the outputs to `buffers`, and with `keep` every temporary too."""
+        if self.device.type == "meta":
+            return [allocate(output.buffer, symbols, self.device) for output in self.program.outputs]
         symbols = dict(symbols)
-        for step, spent in zip(self.steps, self.spent, strict=True):
-            if isinstance(step, Sweep):
-                self.sweeps[step](buffers, symbols)
-            else:
-                run_program(step, buffers, symbols, self.device)
-            for buffer in () if keep else spent:
-                del buffers[buffer]
+        with compat.profiled(self.name):
+            for step, spent in zip(self.steps, self.spent, strict=True):
+                if isinstance(step, Sweep):
+                    self.sweeps[step](buffers, symbols)
+                else:
+                    run_program(step, buffers, symbols, self.device)
+                for buffer in () if keep else spent:
+                    del buffers[buffer]
         results = [buffers[output.buffer] for output in self.program.outputs]
         if self.check:
             self.check(results)
         return results
 
 
-class _SweepRunner:
-    def __init__(
-        self, sweep: Sweep, device: torch.device, backend: Backend | None, on_fallback: Callable[[str], None]
-    ) -> None:
-        self.sweep, self.device, self.backend, self.on_fallback = sweep, device, backend, on_fallback
+class SweepRunner:
+    def __init__(self, sweep: Sweep, setting: Setting, backend: type[Backend] | None) -> None:
+        self.sweep, self.device, self.setting = sweep, setting.device, setting
+        self.wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
+        self.backend = backend(sweep, self.device) if backend and self.wants_kernel else None
         self.calls: dict[tuple, tuple[int, Launch]] = {}
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
@@ -102,15 +98,16 @@ class _SweepRunner:
         known[1](buffers)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
-        if self.sweep.needs_pytorch:  # the front end has said so
+        if not self.wants_kernel:
             return in_chunks(self.sweep, self.device, binding)
         try:
             if self.backend is None:
                 raise Unavailable(f"has no kernels for {self.device.type} tensors")
-            return self.backend.prepare(binding, buffers)
+            with working_on(f"preparing a kernel for {self.setting.name}"):
+                return self.backend.prepare(binding, buffers)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a fault of ours must not stop the user's program either
             cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
-            self.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
+            self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
             return in_chunks(self.sweep, self.device, binding)

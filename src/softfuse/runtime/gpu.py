@@ -22,7 +22,7 @@ from softfuse.plan.gpu_tiles import Tiling, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
-from softfuse.runtime.launch import Buffers, Launch, Shape, shape_of
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
 from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
@@ -62,6 +62,10 @@ class TritonBackend:
 
     def parts(self, symbols: Symbols) -> int:
         return 1
+
+    def listing(self, symbols: Symbols) -> Listing:
+        kernel, _ = self.candidates(shape_of(self.sweep, symbols))[0]
+        return Listing("Triton (printed for the first tile size that is tried)", print_kernel(kernel).source)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         if importlib.util.find_spec("triton") is None:

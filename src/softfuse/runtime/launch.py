@@ -38,6 +38,26 @@ def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
     return Shape(tuple(evaluate(axis.size, symbols) for axis in sweep.features), limit)
 
 
+class Setting(NamedTuple):
+    """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel."""
+
+    device: torch.device
+    name: str
+    on_fallback: Callable[[str], None]
+    builds_kernels: bool = True
+
+    def of_pass(self, name: str) -> Setting:
+        return self._replace(name=f"{self.name} {name}")
+
+
+class Listing(NamedTuple):
+    """A printed kernel. With `prelude` before it, `source` is a whole file."""
+
+    backend: str
+    source: str
+    prelude: str = ""
+
+
 class Backend(Protocol):
     """Runs one sweep. The class says how programs are planned for it."""
 
@@ -47,6 +67,9 @@ class Backend(Protocol):
 
     def parts(self, symbols: Symbols) -> int:
         """The size of the sweep's `part` axis."""
+
+    def listing(self, symbols: Symbols) -> Listing:
+        """Print the kernel without building it."""
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         """Build the kernel if need be, for buffers laid out and aligned as these are.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,16 +19,15 @@ from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 from softfuse.runtime.executable import Check, Executable
+from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
 
 
 class Region:
     """Takes a tensor for each of the program's inputs, and returns one for each of its outputs."""
 
-    def __init__(
-        self, program: Program, device: torch.device, on_fallback: Callable[[str], None], check: Check | None = None
-    ) -> None:
-        self.program, self.inputs, self.device, self.on_fallback = program, program.inputs, device, on_fallback
+    def __init__(self, program: Program, setting: Setting, check: Check | None = None) -> None:
+        self.program, self.inputs, self.device, self.setting = program, program.inputs, setting.device, setting
         self.check, self.normal = check, normalise(program)
         self._variants: dict[tuple[bool, ...], Variant] = {}
 
@@ -59,7 +58,7 @@ class Variant:
             if output.value in active
         }
         self.derived = Derived(region.normal, self.cotangents, self.wanted)
-        self.forward = Executable(self.derived.forward, region.device, region.on_fallback, region.check)
+        self.forward = Executable(self.derived.forward, region.setting.of_pass("forward"), region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
 
@@ -82,7 +81,7 @@ class Variant:
 class BackwardPass:
     def __init__(self, variant: Variant, used: tuple[int, ...]) -> None:
         self.of, self.program, self._unsaved = variant.derived.backward(used)
-        self._where = variant.region.device, variant.region.on_fallback
+        self._setting = variant.region.setting.of_pass("backward")
         values = [variant.region.program.values[at] for at in used]
         # Behind a step function a gradient is zero, not missing.
         active = differentiable(values, variant.wanted)
@@ -91,7 +90,7 @@ class BackwardPass:
 
     @functools.cached_property
     def executable(self) -> Executable:
-        return Executable(self.program, *self._where)
+        return Executable(self.program, self._setting)
 
     @functools.cached_property
     def traceable(self) -> Traceable:
@@ -100,7 +99,7 @@ class BackwardPass:
     @functools.cached_property
     def region(self) -> Region:
         """The pass as a region like any other, for gradients of gradients."""
-        return Region(self._unsaved, *self._where)
+        return Region(self._unsaved, self._setting)
 
 
 def _witness(tensor: Tensor) -> tuple[Tensor, int]:

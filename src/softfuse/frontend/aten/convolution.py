@@ -28,7 +28,9 @@ def convolution(call: Call, x: Value, weight: Value, bias: Value | None, *option
     if not x.is_large or transposed or any(axis.long for axis in x.dims[1]):
         raise Unsupported("takes a transposed convolution, or one whose channels are a long axis")
     if not all(isinstance(count, int) for count in taps) or math.prod(taps) > _MOST_TAPS:
-        raise Unsupported(f"convolves with more than {_MOST_TAPS} taps")
+        raise Unsupported(
+            f"convolves with more than {_MOST_TAPS} taps", "Use a smaller window, or convolve the operands instead."
+        )
 
     def each(values: Sequence[int]) -> list[int]:
         return list(values) * (len(spatial) // len(values))

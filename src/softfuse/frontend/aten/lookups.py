@@ -37,7 +37,9 @@ def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
 def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
     for dim in [dim for dim in places if is_long(x.dims[dim])]:
         if len(places) > 1 or len(places[dim].axes) != 1 or not affine(places[dim]):
-            raise Unsupported("looks up positions along a long axis")
+            raise Unsupported(
+                "looks up positions along a long axis", "Index the operands before their product instead."
+            )
         (old,) = places[dim].axes  # an `arange`, which makes this a slice
         new = old.fresh(long=True)
         places = {dim: rename(places[dim], {old: new})}
@@ -51,7 +53,10 @@ def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim
 def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {dim: value for dim, value in enumerate(indices) if value is not None}
     if any(value.expr.dtype != INT or not value.dtype.is_signed for value in given.values()):
-        raise Unsupported("selects by a mask, so that the result's size depends on data")
+        raise Unsupported(
+            "selects by a mask, so that the result's size depends on data",
+            "Keep the shape, with `where` or `masked_fill`.",
+        )
     exprs, shape = call.shapes.broadcast(list(given.values()))
     x = call.shapes.current(x)
     places = {dim: checked(call, expr, extent(x.dims[dim]), True) for dim, expr in zip(given, exprs, strict=True)}

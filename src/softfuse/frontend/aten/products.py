@@ -41,9 +41,11 @@ def _unrounded(x: Node) -> Node:
 @lowers("product", "mm.default", "bmm.default")
 def matmul(call: Call, a: Value, b: Value) -> Value:
     if not a.dtype.is_floating_point:
-        raise Unsupported("multiplies matrices of integers")
+        raise Unsupported("multiplies matrices of integers", "Convert them to a floating dtype first.")
     if a.is_large and b.is_large:
-        raise Unsupported("multiplies two large matrices")
+        raise Unsupported(
+            "multiplies two large matrices", "Multiply by the small operand first: `a @ (b @ v)`, not `(a @ b) @ v`."
+        )
     *batch, rows, depth = a.dims
     left = Value(_unrounded(a.expr), (*batch, rows, (), depth), a.dtype)
     right = Value(_unrounded(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
@@ -61,7 +63,8 @@ def require_matrices(root: Node) -> None:
                 features = (table.axes - {*long_axes(table.axes)}) & node.over if node.is_large else frozenset()
                 if any(not x.is_large and x.axes & features for x in parts):
                     raise Unsupported(
-                        "multiplies by rows of a table that depend on more than the distance of two positions"
+                        "multiplies by rows of a table that depend on more than the distance of two positions",
+                        "Multiply by the whole table first, and `gather` the scores from that product.",
                     )
 
 

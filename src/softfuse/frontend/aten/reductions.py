@@ -171,7 +171,9 @@ def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) ->
     if not x.is_large or not any(axis.long for axis in along):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
     if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > _MOST_PICKS:
-        raise Unsupported("gathers many positions along a long axis")
+        raise Unsupported(
+            "gathers many positions along a long axis", "Gather from the operands before their product instead."
+        )
     return Value(pick(expr, apart, rebind(place, apart)), dims, x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The work that is measured, and the clocks and scales that measure it."""
+"""Clocks and scales."""
 
 from __future__ import annotations
 
@@ -10,43 +10,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
-from programs import PROGRAMS, Shape
-from torch import Tensor
 
-Work = Callable[[], object]
+Work: TypeAlias = Callable[[], object]
 
-SHORTEST_LAP = 0.02  # seconds; quicker work is repeated, so that one interruption cannot decide a lap
-
-
-def inputs(name: str, shape: Shape) -> tuple:
-    torch.manual_seed(0)
-    return tuple(a.detach().requires_grad_() if _is_float(a) else a for a in PROGRAMS[name].inputs(shape))
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def forward(fn: Callable, args: tuple) -> Work:
-    frozen = [a.detach() if _is_float(a) else a for a in args]
-    return lambda: fn(*frozen)
-
-
-def train(fn: Callable, args: tuple) -> Work:
-    """Forward, then backward to every floating-point argument."""
-    learned = [a for a in args if _is_float(a)]
-
-    def work() -> object:
-        result = fn(*args)
-        live = [x for x in (result if isinstance(result, tuple) else (result,)) if x.requires_grad]
-        return torch.autograd.grad(live, learned, [x.detach() for x in live], allow_unused=True)
-
-    return work
-
-
-MODES = {"forward": forward, "train": train}
+_SHORTEST_LAP = 0.02  # seconds; quicker work is repeated, so that one interruption cannot decide a lap
 
 
 def seconds(work: Work, device: str) -> float:
@@ -55,7 +25,7 @@ def seconds(work: Work, device: str) -> float:
 
         return do_bench(work, warmup=5, rep=30, return_mode="median") / 1e3
     calls, start = 0, time.perf_counter()
-    while not calls or time.perf_counter() - start < SHORTEST_LAP:
+    while not calls or time.perf_counter() - start < _SHORTEST_LAP:
         work()
         calls += 1
     return (time.perf_counter() - start) / calls
@@ -65,7 +35,7 @@ def race(works: Mapping[str, Work], device: str, rounds: int) -> dict[str, list[
     """Each one's seconds in each round. The order is shuffled, so that nobody always inherits a warm cache."""
     laps: dict[str, list[float]] = {who: [] for who in works}
     for _ in range(rounds):
-        for who in random.sample(list(works), len(works)):
+        for who in random.Random().sample(list(works), len(works)):
             laps[who].append(seconds(works[who], device))
     return laps
 
@@ -89,23 +59,39 @@ def peak_bytes(work: Work, device: str) -> int:
     return int(torch.tensor([0, *(size for _, size in events)]).cumsum(0).max())
 
 
+def _entry(file: str, name: str) -> int:
+    return next(1024 * int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(name))
+
+
+def free_bytes(device: str) -> int | None:
+    if device == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if device != "cpu" or sys.platform != "linux":
+        return None
+    limits = [_entry("/proc/meminfo", "MemAvailable")]
+    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup", container_limit).read_text())
+            limits.append(limit - _entry("/proc/self/status", "VmRSS"))
+    return min(limits)
+
+
 @contextlib.contextmanager
 def bounded_memory(device: str) -> Iterator[None]:
     """Makes an allocation that does not fit raise an error. Linux would grant it, and later kill the process."""
-    if device != "cpu" or sys.platform != "linux":
+    if device != "cpu" or (free := free_bytes(device)) is None:
         yield
         return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    limits = [1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable")]
-    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", container_limit).read_text()))
-    if limits and soft == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(0.8 * min(limits)), hard))
+    if soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_entry("/proc/self/status", "VmData") + int(0.8 * free), hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

@@ -1,0 +1,85 @@
+"""A pass of a region, described step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from softfuse.algebra.online import Recurrence
+from softfuse.errors import Unavailable
+from softfuse.ir.axes import Axis, Symbols, evaluate, ordered
+from softfuse.ir.program import Program
+from softfuse.ir.text import Text, program_text
+from softfuse.observe.pages import Code, Section
+from softfuse.plan.sweep import Sweep
+from softfuse.runtime import toolchain
+from softfuse.runtime.executable import Executable, SweepRunner
+from softfuse.runtime.launch import Listing
+
+
+def described_steps(
+    title: str,
+    executable: Executable,
+    symbols: Symbols,
+    text: Text,
+    listings: list[Listing],
+    tiles: Mapping[Sweep, list[Any]],
+) -> Iterator[Section]:
+    """Adds each printed kernel to `listings`."""
+    sweeps, folded = list(executable.sweeps), title != "Forward"
+    for step in executable.steps:
+        own = Text(text.names)
+        if isinstance(step, Program):
+            yield Section(f"{title}, small values in PyTorch", [Code(program_text(step, own).splitlines())], folded)
+            continue
+        blocks = [*_backend(executable.sweeps[step], symbols, listings), Code(_sweep(step, symbols, own))]
+        products = f"{len(step.products)} matrix product{'' if len(step.products) == 1 else 's'} per tile"
+        heading = f"{title} sweep {sweeps.index(step) + 1} of {len(sweeps)}, {products}"
+        yield Section(heading, [blocks[0], blocks[-1], *tiles.get(step, ()), *blocks[1:-1]], folded)
+
+
+def _backend(runner: SweepRunner, symbols: Symbols, listings: list[Listing]) -> list[Any]:
+    in_chunks = "Back end: PyTorch, on bounded chunks of rows."
+    if runner.backend is None:
+        return [in_chunks]
+    try:
+        listing = runner.backend.listing(symbols)
+        if listing.prelude:
+            toolchain.compiler()
+    except Unavailable as cause:
+        return [f"{in_chunks} softfuse {cause}."]
+    if listing not in listings:
+        listings.append(listing)
+    name = f"kernels[{listings.index(listing)}]"
+    printed = Section(f"The printed kernel, {name}", [Code(listing.source.splitlines())], True, only_on_page=True)
+    return [f"Back end: {listing.backend}. Its source is {name}.", printed]
+
+
+def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:
+    def sized(axes: Sequence[Axis]) -> str:
+        return ", ".join(f"{text.names.axis(axis)}={evaluate(axis.size, symbols)}" for axis in axes) or "none"
+
+    grid = sized((*sweep.batch, sweep.rows))
+    lines = [f"grid {grid}; streamed {sized(sweep.streamed)}; resident {sized(ordered(sweep.features))}"]
+    start, step = recurrence_text(sweep.recurrence, text)
+    step += text.lines([(text.formula(output.read()), output.value) for output in sweep.written])
+    for output in sweep.shared:
+        *first, last = text.lines([(text.formula(output.read()), output.value)])
+        step += [*first, last.replace(" = ", " += ", 1)]
+    text.defined.update({node: text.formula(variable) for node, variable in sweep.recurrence.finish.items()})
+    finish = text.lines([(text.formula(output.read()), output.value) for output in sweep.owned])
+    block = f"each block of {text.names.axis(sweep.columns)}:"
+    for title, body in (("start:", start), (block, step), ("finish:", finish)):
+        lines += [title, *(f"  {line}" for line in body)] if body else []
+    return lines
+
+
+def recurrence_text(recurrence: Recurrence, text: Text) -> tuple[list[str], list[str]]:
+    """The lines of `init` and of `step`. A prime marks a state's value after the block."""
+    start = [f"{text.formula(variable)} = {text.formula(value)}" for variable, value in recurrence.init.items()]
+    step: list[str] = []
+    for variable, value in recurrence.step.items():
+        name = f"{text.formula(variable)}'"
+        step += text.lines([(name, value)], users=list(recurrence.step.values()))
+        text.defined[value] = name
+    return start, step

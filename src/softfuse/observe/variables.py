@@ -1,0 +1,83 @@
+"""The user's variables, and the modules that they belong to."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from softfuse import compat
+from softfuse.frontend.capture import edited_by
+
+_CONTAINERS = ("_modules", "_parameters", "_buffers")
+
+
+class Variable(NamedTuple):
+    """One assignment. `depth` counts the calls around it, and `serial` orders it in time."""
+
+    path: str
+    name: str
+    depth: int
+    serial: int
+
+
+def dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def plain_path(source: str) -> str:
+    """`L['self']._modules['layers']._modules['0']` becomes `layers.0`."""
+    words = [quoted or bare for quoted, bare in re.findall(r"'(.*?)'|([^.,()\[\]' ][^.,()\[\]']*)", source)]
+    words = [word for word in words if word not in (*_CONTAINERS, "getattr")]
+    words = words[1:] if words[:1] in (["L"], ["G"]) and len(words) > 1 else words
+    return dotted(*words[words[:1] == ["self"] :])
+
+
+def module_path(modules: Mapping[str, Any]) -> str:
+    return plain_path(list(modules.values())[-1][0]) if modules else ""
+
+
+@contextlib.contextmanager
+def noting_variables() -> Iterator[None]:
+    """Gives each node that Dynamo makes its `variables`."""
+    serial = itertools.count()
+
+    def note(node: fx.Node, name: str, modules: Mapping[str, Any], depth: int) -> None:
+        if not name.startswith("___"):  # Dynamo's own
+            node.meta.setdefault("variables", []).append(Variable(module_path(modules), name, depth, next(serial)))
+
+    with compat.noting_assignments(note):
+        yield
+
+
+def add_implicit_variables(graph: fx.Graph) -> None:
+    """Arguments have names without an assignment, and an edit in place gives a variable a new value without one."""
+    latest = -1
+    for node in graph.nodes:
+        own = node.meta.setdefault("variables", [])
+        if node.op == "placeholder":
+            path, _, name = plain_path(compat.argument_source(node)).rpartition(".")
+            own += [] if name.startswith("___") else [Variable(path, name, 1, -1)]
+            continue
+        if not own and edited_by(node) is not None:
+            edited = node.kwargs.get("out") or node.args[0]
+            own += [variable._replace(serial=latest) for variable in edited.meta.get("variables", ())]
+        latest = max(latest, own[0].serial) if own else latest
+
+
+def current_module(outside: FrameType | None) -> str:
+    """After a graph break each layer is a frame of its own, and only the stack says which layer it is."""
+    frame, modules = inspect.currentframe(), []
+    while frame is not None and frame is not outside:
+        if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
+            modules.append(owner)
+        frame = frame.f_back
+    paths = {id(module): path for path, module in modules[-1].named_modules()} if modules else {}
+    return next((paths[id(module)] for module in modules if id(module) in paths), "")
