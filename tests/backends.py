@@ -37,6 +37,9 @@ class Chunks:
     def parts(self, symbols):
         return 1
 
+    def splits(self, symbols):
+        return 1
+
     def prepare(self, binding, buffers):
         return in_chunks(self.sweep, self.device, binding)
 

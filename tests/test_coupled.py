@@ -4,10 +4,9 @@ import pytest
 import torch
 from backends import running_on, tile_interpreter
 from coupled_cases import CASES, conformer, shaw, transformer_xl
-from oracle import assert_agrees, calls_of, leaves, regions_of
+from oracle import assert_agrees, calls_of, leaves, regions_of, sweep_tiles
 
 import softfuse
-from softfuse.observe.tiles import sweep_tiles
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.plan.target import GPU
 

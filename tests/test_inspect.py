@@ -215,3 +215,36 @@ def test_mistakes_are_named():
     k.zero_()
     with pytest.raises(RuntimeError, match="`k` was changed in place"):
         seen["weights"][0, 0]
+
+
+def test_an_edit_shows_through_every_view():
+    def function(q, k, v):
+        s = q @ k.mT
+        turned = s.mT
+        s[..., :10].mul_(2)
+        return s.softmax(-1) @ v + 0 * turned.sum()
+
+    q, k, v = qkv(2, 50, 8)
+    seen, s = softfuse.inspect(function, q, k, v), q @ k.mT * torch.tensor([2] * 10 + [1] * 40)
+    assert_close([seen["s"][...], seen["turned"][...], seen["s#1"][...]], [s, s.mT, q @ k.mT])
+
+
+def test_a_gradient_is_summed_over_graph_breaks():
+    def function(q, k, v):
+        out = causal(q, k, v)
+        torch._dynamo.graph_break()
+        return causal(q, out, v)
+
+    q, k, v = leaves(qkv(2, 50, 8))
+    seen = softfuse.inspect(function, q, k, v)
+    seen.output.square().sum().backward()
+    assert_close([seen[name].grad[...] for name in "qkv"], [q.grad, k.grad, v.grad])
+
+
+def test_a_fused_optimiser_step_is_noticed():
+    model, x = Block(), torch.randn(2, 50, 32)
+    seen = softfuse.inspect(model, x)
+    model(x).sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        seen["s"][0]

@@ -8,11 +8,10 @@ import torch
 from backends import running_on, tile_interpreter
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_agrees, calls_of, leaves, qkv, step
+from oracle import assert_agrees, calls_of, leaves, qkv, step, sweep_tiles
 from programs import PROGRAMS, Shape, positions, scores
 
 import softfuse
-from softfuse.observe.tiles import sweep_tiles
 from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import toolchain
 

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,3 +152,29 @@ def test_a_rival_that_runs_out_of_memory_is_a_cell(monkeypatch):
     table = str(softfuse.compare(local, *qkv(40_000, 8)))
     assert len(re.findall(r"(eager|torch.compile) +out of memory", table)) == 4
     assert len(re.findall(r"softfuse +[\d.]+ ms +1.00 +[\d.]+ MiB", table)) == 2
+
+
+def test_a_nan_in_a_masked_place_is_not_blamed_for_another():
+    def function(q, k, v):
+        distance = torch.arange(70)[:, None] - torch.arange(70)
+        bias = (distance + 1.0).log()
+        bad = (q @ k.mT + 9).sqrt()
+        return (bias + bad).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+    assert softfuse.verify(function, *qkv(2, 70, 16)).origin.name == "bad"
+
+
+def test_awkward_calls():
+    class Counting(nn.Module):
+        calls = 1
+
+        def forward(self, q, k, v):
+            self.calls += 1
+            q *= self.calls
+            return SimpleNamespace(out=causal(q, k, v))
+
+    model = Counting()
+    result = softfuse.verify(model, *qkv(2, 70, 16))
+    assert result and model.calls == 1 and result.rows[0].name == "output.out"
+    assert "nothing to check" in str(softfuse.verify(lambda x: None, torch.ones(3)))
+    assert not softfuse.verify(lambda q, k, v: (q @ k.mT * 30).exp().sum(-1), *qkv(2, 70, 16)).origin.backward

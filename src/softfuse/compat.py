@@ -15,7 +15,7 @@ from torch._dynamo.variables.tensor import TensorVariable
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
@@ -212,3 +212,22 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:
     return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
+
+
+def has_bfloat16_dot() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+
+
+def keeps_graph() -> bool:
+    """In a backward pass: whether it may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def faking_meta_constants() -> Iterator[None]:
+    """While Dynamo traces, `torch.tensor(..., device="meta")` gives a real tensor, which other ops would refuse."""
+    before, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
+
+import torch
 
 from softfuse.algebra.derivatives import differentiate
 from softfuse.algebra.normal import finalise
-from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Program
+from softfuse.ir.nodes import Buffer, cast, const, load
+from softfuse.ir.program import Output, Program
 from softfuse.plan.saving import choose_saved
+from softfuse.plan.target import Target
+from softfuse.plan.wide import in_row_batches
 
 
 class Backward(NamedTuple):
@@ -26,15 +31,35 @@ class Backward(NamedTuple):
 class Derived:
     """The passes of a normalised program, for the gradients of `wanted` given cotangents of some outputs."""
 
-    def __init__(self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer]) -> None:
+    def __init__(
+        self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target
+    ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
-        self._passes = choose_saved(self._normal, self._gradients(cotangents)[1])
-        self.forward = finalise(self._passes.forward)
-        self.saved = tuple(output.buffer for output in self._passes.saved.values())
+        gradients = self._gradients(cotangents)[1]
+        self._ahead = self._gradients_ahead(gradients, target)
+        self._passes = choose_saved(self._normal, gradients)
+        self.forward = finalise(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
+        self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())
+        self.saves_gradients = bool(self._ahead)
+
+    def _gradients_ahead(self, gradients: Program, target: Target) -> tuple[Output, ...]:
+        """Those of a single loss can be found while its scores are at hand, and scaled later. That saves a product.
+
+        In float16 they would underflow without the scale that the user gives the loss.
+        """
+        if [x.shape for x in self._cotangents.values()] != [()] or any(x.dtype == torch.float16 for x in self._wanted):
+            return ()
+        (given,) = self._cotangents.values()
+        ahead = gradients.rewritten(lambda x: const(1, x.dtype) if x.op == "load" and x.attr is given else None).outputs
+        return ahead if ahead and in_row_batches(finalise(Program(self._normal.outputs + ahead)), target) else ()
 
     def backward(self, used: Collection[int]) -> Backward:
         """Only the outputs in `used` count: a cotangent of zeros could meet an infinite slope."""
         of, unsaved = self._gradients(used)
+        if self._ahead and used:
+            scale = load(next(iter(self._cotangents.values())), ())
+            scaled = (Output(replace(x.buffer), x.dims, x.read() * cast(scale, x.read().dtype)) for x in self._ahead)
+            return Backward(of, Program(tuple(scaled)), unsaved)
         return Backward(of, finalise(self._passes.reading_saved(unsaved)), unsaved)
 
     def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:

@@ -31,11 +31,9 @@ class Parameter(NamedTuple):
 class View:
     """A load's affine subscripts as one offset and a stride per axis. The other subscripts are `gathered`."""
 
-    def __init__(self, place: Node, tile_axes: Iterable[Axis]) -> None:
+    def __init__(self, place: Node) -> None:
         self.buffer: Buffer = place.attr
         forms = {dim: form for dim, arg in enumerate(place.args) if (form := affine(arg))}
-        if len(forms) < len(place.args):  # a gather reads every lane, so each subscript must be clamped
-            forms = {dim: form for dim, form in forms.items() if form.steps.keys().isdisjoint(tile_axes)}
         self.forms = forms
         self.gathered = {dim: arg for dim, arg in enumerate(place.args) if dim not in forms}
         self.axes = frozenset(axis for form in forms.values() for axis in form.steps)
@@ -79,13 +77,13 @@ class Arguments:
         return self.number(("size", axis), f"size_{self.names.axis(axis)}", lambda b: evaluate(axis.size, b.symbols))
 
     def stride(self, place: Node, axis: Axis) -> str:
-        view = View(place, self.kernel.blocks)
+        view = View(place)
         key = ("stride", view.buffer, repr(view.forms), axis)
         return self.number(key, f"{view.buffer.name}_stride_{self.names.axis(axis)}", lambda b: view.stride(axis, b))
 
     def start(self, place: Node) -> list[str]:
         """The terms of a view's address at the current position of each axis that is not along the tile."""
-        view = View(place, self.kernel.blocks)
+        view = View(place)
         terms = [self.pointer(view.buffer)]
         if view.has_offset:
             terms.append(self.number(("offset", place), f"{view.buffer.name}_offset", view.offset))

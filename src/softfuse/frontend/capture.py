@@ -32,7 +32,7 @@ class Captured:
     opaque: list[OpaqueCall]
     enables_grad: bool
     final_grad_mode: bool
-    named: dict[fx.Node, fx.Node]  # for each of Dynamo's nodes that has `variables`, the op that gives its value
+    named: list[tuple[Any, fx.Node]]  # each variable in the `assignments` of Dynamo's nodes, with the op for its value
 
 
 def example(node: fx.Node) -> Any:
@@ -96,7 +96,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
             _expand(node, layer, *templates[key], traced)
     _offer_seeds(traced.graph)
     marks = [node for node in traced.graph.nodes if "marks" in node.meta]
-    named = {node.meta["source"]: node.all_input_nodes[0] for node in marks}
+    named = [(x.meta["source"].meta["assignments"][x.meta["marks"]][1], x.all_input_nodes[0]) for x in marks]
     for node in marks:
         traced.graph.erase_node(node)
     return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording, named)
@@ -128,11 +128,14 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
         raise Unsupported("takes a sparse tensor or a tensor subclass")
     edited = {compat.storage(x) for node in module.graph.nodes if (x := edited_by(node)) is not None}
     edited &= {compat.storage(x) for x in _tensors(examples)}
-    if any(
-        compat.storage(x) in edited
-        for node in module.graph.output_node().all_input_nodes
-        for x in _tensors(example(node))
-    ):
+    results = compat.tree_leaves(module.graph.output_node().args[0])
+    aliases = {
+        at: next((n for n, given in enumerate(examples) if given is x), None)
+        for at, node in enumerate(results)
+        for x in (_tensors(example(node)) if isinstance(node, fx.Node) else ())
+        if compat.storage(x) in edited
+    }
+    if None in aliases.values():
         raise Unsupported("returns a view of an argument that it has edited", "Return a `clone` of it.")
     # A float argument that changes between calls arrives as a tensor, and is read with `item`.
     items = [node for node in module.graph.find_nodes(op="call_method", target="item") if node.args[0] in placeholders]
@@ -147,8 +150,12 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
         traced = compat.make_fx(compat.functionalised(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
-    for new, old in zip(traced.graph.find_nodes(op="placeholder"), (*placeholders, *items), strict=True):
+    given, output = traced.graph.find_nodes(op="placeholder"), traced.graph.output_node()
+    for new, old in zip(given, (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)
+    if aliases:  # the caller gets the edited argument itself
+        returned = compat.tree_leaves(output.args[0])
+        output.args = ([x if (n := aliases.get(at)) is None else given[n] for at, x in enumerate(returned)],)
     return traced, [placeholders.index(node.args[0]) for node in items]
 
 
@@ -188,16 +195,16 @@ class _Tracer(fx.Interpreter):
         self.check(node)
         result = self.call(node) if node.op in ("call_function", "call_method") else super().run_node(node)
         self.tag(node)
-        if node.meta.get("variables"):
-            self.mark(node, result if edited_by(node) is None else self.env[node.kwargs.get("out") or node.args[0]])  # type: ignore[index]
+        for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
+            self.mark(node, at, result if holder is node else self.env[holder])
         return result
 
-    def mark(self, node: fx.Node, value: Any) -> None:
+    def mark(self, node: fx.Node, at: int, value: Any) -> None:
         """An alias shows which op's result the user's variable holds, behind views and edits too."""
         if isinstance(value, Tensor):
             torch.ops.aten.alias(value)
             self.tag(node)
-            next(iter(reversed(compat.graph_being_traced().nodes))).meta["marks"] = True
+            next(iter(reversed(compat.graph_being_traced().nodes))).meta["marks"] = at
 
     def stand_in(self, layer: Layer, first: fx.Node) -> Any:
         arguments, key = [self.env[node] for node in layer.inputs], len(self.calls)

@@ -26,7 +26,19 @@ class Inlining:
         return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
 
     def is_cheap(self, node: fx.Node, depth: int = 0) -> bool:
-        return kind(node) in _CHEAP or self.maps_pairs(node, depth)
+        return kind(node) in _CHEAP or self.maps_pairs(node, depth) or self.sums_segments(node, depth)
+
+    def sums_segments(self, node: fx.Node, depth: int) -> bool:
+        """Whether this is a running sum along one side of a square that is made from far less."""
+        *batch, rows, columns = [0, 0, *hinted_shape(node)]
+        if (
+            op_name(node) != "cumsum"
+            or not rows
+            or rows != columns
+            or node.args[1] not in (-1, -2, len(batch) - 2, len(batch) - 1)
+        ):
+            return False
+        return self.stored(node.all_input_nodes[0], depth + 1) * 8 < numel(node)
 
     def maps_pairs(self, node: fx.Node, depth: int = 0) -> bool:
         """Whether this is a narrow linear layer with a row for each pair of positions, or a product with such rows."""

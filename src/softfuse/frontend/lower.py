@@ -13,14 +13,16 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.products import group_of, lengthened, require_matrices
+from softfuse.frontend.aten.moves import replaced
+from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import hinted_shape, kind, long_dims, matrices, numel, op_name
 from softfuse.frontend.values import Shapes, Value
-from softfuse.ir.axes import hinted_extent, long_axes
+from softfuse.ir.axes import extent, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
+from softfuse.plan.sweep import FEW_ROWS
 
 _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -145,31 +147,39 @@ class _Lowerer:
         pair = hinted_extent(long_axes(self.shapes.current(large[0]).axes)) if large else None
         sides = matrices(node) if kind(node) == "product" else []
 
+        has_few_rows = bool(sides) and min(size or 0 for size in hinted_shape(node)[-2:] or [0]) <= FEW_ROWS
+
         def fetch(arg: fx.Node) -> Any:
             if arg in sources:
                 only_moves = kind(node) in ("view", "move")
                 settled = self.shapes.current if only_moves else self.shapes.unsheared
                 return compat.tree_map_only(Value, settled, sources[arg].value)
             is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
-            return self.matrix(arg) if is_stored else self.untracked(arg, pair)
+            return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
         args, kwargs = _mapped((node.args, node.kwargs), fetch)
         if is_seed:
             args = list(args)
             for at, dim in long_dims(node):
                 value, among = args[at], args[at].dims[dim]
-                args[at] = (
-                    lengthened(value, among) if among else lengthened(*group_of(self.shapes, value, args[at + 1]))
-                )
+                args[at] = lengthened(value, among) if among else self.one_row(node, value, args[at + 1])
         if "seeds" in node.meta:
             kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs
 
-    def matrix(self, node: fx.Node) -> Value:
+    def one_row(self, product: fx.Node, a: Value, b: Value) -> Value:
+        try:
+            return with_rows(self.shapes, a, b)
+        except Unsupported:  # the row's own dimension came with a view
+            return with_rows(self.shapes, self.read(matrices(product)[0]), b)
+
+    def matrix(self, node: fx.Node, is_read_once: bool) -> Value:
         """A product's operand, read from before any broadcast, so that repeated heads are never copied."""
         chain = [node]
         while kind(chain[-1]) == "view" and chain[-1].target is not operator.getitem:
             chain.append(chain[-1].all_input_nodes[0])
+        if is_read_once and (paged := self.paged(chain)):
+            return paged
         for base in reversed(range(1, len(chain))):
             try:
                 value = self.read(chain[base])
@@ -180,6 +190,26 @@ class _Lowerer:
             if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
                 return value
         return self.read(node)
+
+    def paged(self, chain: list[fx.Node]) -> Value | None:
+        """Views of a look-up in a pool of pages, read through the table and not from a copy."""
+        lookup = chain[-1]
+        if kind(lookup) != "lookup" or op_name(lookup) == "gather" or not self.tracked.keys().isdisjoint(chain):
+            return None
+        required = len(self.requirements)
+        try:
+            pool = self.read(lookup.all_input_nodes[0])
+            value = self.apply(lookup, ((pool, *_mapped(lookup.args[1:], self.untracked)), lookup.kwargs))
+            for view in reversed(chain[:-1]):
+                value = self.apply(view, ((value, *_mapped(view.args[1:], self.untracked)), view.kwargs))
+        except (Unsupported, RefusedByEager):
+            del self.requirements[required:]
+            return None
+        for at in (len(value.dims) - 2, len(value.dims) - 1):
+            if len(value.dims[at]) > 1:  # page and slot become one position
+                dim = self.shapes.dim(extent(value.dims[at]))
+                value = Value(self.shapes.at(value, {at: position(dim)}), replaced(value, at, dim), value.dtype)
+        return value
 
     def untracked(self, node: fx.Node, pair: int | None = None) -> Any:
         value = node.meta.get("val")

@@ -14,12 +14,13 @@ from softfuse import compat
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import broadcast_seeds, numel, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, hinted_shape, matrices, numel, op_name, product_seeds
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import BY_PYTORCH
+from softfuse.plan.wide import WIDE
 
 _RESPELL = (
     "Write this step with the ops in softfuse's table, or move it before the product or after the reduction,"
@@ -88,7 +89,7 @@ def find_regions(
                 message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
                 is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
                 unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
-            dropped = _never_reduced(lowered)
+            dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
         if not dropped and not broadcasts_tried:
             broadcasts_tried, more = True, broadcast_seeds(graph, lowered.tracked, lowered.inlined)
             if more := [seed for seed in more if seed.node not in outside]:
@@ -108,6 +109,12 @@ def _never_reduced(lowered: Lowered) -> set[fx.Node]:
         if isinstance(tracked.value, Value) and not tracked.is_large:
             reduced |= tracked.seeds
     return every - reduced
+
+
+def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
+    """A wide product that is stored in any case is not worth computing again."""
+    seeds = (seed for node in returned if lowered.tracked[node].is_large for seed in lowered.tracked[node].seeds)
+    return {seed for seed in seeds if op_name(seed) in ("mm", "addmm") and hinted_shape(matrices(seed)[0])[-1] >= WIDE}
 
 
 def _expansion(node: fx.Node, size: int) -> fx.Node | None:

@@ -30,7 +30,7 @@ class Layer:
             for node in nodes
         )
         shapes = (_described(node.meta.get("example_value")) for node in number)
-        named = tuple(bool(node.meta.get("variables")) for node in nodes)
+        named = tuple(len(node.meta.get("assignments", ())) for node in nodes)
         self.key: Hashable = (tuple(calls), tuple(shapes), named, tuple(map(number.get, self.outputs)))
 
     def as_module(self) -> tuple[fx.GraphModule, list[fx.Node]]:
@@ -38,9 +38,10 @@ class Layer:
         graph, new = fx.Graph(), {}
         for node in self.inputs:
             new[node] = graph.placeholder(node.name)
-            new[node].meta.update(node.meta, variables=())
+            new[node].meta.update(node.meta, assignments=())
         for node in self.nodes:
             new[node] = graph.node_copy(node, new.__getitem__)
+            new[node].meta["assignments"] = [(new[holder], x) for holder, x in node.meta.get("assignments", ())]
         graph.output([new[node] for node in self.outputs])
         return fx.GraphModule(self.nodes[0].graph.owning_module or {}, graph), [new[node] for node in self.nodes]
 

@@ -23,6 +23,8 @@ _WIDEST_MLP = 8
 _WIDEST_HEAD = 128
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
+# Against fewer keys than this, one query for each head is done sooner than a kernel is called.
+_LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 _FARTHEST = 200
 
@@ -125,9 +127,10 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
         is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
+        is_long_cache = len(shape) == 3 and columns >= _LONG_CACHE
         if (
             columns < 2
-            or (rows < 2 and not is_grouped)
+            or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
             or not depth
             or not numel(node)
             or not node.meta["val"].is_floating_point()

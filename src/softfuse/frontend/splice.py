@@ -22,10 +22,10 @@ from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name
-from softfuse.frontend.values import Value, without_flat
+from softfuse.frontend.values import ONE_ROW, Value, without_flat
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.identity import structure
-from softfuse.ir.nodes import FALSE, Node, reduce
+from softfuse.ir.nodes import FALSE, Node, reduce, sum_over
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import rename, walk
 from softfuse.runtime.launch import Setting
@@ -118,12 +118,15 @@ class Splicer:
             edit = self.originals[node.args[0]], self.result(node.args[1])  # type: ignore[arg-type]
             self.copies[node] = edit[0] if node.args[1] in self.in_place else self.new.call_function(node.target, edit)
         else:
-            self.copies[node] = self.new.node_copy(node, self.result)
+            self.copies[node] = self.new.node_copy(node, self.returned if node.op == "output" else self.result)
             self.copies[node].target = self.in_place.get(node) or _SAFER.get(node.target, node.target)
             if node in self.edits:
                 self.originals[node] = self.copies[node]
             if node in self.edits and self.may_save:  # the edit at the end would spoil the old value for autograd
                 self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
+
+    def returned(self, node: fx.Node) -> fx.Node:
+        return self.originals.get(node) or self.result(node)
 
     def is_known_size(self, node: fx.Node) -> bool:
         """A size that follows from the arguments' does not need its tensor, which may never be stored."""
@@ -155,9 +158,12 @@ class Splicer:
         value = current(tracked.value)
         value = replace(value, expr=without_flat(value.expr))
         expr = value.expr.args[0] if value.expr.op == "narrow" and value.expr.attr == value.dtype else value.expr
+        dims = value.dims
+        if ONE_ROW in expr.axes:
+            expr, dims = (expr, ((ONE_ROW, *dims[0]), *dims[1:])) if dims else (sum_over(expr, [ONE_ROW]), dims)
         failures = (anywhere(~current(requirement).expr) for requirement in tracked.requirements)
         failed = functools.reduce(operator.or_, failures, FALSE)
-        return Program((Output(buffer_for(node, "out"), value.dims, expr), output_of(failed, "failed")))
+        return Program((Output(buffer_for(node, "out"), dims, expr), output_of(failed, "failed")))
 
     def needs(self, program: Program) -> list[fx.Node]:
         scalars = [self.scalar_of[symbol] for symbol in free_symbols(program) if symbol in self.scalar_of]

@@ -18,6 +18,9 @@ from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_
 from softfuse.ir.nodes import INT, Node, const, make, position, spans_large
 from softfuse.ir.transform import expand_axes, rename, rewrite, substitute, walk
 
+# A single query is no dimension, yet it makes the scores large. Only expressions have this axis.
+ONE_ROW = Axis(1, 1, long=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -33,7 +36,7 @@ class Value:
 
     @property
     def is_large(self) -> bool:
-        return spans_large(self.axes)
+        return spans_large({*self.axes, *self.expr.axes & {ONE_ROW}})
 
     def with_dims(self, dims: Sequence[Dim]) -> Value:
         return replace(self, dims=tuple(dims))

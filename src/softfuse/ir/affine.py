@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import NamedTuple
 
 from softfuse.ir.axes import Axis, Dim, Size, same_size, simplified
@@ -22,7 +23,17 @@ class Affine(NamedTuple):
         return Affine(simplified(self.offset + other.offset), steps)
 
 
+_forms: weakref.WeakKeyDictionary[Node, Affine | None] = weakref.WeakKeyDictionary()
+
+
 def affine(node: Node) -> Affine | None:
+    try:
+        return _forms[node]
+    except KeyError:
+        return _forms.setdefault(node, _affine(node))
+
+
+def _affine(node: Node) -> Affine | None:
     if node.op == "const":
         return Affine(node.attr, {})
     if node.op == "index":

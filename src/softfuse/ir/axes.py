@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -87,5 +88,16 @@ def evaluate(value: Size, symbols: Symbols) -> Any:
         return value
     if value in symbols:
         return symbols[value]
-    number = value.xreplace({symbol: sympy.sympify(symbols[symbol]) for symbol in value.free_symbols})
+    names = _symbols_in(value)
+    return _evaluated(value, names, *map(symbols.__getitem__, names))
+
+
+@functools.lru_cache(maxsize=4096)
+def _symbols_in(value: Size) -> tuple[Any, ...]:
+    return tuple(value.free_symbols)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _evaluated(value: Size, names: tuple[Any, ...], *numbers: int | float) -> Any:
+    number = value.xreplace(dict(zip(names, map(sympy.sympify, numbers), strict=True)))
     return int(number) if number.is_Integer else float(number)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import string
 from collections import Counter
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from softfuse.ir.affine import affine
+from softfuse.ir.affine import affine, factors_of
 from softfuse.ir.axes import Axis, Symbols, evaluate, ordered
-from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.nodes import Buffer, Node, make
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
@@ -40,6 +40,51 @@ def allocate(buffer: Buffer, symbols: Symbols, device: torch.device) -> Tensor:
     return torch.empty_permuted(shape, buffer.order or tuple(range(len(shape))), dtype=buffer.dtype, device=device)
 
 
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "add": Tensor.add_, "sub": Tensor.sub_, "mul": Tensor.mul_, "div": Tensor.div_, "exp": Tensor.exp_,
+}  # fmt: skip
+
+
+class Recipe:
+    """The order in which to compute some roots, and when each value is spent.
+
+    `own` has the nodes whose tensors nobody else holds: new ones, and those of `donated` buffers.
+    """
+
+    def __init__(self, roots: Sequence[Node], known: Container[Node] = (), donated: Container[Buffer] = ()) -> None:
+        self.roots = roots
+        needs: dict[Node, tuple[Node, ...]] = {}
+        wanted, order = set(roots), walk(roots, lambda node: node not in known)
+        for node in reversed(order):
+            if node in wanted and node not in known:
+                needs[node] = operands_of(node)
+                wanted.update(needs[node])
+        users = Counter([*roots, *(arg for args in needs.values() for arg in args)])
+        once = {node for node, count in users.items() if count == 1}
+        loads = Counter(node.attr for node in needs if node.op == "load")
+        self.own: set[Node] = set()
+        self.steps: list[tuple[Node, tuple[Node, ...], list[Node], bool]] = []
+        for node in filter(needs.__contains__, order):
+            first = next(iter(needs[node]), None)
+            is_free = first in self.own and first in once
+            is_donated = node.op == "load" and node.attr in donated and loads[node.attr] == 1 and _is_whole(node)
+            if node.op in OPS or is_donated or (node.op == "sum" and (is_free or len(needs[node]) == 2)):
+                self.own.add(node)
+            users.subtract(needs[node])
+            overwrites = (
+                is_free and node.op in _IN_PLACE and node.args[0].axes == node.axes and node.dtype.is_floating_point
+            )
+            self.steps.append(
+                (node, needs[node], [arg for arg in dict.fromkeys(needs[node]) if not users[arg]], overwrites)
+            )
+        self.own &= once
+
+
+def _is_whole(load: Node) -> bool:
+    dims = [factors_of(at, size) for at, size in zip(load.args, load.attr.shape, strict=True)]
+    return None not in dims and sum(len(dim or ()) for dim in dims) == len(load.axes)
+
+
 class Interpreter:
     """Evaluates nodes. `windows` limits axes to a range of positions, in reductions too."""
 
@@ -59,22 +104,20 @@ class Interpreter:
         return [len(self.window(axis)) for axis in axes]
 
     def run(self, roots: Sequence[Node], known: Mapping[Node, Named] | None = None) -> list[Named]:
-        values = dict(known or {})
-        needs: dict[Node, tuple[Node, ...]] = {}
-        wanted = set(roots)
-        order = walk(roots, lambda node: node not in values)
-        for node in reversed(order):
-            if node in wanted and node not in values:
-                needs[node] = operands_of(node)
-                wanted.update(needs[node])
-        users = Counter([*roots, *(arg for args in needs.values() for arg in args)])
-        for node in filter(needs.__contains__, order):
-            values[node] = self._node(node, [values[arg] for arg in needs[node]])
-            users.subtract(needs[node])
-            for arg in needs[node]:
-                if not users[arg]:
-                    values.pop(arg, None)
-        return [values[root] for root in roots]
+        return self.follow(Recipe(roots, known or ()), known)
+
+    def follow(self, recipe: Recipe, known: Mapping[Node, Named] | None = None) -> list[Named]:
+        values, may_overwrite = dict(known or {}), not torch.is_grad_enabled()
+        for node, operands, spent, overwrites in recipe.steps:
+            args = [values[arg] for arg in operands]
+            if overwrites and may_overwrite:
+                _IN_PLACE[node.op](args[0].tensor, *(arg.along(args[0].axes) for arg in args[1:]))
+                values[node] = args[0]
+            else:
+                values[node] = self._node(node, args)
+            for arg in spent:
+                del values[arg]
+        return [values[root] for root in recipe.roots]
 
     def destination(self, output: Output) -> Tensor:
         """The output's window of its buffer, with one dimension per axis."""
@@ -185,6 +228,11 @@ def operands_of(node: Node) -> tuple[Node, ...]:
     return node.args
 
 
+def as_stored(node: Node) -> Node:
+    """A load that is not widened, which would copy it."""
+    return make("load", node.args, node.attr.dtype, node.attr) if node.op == "load" else node
+
+
 def contract(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
     letters = dict(zip(dict.fromkeys(a.axes + b.axes), string.ascii_letters, strict=False))
     left, right, result = ("".join(letters[axis] for axis in group) for group in (a.axes, b.axes, axes))
@@ -192,16 +240,19 @@ def contract(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
 
 
 def run_program(
-    program: Program, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols, device: torch.device
+    program: Program,
+    buffers: MutableMapping[Buffer, Tensor],
+    symbols: Symbols,
+    device: torch.device,
+    recipe: Recipe | None = None,
 ) -> list[Tensor]:
     """Compute the program's outputs, and add them to `buffers`."""
-    interpreter = Interpreter(buffers, symbols, device)
-    values = interpreter.run(program.values)
+    interpreter, recipe = Interpreter(buffers, symbols, device), recipe or Recipe(program.values)
+    values = interpreter.follow(recipe)
     for output in program.outputs:
         tensor, wanted = values.pop(0).along(output.axes), allocate(output.buffer, symbols, _META)
-        is_new = (output.value.op in OPS or output.value.op == "sum") and program.values.count(output.value) == 1
         is_laid_out = tensor.is_contiguous() and wanted.is_contiguous() and tensor.numel() == wanted.numel()
-        if is_new and is_laid_out and tensor.dtype == wanted.dtype:
+        if output.value in recipe.own and is_laid_out and tensor.dtype == wanted.dtype:
             buffers[output.buffer] = tensor.view(wanted.shape).data  # autograd must not see a view
         else:
             buffers[output.buffer] = allocate(output.buffer, symbols, device)

@@ -52,12 +52,16 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A tensor in memory. `order` lists its dimensions from the largest stride down, if we allocate it."""
+    """A tensor in memory. `order` lists its dimensions from the largest stride down, if we allocate it.
+
+    An `inexact` one holds scores that a product has left there.
+    """
 
     name: str
     shape: tuple[Size, ...]
     dtype: torch.dtype
     order: tuple[int, ...] | None = None
+    inexact: bool = False
 
 
 class Label(NamedTuple):
@@ -125,6 +129,9 @@ class Node:
     def number(self) -> Any:
         """The value of a constant that is known now, else None."""
         return self.attr if self.op == "const" and not is_symbolic(self.attr) else None
+
+    def name_or(self, otherwise: str) -> str:
+        return (self.label and self.label.name) or otherwise
 
     def apply(self, op: str, *others: Operand) -> Node:
         return apply(op, self, *others)
@@ -203,6 +210,7 @@ def make(op: str, args: tuple[Node, ...], dtype: torch.dtype, attr: Any = None) 
     elif op in ALONG_AN_AXIS:
         node.axes |= {attr.axis}
     node.inexact = (op in ("sum", "scan") and dtype.is_floating_point) or any(arg.inexact for arg in args)
+    node.inexact |= op == "load" and attr.inexact
     return _interned.setdefault(key, node)
 
 

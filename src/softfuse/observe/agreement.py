@@ -10,6 +10,7 @@ from torch import Tensor
 
 # The error of a few numbers can be small by chance.
 _FEW, _LUCK = 100, 8
+_FAR = 0.1
 
 
 class Agreement(NamedTuple):
@@ -40,6 +41,8 @@ def judge(name: str, found: Iterable[Tensor], precision: float) -> Agreement:
         return Agreement(name, error, eager_error, False, "NaN or infinity where eager has none")
     if ours.isnan().any() or (name.endswith(".grad") and ours.isinf().any()):
         return Agreement(name, error, eager_error, False, "NaN or infinity, in eager too")
+    if not name.endswith(".grad") and min(eager_error, float((ours - eager)[finite].double().norm()) / size) > _FAR:
+        return Agreement(name, error, eager_error, False, "eager differs as much: does the call keep a state?")
     if (ours.isfinite() & ~eager.isfinite()).any():
         return Agreement(name, error, eager_error, ok, "eager has NaN or infinity that softfuse has not")
     return Agreement(name, error, eager_error, ok, "" if ok else "too far from float64")

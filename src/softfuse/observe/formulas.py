@@ -15,7 +15,7 @@ from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.aten.moves import is_long, pick
 from softfuse.frontend.aten.products import lengthened
 from softfuse.frontend.lower import Lowered
-from softfuse.frontend.values import Shapes, Value, without_flat
+from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir import transform
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, Symbols, extent, hinted_extent, is_symbolic
@@ -105,6 +105,12 @@ def _widest(root: Node) -> int:
     return widest
 
 
+def summed(terms: Sequence[Formula]) -> Formula:
+    exprs, dims = (shapes := Shapes({}, None)).broadcast([term.value for term in terms])
+    total = shapes.current(Value(functools.reduce(lambda a, b: a + b, exprs), dims, terms[0].value.dtype))
+    return Formula(total, {x: source for term in terms for x, source in term.sources.items()}, terms[0].device)
+
+
 def of_tensor(source: Callable[[], Tensor], like: Tensor) -> Formula:
     buffer, dims = Buffer("x", tuple(like.shape), like.dtype), tuple(map(Shapes({}, None).dim, like.shape))
     return Formula(Value(load(buffer, map(position, dims)), dims, like.dtype), {buffer: source}, like.device)
@@ -117,7 +123,7 @@ def of_run(run: Run, lowered: Lowered, value: Value, device: torch.device, given
     except Unsupported:
         value = lowered.shapes.current(value)
     nodes: dict[Any, fx.Node] = {x: node for table in (lowered.buffers, lowered.scalars) for node, x in table.items()}
-    expr, sources, renamed = without_flat(value.expr), {}, {}
+    expr, sources, renamed = transform.substitute(without_flat(value.expr), {ONE_ROW: const(0)}), {}, {}
     for buffer in Program((output_of(expr, "value"),)).inputs:
         new = renamed[buffer] = replace(buffer)
         sources[new] = functools.partial(given.__getitem__, buffer)

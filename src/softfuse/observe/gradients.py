@@ -16,13 +16,13 @@ from softfuse.algebra.derivatives import differentiate
 from softfuse.algebra.indices import simplified_at, split_concatenation
 from softfuse.errors import Unsupported
 from softfuse.frontend.lower import RefusedByEager, lower, value_of
-from softfuse.frontend.values import Shapes, Value, without_flat
+from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Buffer, clamped, const, index, load, position, scatter, sum_over, take
 from softfuse.ir.program import Output, output_of
-from softfuse.ir.transform import rewrite
-from softfuse.observe.formulas import Formula, of_run, of_tensor
+from softfuse.ir.transform import rewrite, substitute
+from softfuse.observe.formulas import Formula, of_run, of_tensor, summed
 from softfuse.observe.runs import Run
 
 
@@ -40,11 +40,7 @@ def gradient_of(run: Run, node: fx.Node) -> Formula | None:
     terms = _through_regions(run, node) if node in run.lowered.computed else []
     if node not in run.lowered.tracked and (kept := run.gradient(node)) is not None:
         terms.append(of_tensor(lambda: kept, kept))
-    if not terms:
-        return None
-    exprs, dims = (shapes := Shapes({}, None)).broadcast([term.value for term in terms])
-    total = shapes.current(Value(functools.reduce(lambda a, b: a + b, exprs), dims, terms[0].value.dtype))
-    return Formula(total, {x: source for term in terms for x, source in term.sources.items()}, terms[0].device)
+    return summed(terms) if terms else None
 
 
 def _through_regions(run: Run, node: fx.Node) -> list[Formula]:
@@ -64,7 +60,7 @@ def _through_regions(run: Run, node: fx.Node) -> list[Formula]:
     seeds, given = [], {}
     for result, cotangent in cotangents.items():
         value = lowered.shapes.current(lowered.tracked[result].value)
-        expr = rewrite([without_flat(value.expr)], split_concatenation)[0]
+        expr = rewrite([substitute(without_flat(value.expr), {ONE_ROW: const(0)})], split_concatenation)[0]
         output = output_of(expr, "gradient", value.dims, value.dtype)
         seeds.append((output, output.buffer))
         given[output.buffer] = cotangent

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -81,23 +80,38 @@ class Hunter:
         self.run, self.graph = run, run.captured.module.graph
         places = reversed(named_places(observation).items())
         self.names = {place: name for name, place in sorted(places, key=lambda pair: "#" not in pair[0])}
-        self.find = functools.cache(self._find)
+        self.found: dict[tuple[fx.Node, str, bool], tuple[int, ...] | None] = {}
 
     def lazy(self, node: fx.Node, backward: bool) -> LazyTensor | None:
         formula = (gradient_of if backward else formula_of)(self.run, node)
         return LazyTensor(formula, node.name) if formula else None
 
-    def _find(self, node: fx.Node, what: str, backward: bool = False) -> tuple[int, ...] | None:
-        lazy = self.lazy(node, backward)
-        return None if lazy is None else first_true(_TESTS[what](lazy))
+    def find(self, node: fx.Node, what: str, backward: bool = False) -> tuple[int, ...] | None:
+        if (node, what, backward) not in self.found:
+            lazy = self.lazy(node, backward)
+            self.found[node, what, backward] = None if lazy is None else first_true(_TESTS[what](lazy))
+        return self.found[node, what, backward]
 
     def first_with(self, nodes: Iterable[fx.Node], what: str, backward: bool = False) -> fx.Node | None:
         return next((node for node in nodes if self.find(node, what, backward) is not None), None)
 
     def source_of(self, node: fx.Node, what: str) -> fx.Node:
-        while earlier := self.first_with(_operands(node), what):
+        while earlier := self.blamed(node, what):
             node = earlier
         return node
+
+    def blamed(self, node: fx.Node, what: str) -> fx.Node | None:
+        """Of an elementwise op, only the same element counts: another may be masked."""
+        if kind(node) != "pointwise" or op_name(node) == "index_put":
+            return self.first_with(_operands(node), what)
+        for operand in _operands(node):
+            shape, lazy = operand.meta["val"].shape, self.lazy(operand, False)
+            index = (self.find(node, what) or ())[node.meta["val"].ndim - len(shape) :]
+            index = tuple(at % size for at, size in zip(index, shape, strict=True))
+            if lazy is not None and _TESTS[what](lazy[index]):
+                self.found[operand, what, False] = index
+                return operand
+        return None
 
     def name(self, node: fx.Node) -> str:
         """That of the variable which holds this value, a view of it, or the result of the same call."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from softfuse.observe.formulas import summed
 from softfuse.observe.gradients import formula_of, gradient_of
 from softfuse.observe.lazy import LazyTensor
 from softfuse.observe.pages import Code, Report, Table
@@ -32,8 +33,7 @@ def named_places(observation: Observation) -> dict[str, Place]:
     """A name that is assigned several times has `#1`, `#2` and so on too. Alone, it means the outermost's last."""
     history: dict[str, list[tuple[Place, int]]] = defaultdict(list)
     for number, run in enumerate(observation.runs):
-        assignments = [(x, node) for source, node in run.captured.named.items() for x in source.meta["variables"]]
-        for variable, node in sorted(assignments, key=lambda pair: pair[0].serial):
+        for variable, node in sorted(run.captured.named, key=lambda pair: pair[0].serial):
             name = dotted(run.path, variable.path, variable.name)
             values, place = history[name], Place(run, node)
             if values and values[-1][0] == place:
@@ -79,14 +79,24 @@ class Inspection(Report, Mapping[str, LazyTensor]):
         (name,), (run, node) = found, self._places[found[0]]
 
         def gradient() -> LazyTensor:
-            if formula := gradient_of(run, node):
-                return LazyTensor(formula, f"{name}.grad")
+            terms = [term for place in self._uses(Place(run, node)) if (term := gradient_of(*place))]
+            if terms:
+                return LazyTensor(summed(terms), f"{name}.grad")
             raise RuntimeError(
                 f"No gradient has reached `{name}`. Pass arguments that require one, and call `backward` first,"
                 " as in `seen.output.sum().backward()`."
             )
 
         return LazyTensor(formula_of(run, node), name, gradient)
+
+    def _uses(self, place: Place) -> list[Place]:
+        """An argument may go into several graphs."""
+        given = {
+            Place(run, node): x
+            for run in self._observation.runs
+            for node, x in zip(run.captured.module.graph.find_nodes(op="placeholder"), run.args, strict=False)
+        }
+        return [other for other, x in given.items() if x is given[place]] if place in given else [place]
 
     def _refusal(self, name: str, found: list[str]) -> str:
         if found:

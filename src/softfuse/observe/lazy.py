@@ -63,8 +63,10 @@ class LazyTensor:
         if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
             edits = "it cannot be edited in place" if name.endswith("_") and name[0] != "_" else "nor has a tensor"
             raise AttributeError(f"A LazyTensor has no attribute {name!r}; {edits}.")
-        if name in ("size", "dim", "numel", "element_size", "is_floating_point"):
+        if name in ("size", "dim", "numel", "element_size"):
             return getattr(self._example(), name)
+        if name.startswith("is_"):
+            return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)
         if callable(method := getattr(Tensor, name)):
             return functools.partial(_applied, method, self)
         return _applied(operator.attrgetter(name), self)

@@ -12,9 +12,11 @@ from softfuse.ir.program import Program
 from softfuse.ir.text import Text, program_text
 from softfuse.observe.pages import Code, Section
 from softfuse.plan.sweep import Sweep
+from softfuse.plan.wide import Gemm, RowBatches
 from softfuse.runtime import toolchain
-from softfuse.runtime.executable import Executable, SweepRunner
+from softfuse.runtime.executable import Executable
 from softfuse.runtime.launch import Listing
+from softfuse.runtime.sweeps import SweepRunner
 
 
 def described_steps(
@@ -32,10 +34,25 @@ def described_steps(
         if isinstance(step, Program):
             yield Section(f"{title}, small values in PyTorch", [Code(program_text(step, own).splitlines())], folded)
             continue
+        if isinstance(step, RowBatches):
+            runner: Any = executable.runners[executable.steps.index(step)]
+            inside = {**symbols, step.start: 0, step.batch.size: runner.rows_at_once(symbols)}
+            parts = [_gemms(step.expansions, own)] if runner.scoring is None else []
+            for inner in filter(None, (runner.scoring, runner.between)):
+                parts += described_steps(title, inner, inside, text, listings, {})
+            parts += [_gemms(step.contractions, own)] * bool(step.contractions)
+            heading = f"{title}, for {inside[step.batch.size]} positions of {text.names.axis(step.rows)} at a time"
+            yield Section(heading, parts, folded)
+            continue
         blocks = [*_backend(executable.sweeps[step], symbols, listings), Code(_sweep(step, symbols, own))]
         products = f"{len(step.products)} matrix product{'' if len(step.products) == 1 else 's'} per tile"
         heading = f"{title} sweep {sweeps.index(step) + 1} of {len(sweeps)}, {products}"
         yield Section(heading, [blocks[0], blocks[-1], *tiles.get(step, ()), *blocks[1:-1]], folded)
+
+
+def _gemms(gemms: Sequence[Gemm], text: Text) -> Section:
+    lines = text.lines([(text.names.of(x.result.buffer, x.result.buffer.name), x.result.value) for x in gemms])
+    return Section("By the vendor's GEMM", [Code(lines[-len(gemms) :])])
 
 
 def _backend(runner: SweepRunner, symbols: Symbols, listings: list[Listing]) -> list[Any]:
@@ -66,6 +83,7 @@ def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:
     for output in sweep.shared:
         *first, last = text.lines([(text.formula(output.read()), output.value)])
         step += [*first, last.replace(" = ", " += ", 1)]
+    step += text.lines([(f"{text.formula(output.read())}'", output.value) for output in sweep.crossing])
     text.defined.update({node: text.formula(variable) for node, variable in sweep.recurrence.finish.items()})
     finish = text.lines([(text.formula(output.read()), output.value) for output in sweep.owned])
     block = f"each block of {text.names.axis(sweep.columns)}:"

@@ -60,6 +60,8 @@ def _view(shape: torch.Size, index: Sequence[Any]) -> tuple[list[int], range, ra
     rows, columns = (range(size)[at] for size, at in zip(shape[-2:], (*zoom, slice(None), slice(None)), strict=False))
     if not rows or not columns or rows.step < 0 or columns.step < 0:
         raise IndexError("plot() needs at least one row and one column, in rising order")
+    if not all(-size <= at < size for size, at in zip(shape, batch, strict=False)):
+        raise IndexError(f"plot() of shape {list(shape)} has no batch position {list(batch)}")
     places = zip(shape[:-2], (*batch, *[0] * len(shape)), strict=False)
     return [range(size)[operator.index(at)] for size, at in places], rows, columns
 

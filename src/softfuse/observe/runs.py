@@ -51,6 +51,8 @@ class ObservedGraph(CompiledGraph):
         splicer = Splicer(*self.analyse(whole, capture(whole)), self.report_machine_fault, edits_last=True)
         splicer.module()
         self.splicer = splicer
+        tags = (getattr(node.target, "tags", ()) for node in splicer.old.nodes)
+        self.is_random = any(torch.Tag.nondeterministic_seeded in own for own in tags)
 
     def __call__(self, *args: Any) -> Any:
         return torch.compiler.disable(_current.get().enter)(self, args)
@@ -85,10 +87,11 @@ class Observation:
         self.frame = inspect.currentframe()
         token, restore, skipped = _current.set(self), configure(), compat.frames_skipped()
         try:
-            with recording.observing(), noting_variables():
+            with recording.observing(), noting_variables(), compat.faking_meta_constants():
                 result = self.call()
         except compat.TorchRuntimeError as error:
-            raise RuntimeError(f"The call fails on these arguments: {str(error).splitlines()[0]}") from None
+            cause = error.__cause__ or error.__context__ or str(error).splitlines()[0]
+            raise RuntimeError(f"The call fails on these arguments: {cause}") from None
         finally:
             restore()
             _current.reset(token)
@@ -104,6 +107,7 @@ class Observation:
         if graph.splicer is None:
             return graph.eager(*args)
         is_whole = graph.code is self.code and not graph.is_cut and not self.runs
+        is_whole &= not (self.runs_kernels and graph.is_random)  # or the order of look-ups would decide the numbers
         way: Way = "kernels" if self.runs_kernels else "zeros" if is_whole else "chunks"
         self.runs.append(Run(graph, graph.splicer, args, current_module(self.frame), way))
         if is_whole:
@@ -128,6 +132,13 @@ def _of_fixed_size(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if compat.is_marked_dynamic(tensor) else tensor
 
 
+def _state(node: fx.Node, tensor: Tensor) -> Any:
+    """Fused optimisers leave a parameter's version as it was, so a few of its numbers are kept too."""
+    if node.op != "placeholder" or not tensor.requires_grad or tensor.is_meta or not tensor.is_contiguous():
+        return compat.version(tensor)
+    return compat.version(tensor), repr(tensor.detach().view(-1)[:: tensor.numel() // 16 + 1].tolist())
+
+
 class Run:
     """One graph on one set of arguments. `path` is that of the module whose frame it is."""
 
@@ -136,7 +147,7 @@ class Run:
         self.captured, self.lowered, self.sites = splicer.captured, splicer.lowered, splicer.sites
         self.site_of = {site.call: site for site in self.sites}
         self.values: dict[fx.Node, Any] = {}
-        self.versions: dict[fx.Node, int | None] = {}
+        self.versions: dict[fx.Node, Any] = {}
         given = (*args, *(args[at].item() for at in self.captured.scalars))
         with torch.set_grad_enabled(self.captured.enables_grad):
             for node, x in zip(splicer.new.find_nodes(op="placeholder"), given, strict=True):
@@ -146,7 +157,7 @@ class Run:
     def keep(self, node: fx.Node, value: Any) -> None:
         self.values[node] = value
         if isinstance(value, Tensor):
-            self.versions[node] = compat.version(value)
+            self.versions[node] = _state(node, value)
             if value.requires_grad:
                 value.retain_grad()
 
@@ -167,7 +178,7 @@ class Run:
 
     def recall(self, node: fx.Node) -> Any:
         node = self.splicer.copies.get(node, node)
-        if node in self.versions and compat.version(self.values[node]) != self.versions[node]:
+        if node in self.versions and _state(node, self.values[node]) != self.versions[node]:
             name = node.meta["label"].name if "label" in node.meta else None
             raise RuntimeError(f"{f'`{name}`' if name else 'A tensor'} was changed in place since the call was made.")
         return self.values[node]

@@ -30,7 +30,7 @@ def _as_method(function: Callable) -> Callable:
         return function(self, *args, **kwargs)
 
     function = as_written(function)
-    return function if is_users(function) else forward
+    return function if is_users(function) and function.__code__.co_varnames[:1] == ("self",) else forward
 
 
 def recompiled(target: Any, compiler: Callable[[Any], Callable]) -> Callable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from softfuse.observe.pages import Tiles
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL, plan_skipping
 from softfuse.plan.sweep import Sweep
 from softfuse.runtime.executable import Executable
-from softfuse.runtime.region import Variant
 from softfuse.runtime.summaries import summarised
 
 BLOCK = 64
@@ -46,20 +45,6 @@ def tile_kinds(sweep: Sweep, buffers: Mapping[Buffer, Tensor], symbols: Symbols,
         shape = interpreter.shape(axes)
         lines.append(interpreter.run([kind])[0].along(axes).expand(shape).reshape(-1, shape[-1]))
     return torch.stack(lines, 1).cpu()
-
-
-def sweep_tiles(
-    variant: Variant, tensors: Sequence[Tensor], symbols: Symbols, backward: bool = False
-) -> dict[Sweep, Tensor]:
-    """Runs the region, since a later sweep's tiles may depend on an earlier one's results."""
-    buffers, device = dict(zip(variant.region.inputs, tensors, strict=True)), variant.region.device
-    with torch.no_grad():
-        results = variant.forward(buffers, symbols, keep=True)
-        if backward:
-            buffers.update({buffer: torch.ones_like(results[at]) for at, buffer in variant.cotangents.items()})
-            variant.backward().executable(buffers, symbols, keep=True)
-        sweeps = [*variant.forward.sweeps, *(variant.backward().executable.sweeps if backward else ())]
-        return {sweep: kinds for sweep in sweeps if (kinds := tile_kinds(sweep, buffers, symbols, device)) is not None}
 
 
 class _NoData(Exception):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,13 +64,17 @@ class Trial:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Puts the buffers of modules, and the state of random numbers, back as they were."""
+        """Puts the attributes and buffers of modules, and the state of random numbers, back as they were."""
         owners = [owner for module in self.modules for owner in module.modules()]
         kept = [(owner, name, x, x.clone()) for owner in owners for name, x in owner.named_buffers(recurse=False)]
+        attributes = [(vars(owner), dict(vars(owner))) for owner in owners]
         try:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 yield
         finally:
+            for now, before in attributes:
+                now.clear()
+                now.update(before)
             for owner, name, x, old in kept:
                 setattr(owner, name, x)
                 if not torch.equal(x, old):
@@ -78,8 +84,23 @@ class Trial:
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else [])]
 
 
-def outputs_of(result: Any) -> dict[str, Tensor]:
-    return {f"output{path}": x for path, x in compat.leaves_with_paths(result) if isinstance(x, Tensor)}
+def outputs_of(result: Any, name: str = "output") -> dict[str, Tensor]:
+    found = {}
+    for path, x in compat.leaves_with_paths(result):
+        if isinstance(x, Tensor):
+            found[name + path] = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        elif isinstance(x, float):
+            found[name + path] = torch.tensor(x, dtype=torch.float64)
+        elif isinstance(x, SimpleNamespace) or (dataclasses.is_dataclass(x) and hasattr(x, "__dict__")):
+            for field, value in vars(x).items():
+                found |= outputs_of(value, f"{name}{path}.{field}")
+    return found
+
+
+def editable(given: Any) -> Any:
+    """The same arguments as no leaves, which autograd would not let the call edit."""
+    copies = {id(x): x.clone() for x in compat.tree_leaves(given) if type(x) is Tensor and x.requires_grad}
+    return compat.tree_map_only(Tensor, lambda x: copies.get(id(x), x), given)
 
 
 def leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from softfuse import compat
-from softfuse.frontend.capture import edited_by
+from softfuse.frontend.capture import edited_by, example
 
 _CONTAINERS = ("_modules", "_parameters", "_buffers")
 
@@ -58,18 +58,23 @@ def noting_variables() -> Iterator[None]:
 
 
 def add_implicit_variables(graph: fx.Graph) -> None:
-    """Arguments have names without an assignment, and an edit in place gives a variable a new value without one."""
-    latest = -1
+    """Gives each node its `assignments`: the nodes whose variables have a new value once it has run.
+
+    Arguments have names without an assignment, and an edit in place changes every variable that shares its memory.
+    """
+    latest, current = -1, dict[tuple[str, str], tuple[fx.Node, Variable]]()
     for node in graph.nodes:
-        own = node.meta.setdefault("variables", [])
+        own = node.meta.pop("variables", [])
         if node.op == "placeholder":
             path, _, name = plain_path(compat.argument_source(node)).rpartition(".")
             own += [] if name.startswith("___") else [Variable(path, name, 1, -1)]
-            continue
-        if not own and edited_by(node) is not None:
-            edited = node.kwargs.get("out") or node.args[0]
-            own += [variable._replace(serial=latest) for variable in edited.meta.get("variables", ())]
-        latest = max(latest, own[0].serial) if own else latest
+        node.meta["assignments"] = [(node, variable) for variable in own]
+        if (edited := edited_by(node)) is not None:
+            others = (pair for key, pair in current.items() if key not in [variable[:2] for variable in own])
+            shared = (pair for pair in others if compat.storage(example(pair[0])) == compat.storage(edited))
+            node.meta["assignments"] += [(holder, variable._replace(serial=latest)) for holder, variable in shared]
+        current |= {variable[:2]: (node, variable) for variable in own if isinstance(example(node), torch.Tensor)}
+        latest = max(latest, own[0].serial) if own and node.op != "placeholder" else latest
 
 
 def current_module(outside: FrameType | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.api import fuse
 from softfuse.observe import recording
 from softfuse.observe.agreement import Agreement, judge
@@ -21,7 +22,7 @@ from softfuse.observe.references import InFloat64
 from softfuse.observe.runs import Observation
 from softfuse.observe.samples import sampled_agreements
 from softfuse.observe.targets import recompiled
-from softfuse.observe.trials import Trial, cotangent, gradients, is_float, leaves_behind, outputs_of
+from softfuse.observe.trials import Trial, cotangent, editable, gradients, is_float, leaves_behind, outputs_of
 
 # Past this, float64 eager takes minutes on a CPU.
 _MOST_BYTES = 4 * 2**30
@@ -44,7 +45,8 @@ class Verification(Report):
     def blocks(self) -> Sequence[Any]:
         failed = sum(not row.ok for row in self.rows)
         summary = f"{failed} of {len(self.rows)} tensors FAIL." if failed else f"All {len(self.rows)} tensors agree."
-        summary = summary if self.ok or failed else "FAIL: a result has NaN or an infinity."
+        if not self.ok and not failed:
+            summary = "FAIL: a result has NaN or an infinity." if self.rows else "FAIL: there is nothing to check."
         worst = sorted(self.rows, key=lambda row: (row.ok, not row.name.startswith("output"), -row.error))[:_MOST_ROWS]
         cells = [[x.name, f"{x.error:.1e}", f"{x.eager_error:.1e}", x.remark or "ok"] for x in self.rows if x in worst]
         table = Table(["tensor", "softfuse error", "eager error", "verdict"], cells)
@@ -66,19 +68,18 @@ def verify(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifica
         ours = _step(trial, recompiled(trial.target, fuse), closed_over)
         is_random = not all(map(torch.equal, before, trial.random_state()))
     with trial.undone():
-        observation = Observation(trial.target, *trial.arguments())
+        observation = Observation(trial.target, *editable(trial.arguments()))
         cause = "The call draws random numbers" if is_random else _too_large(trial, observation)
-        rows = None
-        if not cause:
-            rows, cause = _against_eager(trial, ours, closed_over)
-        method = "Errors are relative to eager PyTorch in float64."
+    rows, cause = (None, cause) if cause else _against_eager(trial, ours, closed_over)
+    method = "Errors are relative to eager PyTorch in float64."
+    with trial.undone():
         if rows is None:
             rows = [x for run in observation.runs for site in run.sites for x in sampled_agreements(run, site)]
             method = f"{cause}, so each region is checked against its own formula in PyTorch, in float64, on"
             method += " sampled rows. Eager's error is that of the same formula in the region's dtype."
         finding, findings = _explained(observation, ours, rows)
-    is_broken = any(x.isnan().any() for x in ours.outputs.values()) or not _are_finite(ours.gradients)
-    ok = all(row.ok for row in rows) and not is_broken
+    is_broken = _overflows(ours) or not _are_finite(ours.gradients)
+    ok = bool(rows) and all(row.ok for row in rows) and not is_broken
     return Verification(ok, tuple(rows), finding and finding.origin, method, tuple(findings))
 
 
@@ -88,7 +89,8 @@ def _step(trial: Trial, function: Callable, closed_over: dict, mode: InFloat64 |
     names = trial.names(args, kwargs)
     with trial.undone() if function is trial.target else contextlib.nullcontext():
         with mode.everywhere() if mode else contextlib.nullcontext():
-            outputs = outputs_of(function(*args, **kwargs))
+            given = editable((args, kwargs))
+            outputs = outputs_of(function(*given[0], **given[1]))
         originals = {id(copy): x for x, copy in mode.copies.values()} if mode else {}
         leaves, found = leaves_behind(list(outputs.values())), dict[str, Tensor]()
         results = gradients(list(outputs.values()), leaves)
@@ -112,7 +114,7 @@ def _against_eager(trial: Trial, ours: _Step, closed_over: dict) -> tuple[list[A
             truth = _step(trial, trial.target, closed_over, InFloat64())
         except RuntimeError as error:
             return None, f"Eager fails in float64 ({str(error).splitlines()[0]:.100})"
-    floats = [x for step in eager for x in step.values() if is_float(x)]
+    floats = [x for x in compat.tree_leaves((eager, trial.given)) if is_float(x)]
     dtypes = [x.dtype for x in floats] + [torch.get_autocast_dtype(trial.device.type)] * _is_autocast(trial)
     precision, rows = max((torch.finfo(dtype).eps for dtype in dtypes), default=1e-7), []
     for results in zip(ours, eager, truth, strict=True):
@@ -125,12 +127,17 @@ def _is_autocast(trial: Trial) -> bool:
     return torch.amp.is_autocast_available(trial.device.type) and torch.is_autocast_enabled(trial.device.type)
 
 
+def _overflows(step: _Step) -> bool:
+    """An output of -inf is likelier to be masked."""
+    return any(x.isnan().any() or x.isposinf().any() for x in step.outputs.values() if is_float(x))
+
+
 def _are_finite(tensors: dict[str, Tensor]) -> bool:
     return all(x.isfinite().all() for x in tensors.values())
 
 
 def _explained(observation: Observation, ours: _Step, rows: list[Agreement]) -> tuple[Finding | None, list[Any]]:
-    in_gradients = not _are_finite(ours.gradients) and not any(x.isnan().any() for x in ours.outputs.values())
+    in_gradients = not _are_finite(ours.gradients) and not _overflows(ours)
     if _are_finite(ours.outputs) and not in_gradients:
         return None, []
     if in_gradients:

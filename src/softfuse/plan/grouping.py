@@ -9,7 +9,7 @@ from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.algebra.online import as_moment
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Axis, hinted_extent, long_axes
-from softfuse.ir.nodes import Node, labelled, reduce
+from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.sweep import whole_axes
@@ -27,6 +27,7 @@ class Group:
     owned: list[Node] = field(default_factory=list)
     shared: list[Node] = field(default_factory=list)
     written: list[Output] = field(default_factory=list)
+    crossing: list[Node] = field(default_factory=list)
 
     @property
     def columns(self) -> Axis:
@@ -34,7 +35,7 @@ class Group:
 
     @property
     def members(self) -> list[Node]:
-        return [*self.owned, *self.shared, *(output.value for output in self.written)]
+        return [*self.owned, *self.shared, *self.crossing, *(output.value for output in self.written)]
 
 
 def needs_sweep(node: Node) -> bool:
@@ -78,18 +79,31 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     group = max(choices, key=lambda choice: _merit(choice, target))
     if not group.members:
         raise Unsupported("needs whole rows, and an extreme of each column")
+    if whole:
+        return group
+    if target.keeps_partials and group.owned:
+        group.crossing = [node for node in ready if _can_cross(node, group)]
     for node in walk(o.value for o in outputs):
-        if not whole and node.op == "sum" and node.over == group.streamed and _space(node) == space:
+        if node.op == "sum" and node.over in (group.streamed, {group.rows}) and _space(node) == space:
+            shifts = group.owned if node.over == group.streamed else [] if as_matrix_product(node) else group.crossing
             awaited = _awaited(node.args)
-            moment = as_moment(node) if len(awaited) == 1 and awaited[0] in group.owned else None
+            moment = as_moment(node) if len(awaited) == 1 and awaited[0] in shifts else None
             if moment and moment[0] is awaited[0]:
-                group.owned.append(node)
+                shifts.append(node)
     return group
+
+
+def _can_cross(node: Node, group: Group) -> bool:
+    """An extreme of each column can be kept up to date in passing. Under a mask, a sweep of its own skips more."""
+    is_extreme = node.op in ("pivot", "max", "argmax") and node.over == {group.rows} and node.args[0].inexact
+    is_plain = all(x.dtype != BOOL and x.op != "scan" for x in walk(node.args, lambda x: x.is_large))
+    return is_extreme and is_plain and node.axes == group.space - {group.rows}
 
 
 def _has_product(value: Node) -> bool:
     """Without one, a large output costs no more in PyTorch than it does to store."""
-    return any(x.is_large and not x.is_elementwise and x.args[0].op != "load" for x in walk([value]))
+    large = (x for x in walk([value]) if x.is_large)
+    return any(x.inexact if x.op == "load" else not x.is_elementwise and x.args[0].op != "load" for x in large)
 
 
 def _is_batch_sum(node: Node) -> bool:
@@ -118,7 +132,13 @@ def _merit(group: Group, target: Target) -> tuple[int, ...]:
     # Partial sums are kept once per thread, so of two big outputs the smaller should be the shared one.
     batch = group.space - {group.rows} - group.streamed
     partial = max((hinted_extent(x.axes - batch) for x in group.shared), default=0)
-    return (len(group.members), bool(group.owned), -max(partial, _SMALL_PARTIAL))
+    return (len(group.members), bool(group.owned), -max(partial, _SMALL_PARTIAL), _spread(group))
+
+
+def _spread(group: Group) -> int:
+    """Beside stored scores, the longer axis gives more blocks, and the larger result is then written just once."""
+    is_stored = any(x.op == "load" and x.inexact for x in walk(group.members))
+    return group.rows.hint if is_stored or any(x.buffer.inexact for x in group.written) else 0
 
 
 def split_reduction(node: Node, inner: frozenset[Axis]) -> Node:

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from softfuse.algebra.factors import as_matrix_product, split
+from softfuse.algebra.online import Recurrence
+from softfuse.ir import transform
 from softfuse.ir.axes import Axis, ordered
 from softfuse.ir.nodes import Node, const, reduce
 from softfuse.ir.program import Output, output_of
@@ -21,6 +23,21 @@ def partial_sums(sums: list[Node], roots: list[Node], part: Axis) -> tuple[tuple
         outputs += [output, *(replace(output, value=other) for other in others)]
         totals |= {first: reduce("sum", output.read(), [part]), **dict.fromkeys(others, const(0, first.dtype))}
     return tuple(outputs), totals
+
+
+def crossing_states(down: Recurrence, part: Axis) -> tuple[tuple[Output, ...], dict[Node, Node]]:
+    """The step of each state, on a buffer with a copy for each part, and what stands for each reduction afterwards.
+
+    By then the parts have been merged into the first.
+    """
+    states = {x: output_of(x, x.attr.name, ((axis,) for axis in (part, *_long_last(x.axes)))) for x in down.init}
+    steps = transform.replace(down.step.values(), {x: state.read() for x, state in states.items()})
+    merged = {node: transform.substitute(states[x].read(), {part: const(0)}) for node, x in down.finish.items()}
+    return tuple(replace(state, value=step) for state, step in zip(states.values(), steps, strict=True)), merged
+
+
+def _long_last(axes: frozenset[Axis]) -> list[Axis]:
+    return sorted(ordered(axes), key=lambda axis: axis.long)
 
 
 def _like_terms(sums: list[Node], roots: list[Node]) -> list[list[Node]]:
@@ -41,5 +58,5 @@ def _like_terms(sums: list[Node], roots: list[Node]) -> list[list[Node]]:
 def _buffer_for(node: Node, part: Axis) -> Output:
     product = as_matrix_product(node)
     last = (*(node.attr.targets if node.op == "scatter" else ()), *((product.width,) if product else ()))
-    axes = (part, *sorted(ordered(node.axes.difference(last)), key=lambda axis: axis.long), *last)
-    return output_of(node, (node.label and node.label.name) or "partial", ((axis,) for axis in axes))
+    axes = (part, *_long_last(node.axes.difference(last)), *last)
+    return output_of(node, node.name_or("partial"), ((axis,) for axis in axes))

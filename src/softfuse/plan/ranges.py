@@ -83,7 +83,7 @@ class Ranges:
         """A float for every score takes as long to summarise as to use."""
         is_matrix = all(affine(arg) and len(long_axes(arg.axes)) < 2 for arg in dense.args)
         is_shared = not self.sweep.batch or not dense.axes.issuperset(self.sweep.batch)
-        return is_matrix and (is_shared or not dense.dtype.is_floating_point)
+        return is_matrix and not dense.inexact and (is_shared or not dense.dtype.is_floating_point)
 
     def _summary(self, node: Node) -> Interval:
         if node not in self._summarised:

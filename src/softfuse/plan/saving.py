@@ -28,6 +28,6 @@ def choose_saved(forward: Program, backward: Program) -> Passes:
     kept = frontier(backward.values, lambda node: node in costly and not node.is_large)
 
     results = {output.value: output for output in forward.outputs if output.value.axes == set(output.axes)}
-    saved = {node: results.get(node) or output_of(node, (node.label and node.label.name) or node.op) for node in kept}
+    saved = {node: results.get(node) or output_of(node, node.name_or(node.op)) for node in kept}
     added = [output for node, output in saved.items() if node not in results]
     return Passes(Program((*forward.outputs, *added)), saved)

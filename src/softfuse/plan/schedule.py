@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.algebra.online import as_moment, derive_recurrence
+from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, ordered
 from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
@@ -18,21 +18,20 @@ from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals
-from softfuse.plan.partials import partial_sums
+from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.scans import scan_by_blocks
-from softfuse.plan.sweep import Sweep, is_row_reduction, whole_axes
+from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
 from softfuse.plan.unrolling import unroll_mixed_axes
+from softfuse.plan.wide import RowBatches, in_row_batches
 
-Step: TypeAlias = Sweep | Program
+Step: TypeAlias = Sweep | Program | RowBatches
 
 
 def schedule(program: Program, target: Target) -> list[Step]:
+    if steps := in_row_batches(program, target):
+        return [*steps]
     return _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
-
-
-def _name(node: Node, otherwise: str) -> str:
-    return (node.label and node.label.name) or otherwise
 
 
 class _Scheduler:
@@ -108,7 +107,9 @@ class _Scheduler:
 
         def enter(node: Node) -> bool:
             if product := as_matrix_product(node):
-                sides = (side for side in (product.left, product.right) if not side.is_large and not _is_view(side))
+                sides = [side for side in (product.left, product.right) if not side.is_large and not _is_view(side)]
+                if are_few(group.rows):  # a copy would cost more than the one use of it
+                    sides = [side for side in sides if not (group.columns in side.axes and is_row_lookup(side))]
                 found.update({side: self.operand_dtype(side, product.feature) for side in sides})
             elif (
                 not node.is_elementwise
@@ -134,7 +135,7 @@ class _Scheduler:
         for node, dtype in operands.items():
             # Features go last, where a kernel reads them fastest.
             axes = sorted(ordered(node.axes), key=lambda axis: 2 if axis in _features(self.pending) else axis.long)
-            outputs[node] = output_of(node, _name(node, "operand"), ((axis,) for axis in axes), dtype)
+            outputs[node] = output_of(node, node.name_or("operand"), ((axis,) for axis in axes), dtype)
         if rest := tuple(output for output in outputs.values() if not self.add_to_earlier_sweep(output)):
             self.steps.append(Program(rest))
         self.substitute({node: output.read() for node, output in outputs.items()})
@@ -152,16 +153,15 @@ class _Scheduler:
     def sweep(self, group: Group) -> Sweep:
         batch = ordered(group.space - group.streamed - {group.rows})
         streamed = (*ordered(group.streamed - {group.columns}), group.columns)
-        waits = {node for node in group.owned if any(map(needs_sweep, walk(node.args)))}
-        moments = {node: moment for node in group.owned if node in waits and (moment := as_moment(node))}
-        recurrence = derive_recurrence(group.streamed, [] if whole_axes(group.members) else group.owned, moments)
-
+        recurrence = _recurrence(group.streamed, [] if whole_axes(group.members) else group.owned)
         part = Axis(sympy.Dummy("parts"), 1)
+        down = _recurrence(frozenset({group.rows}), group.crossing) if group.crossing else None
+        crossing, merged = crossing_states(down, part) if down else ((), {})
         shared, totals = partial_sums(group.shared, [output.value for output in self.pending], part)
         self.pending = [output for output in self.pending if output not in group.written]
         owned, stored = self.epilogue(group, frozenset({*batch, group.rows}))
-        self.substitute(stored | totals)
-        return Sweep(batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), shared)
+        self.substitute(stored | totals | merged)
+        return Sweep(batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), shared, crossing, down)
 
     def epilogue(self, group: Group, grid: frozenset[Axis]) -> tuple[tuple[Output, ...], dict[Node, Node]]:
         """Take what follows the reductions as far as a block can, and store that instead of them."""
@@ -177,8 +177,13 @@ class _Scheduler:
         done = [output for output in self.pending if output.value in here and output.value.axes == {*output.axes}]
         self.pending = [output for output in self.pending if output not in done]
         used = walk((output.value for output in self.pending), _outside(here))
-        stored = {node: output_of(node, _name(node, node.op)) for node in used if node in here}
+        stored = {node: output_of(node, node.name_or(node.op)) for node in used if node in here}
         return (*done, *stored.values()), {node: output.read() for node, output in stored.items()}
+
+
+def _recurrence(over: frozenset[Axis], reductions: list[Node]) -> Recurrence:
+    waiting = (node for node in reductions if any(map(needs_sweep, walk(node.args))))
+    return derive_recurrence(over, reductions, {node: moment for node in waiting if (moment := as_moment(node))})
 
 
 def _outside(nodes: set[Node]) -> Callable[[Node], bool]:

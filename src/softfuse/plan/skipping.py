@@ -18,6 +18,7 @@ from softfuse.plan.ranges import Ranges, Summary, block_count
 from softfuse.plan.sweep import Sweep
 
 DEAD, PARTIAL, FULL = range(3)
+SPLIT_RUN = 512  # columns
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Skipping:
 
 
 def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
+    if sweep.crossing or sweep.merges:
+        return None
     tiles = block_count(sweep.columns, blocks[sweep.columns])
     ranges = Ranges(sweep, blocks, tiles)
     maxima = {x: state for x, state in sweep.recurrence.finish.items() if x.op in ("pivot", "max")}
@@ -44,7 +47,7 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
     constants = Constants(ranges)
     looks_dead = _dead(sweep, constants)
     when_full = dict(_settled(sweep, constants))
-    if looks_dead is FALSE and not when_full:
+    if looks_dead is FALSE and not when_full and not sweep.split:
         return None
     whole = (index(tiles) + 1) * blocks[sweep.columns] <= size_of(sweep.columns)
     full = all_of([whole, *(constants.when(node, value.number) for node, value in when_full.items())])
@@ -53,6 +56,9 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
     is_dead = _dead(sweep, Constants(ranges))
     passes = None if is_dead is looks_dead else Axis(2, 2)
     skip = index(passes).apply("eq", 0).where(looks_dead, ~looks_dead | is_dead) if passes else is_dead
+    if sweep.split:  # runs are dealt out in turn, so that a mask spares every share alike
+        run = index(tiles).apply("floordiv", max(1, SPLIT_RUN // blocks[sweep.columns]))
+        skip |= run.apply("mod", size_of(sweep.split)).apply("ne", index(sweep.split))
     kind = skip.where(const(DEAD), full.where(const(FULL), const(PARTIAL)))
     used = {node.attr for node in walk([kind]) if node.op == "load"}
     return Skipping(tiles, passes, kind, when_full, tuple(x for x in ranges.summaries.values() if x.buffer in used))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
+from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import Buffer, Node, index
 from softfuse.ir.program import Output, Program
@@ -14,6 +15,7 @@ from softfuse.ir.transform import walk
 
 # A running sum restarts in each block of this length, so tiles must have that length too.
 SCAN_BLOCK = 64
+FEW_ROWS = 8
 BY_ROWS = ("rowwise", "ranking")
 BY_PYTORCH = (*BY_ROWS, "foreign")
 
@@ -28,6 +30,9 @@ class Sweep:
     written   tile by tile, being large
     shared    by many blocks, which add to zeros; the first axis is `part`, and blocks that run together
               use different parts or add atomically
+    crossing  the states of `down`, a recurrence over rows; each part keeps its own, and every tile advances them
+
+    With `split`, a batch axis, each position of that takes a share of the tiles. A sweep that `merges` has no tiles.
     """
 
     batch: Dim
@@ -38,19 +43,32 @@ class Sweep:
     owned: tuple[Output, ...]
     written: tuple[Output, ...]
     shared: tuple[Output, ...]
+    crossing: tuple[Output, ...] = ()
+    down: Recurrence | None = None
+    split: Axis | None = None
+    merges: Sweep | None = None
 
     @property
     def columns(self) -> Axis:
         return self.streamed[-1]
 
+    @property
+    def by_parts(self) -> tuple[Output, ...]:
+        return self.shared + self.crossing
+
+    @property
+    def has_few_rows(self) -> bool:
+        """As in decoding. Every other operand is then read only once."""
+        return are_few(self.rows) and not self.block_numbers and not any(x.across for x in self.products)
+
     @cached_property
     def owned_batch(self) -> Dim:
         """The batch axes along which no two blocks add to the same element."""
-        return tuple(axis for axis in self.batch if all(axis in output.axes for output in self.shared))
+        return tuple(axis for axis in self.batch if all(axis in output.axes for output in self.by_parts))
 
     @cached_property
     def program(self) -> Program:
-        return Program((*self.owned, *self.written, *self.shared))
+        return Program((*self.owned, *self.written, *self.by_parts))
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
@@ -58,11 +76,12 @@ class Sweep:
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
-        return self.program.inputs
+        loads = dict.fromkeys(node.attr for node in self.nodes if node.op == "load")
+        return tuple(buffer for buffer in loads if buffer not in self.outputs)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return walk(self.program.values)
+        return walk([*self.program.values, *(self.recurrence.step.values() if self.merges else ())])
 
     @cached_property
     def block_numbers(self) -> dict[Axis, Node]:
@@ -82,7 +101,12 @@ class Sweep:
     def features(self) -> Dim:
         """The short axes that lie along a tile. A kernel is built for their sizes, and for no others."""
         reduced = (axis for node in self.nodes if is_row_reduction(node) for axis in node.over)
-        return tuple(dict.fromkeys([*(product.feature for product in self.products), *reduced]))
+        merged = (x for x in (self.merges.features if self.merges else ()) if any(x in y.axes for y in self.nodes))
+        return tuple(dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged]))
+
+
+def are_few(rows: Axis) -> bool:
+    return isinstance(rows.size, int) and rows.size <= FEW_ROWS
 
 
 def whole_axes(roots: list[Node]) -> frozenset[Axis]:
@@ -95,3 +119,17 @@ def is_row_reduction(node: Node) -> bool:
     """Whether this reduces a small value along one short axis."""
     short = len(node.over) == 1 and not any(axis.long for axis in node.over)
     return short and node.op in ("sum", "max") and not node.args[0].is_large
+
+
+def is_row_lookup(node: Node) -> bool:
+    """Whether a load finds a whole row of a table for each position of a long axis, as in a paged cache."""
+    if (
+        node.op != "load"
+        or node.is_large
+        or not node.args
+        or not (last := affine(node.args[-1]))
+        or len(last.steps) != 1
+    ):
+        return False
+    (feature,), others = last.steps, node.args[:-1]
+    return not feature.long and not all(map(affine, others)) and all(feature not in at.axes for at in others)

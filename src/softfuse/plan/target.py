@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
+from softfuse import compat
+
 
 @dataclass(frozen=True)
 class Target:
@@ -13,7 +17,9 @@ class Target:
     multiplies_halves: bool
     # Vectors run along rows, which makes reductions over columns vertical.
     rows_last: bool
+    # The half-precision dtypes in which the vendor's GEMM is fast.
+    gemm_halves: tuple[torch.dtype, ...]
 
 
-CPU = Target(keeps_partials=True, multiplies_halves=False, rows_last=True)
-GPU = Target(keeps_partials=False, multiplies_halves=True, rows_last=False)
+CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()))
+GPU = Target(False, True, False, (torch.bfloat16, torch.float16))

@@ -9,7 +9,8 @@ import torch
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
-from softfuse.ir.interpret import Interpreter
+from softfuse.ir.interpret import Interpreter, Recipe
+from softfuse.ir.transform import walk
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.runtime.launch import Buffers, Launch
 
@@ -21,6 +22,7 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     symbols = binding.symbols
     # An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole.
     added = {output.value for output in sweep.shared}
+    added |= {node for node in walk(output.value for output in sweep.crossing) if node.over == {sweep.rows}}
     grid = tuple(
         x for x in (*sweep.batch, sweep.rows) if all(x not in node.over or node in added for node in sweep.nodes)
     )
@@ -37,10 +39,12 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
         windows.append([(axis, range(start, min(start + step, size))) for start in range(0, size, step)])
         room //= size
 
+    recipe = Recipe(sweep.program.values)
+
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):
             interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)})
-            for output, value in zip(sweep.program.outputs, interpreter.run(sweep.program.values), strict=True):
+            for output, value in zip(sweep.program.outputs, interpreter.follow(recipe), strict=True):
                 place, tensor = interpreter.destination(output), value.along(output.axes)
                 place.add_(tensor) if output in sweep.shared else place.copy_(tensor)
 

@@ -15,10 +15,10 @@ from softfuse.emit.arguments import Binding
 from softfuse.emit.cpp.printer import Printed, prelude, print_kernel
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.nodes import INT
-from softfuse.plan.sweep import SCAN_BLOCK, Sweep
+from softfuse.plan.sweep import FEW_ROWS, SCAN_BLOCK, Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
-from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
@@ -28,20 +28,11 @@ _BLOCK = SCAN_BLOCK
 # Past this, more copies of the shared outputs cost more than the threads that they keep busy.
 _PARTIAL_BYTES = 256 * 2**20
 _CACHE_LINE = 64
-_FEW_ROWS = 8
-
-
-def _rows_in_block(sweep: Sweep) -> int:
-    """The heads that share a key in decoding fill one vector, not a whole tile."""
-    is_few = isinstance(sweep.rows.size, int) and sweep.rows.size <= _FEW_ROWS and not sweep.block_numbers
-    return _FEW_ROWS if is_few else _BLOCK
 
 
 def tiled(sweep: Sweep, shape: Shape) -> Kernel:
-    sizes = shape.sizes(sweep)
-    return build_kernel(
-        sweep, CPU, {sweep.rows: _rows_in_block(sweep), sweep.columns: _BLOCK, **sizes}, sizes, shape.limit
-    )
+    sizes, rows = shape.sizes(sweep), FEW_ROWS if sweep.has_few_rows else _BLOCK
+    return build_kernel(sweep, CPU, {sweep.rows: rows, sweep.columns: _BLOCK, **sizes}, sizes, shape.limit)
 
 
 class CppBackend:
@@ -55,12 +46,15 @@ class CppBackend:
         sweep = self.sweep
         items = evaluate(extent(set(sweep.batch) - set(sweep.owned_batch)), symbols)
         items *= -(-evaluate(sweep.rows.size, symbols) // _BLOCK)
-        if not sweep.shared:
+        if not sweep.by_parts:
             return items
         threads, tasks = torch.get_num_threads(), evaluate(extent(sweep.owned_batch), symbols)
         even = 1 if tasks >= 4 * threads else threads // math.gcd(tasks, threads)
-        one_part = sum(evaluate(extent(o.axes[1:]), symbols) * o.buffer.dtype.itemsize for o in sweep.shared)
+        one_part = sum(evaluate(extent(o.axes[1:]), symbols) * o.buffer.dtype.itemsize for o in sweep.by_parts)
         return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
+
+    def splits(self, symbols: Symbols) -> int:
+        return splits_to_fill(self.sweep, symbols, _BLOCK, torch.get_num_threads())
 
     def listing(self, symbols: Symbols) -> Listing:
         source = print_kernel(tiled(self.sweep, shape_of(self.sweep, symbols))).source

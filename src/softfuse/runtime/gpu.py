@@ -22,17 +22,19 @@ from softfuse.plan.gpu_tiles import Tiling, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
-from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.summaries import summarised, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
 
 _TMA_ALIGNMENT, _TMA_RANK = 16, 5
+_BLOCKS_IN_FLIGHT = 2  # on each multiprocessor
 
 
 class Card(NamedTuple):
     capability: int
     shared_bytes: int
+    processors: int = 132
 
 
 class Built(NamedTuple):
@@ -58,10 +60,13 @@ class TritonBackend:
     @functools.cached_property
     def card(self) -> Card:
         card: Any = torch.cuda.get_device_properties(self.device)
-        return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin)
+        return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
 
     def parts(self, symbols: Symbols) -> int:
         return 1
+
+    def splits(self, symbols: Symbols) -> int:
+        return splits_to_fill(self.sweep, symbols, 128, _BLOCKS_IN_FLIGHT * self.card.processors)
 
     def listing(self, symbols: Symbols) -> Listing:
         kernel, _ = self.candidates(shape_of(self.sweep, symbols))[0]
@@ -174,13 +179,13 @@ def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
             statement.place if isinstance(statement, Store) else statement.value if isinstance(statement, Let) else None
         )
         if place is not None and place.op == "load":
-            view = View(place, kernel.blocks)
+            view = View(place)
             if sum(abs(view.stride(axis, binding)) * block for axis, block in kernel.blocks.items()) >= 2**31:
                 raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")
 
 
 def _suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
-    view, tile = View(let.value, kernel.blocks), layout(let.target)
+    view, tile = View(let.value), layout(let.target)
     if view.gathered or len(tile) != 2 or tile[1] not in kernel.sizes:
         return False
     *outer, last = axes = descriptor_axes(kernel, let)

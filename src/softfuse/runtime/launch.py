@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from softfuse.emit.arguments import Binding
-from softfuse.ir.axes import Axis, Symbols, evaluate
+from softfuse.ir.axes import Axis, Symbols, evaluate, extent
 from softfuse.ir.nodes import INT, Buffer
+from softfuse.plan.skipping import SPLIT_RUN
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import Target
 
@@ -36,6 +37,11 @@ def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
     largest = max((abs(evaluate(number, symbols)) for number in integers), default=0)
     limit = max(_SMALLEST_LIMIT, 1 << int(largest).bit_length())
     return Shape(tuple(evaluate(axis.size, symbols) for axis in sweep.features), limit)
+
+
+def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: int) -> int:
+    blocks = evaluate(extent(sweep.batch), symbols) * -(-evaluate(sweep.rows.size, symbols) // rows_in_block)
+    return max(1, min(wanted // blocks, evaluate(sweep.columns.size, symbols) // (2 * SPLIT_RUN)))
 
 
 class Setting(NamedTuple):
@@ -67,6 +73,9 @@ class Backend(Protocol):
 
     def parts(self, symbols: Symbols) -> int:
         """The size of the sweep's `part` axis."""
+
+    def splits(self, symbols: Symbols) -> int:
+        """Among how many blocks each row's columns should be shared, for there to be work for the whole machine."""
 
     def listing(self, symbols: Symbols) -> Listing:
         """Print the kernel without building it."""

@@ -18,7 +18,7 @@ from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
-from softfuse.runtime.executable import Check, Executable
+from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
 
@@ -57,7 +57,7 @@ class Variant:
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }
-        self.derived = Derived(region.normal, self.cotangents, self.wanted)
+        self.derived = Derived(region.normal, self.cotangents, self.wanted, target_for(region.device))
         self.forward = Executable(self.derived.forward, region.setting.of_pass("forward"), region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
@@ -82,6 +82,7 @@ class BackwardPass:
     def __init__(self, variant: Variant, used: tuple[int, ...]) -> None:
         self.of, self.program, self._unsaved = variant.derived.backward(used)
         self._setting = variant.region.setting.of_pass("backward")
+        self._saved = variant.derived.saved
         values = [variant.region.program.values[at] for at in used]
         # Behind a step function a gradient is zero, not missing.
         active = differentiable(values, variant.wanted)
@@ -91,6 +92,11 @@ class BackwardPass:
     @functools.cached_property
     def executable(self) -> Executable:
         return Executable(self.program, self._setting)
+
+    @functools.cached_property
+    def in_place(self) -> Executable:
+        """Overwrites what the forward pass saved."""
+        return Executable(self.program, self._setting, donated=self._saved)
 
     @functools.cached_property
     def traceable(self) -> Traceable:
@@ -139,7 +145,10 @@ class _Differentiable(torch.autograd.Function):
                 saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
             buffers.update(zip(variant.derived.saved, saved, strict=True))
             with compat.no_autocast():
-                terms = backward.traceable(buffers, ctx.symbols)
+                if variant.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph():
+                    terms = backward.in_place(buffers, ctx.symbols)
+                else:
+                    terms = backward.traceable(buffers, ctx.symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
         for buffer, term in zip(backward.of, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, ordered
-from softfuse.ir.interpret import Interpreter, allocate
-from softfuse.ir.nodes import BOOL, Buffer, Node, make
+from softfuse.ir.interpret import Interpreter, Recipe, allocate, as_stored
+from softfuse.ir.nodes import BOOL, Buffer
 from softfuse.plan.ranges import Summary
 from softfuse.tile.statements import Kernel
 
@@ -32,7 +33,7 @@ def summarised(
     if not summaries:
         return buffers
     result = dict(buffers)
-    values = Interpreter(buffers, symbols, device).run([_as_stored(summary.value) for summary in summaries])
+    values = Interpreter(buffers, symbols, device).follow(_recipe(summaries))
     for summary, value in zip(summaries, values, strict=True):
         axes = ordered(summary.value.axes)
         tensor = value.along(axes)
@@ -43,9 +44,9 @@ def summarised(
     return result
 
 
-def _as_stored(node: Node) -> Node:
-    """Widening a dense mask first would copy it."""
-    return make("load", node.args, node.attr.dtype, node.attr) if node.op == "load" else node
+@functools.lru_cache(maxsize=256)
+def _recipe(summaries: tuple[Summary, ...]) -> Recipe:
+    return Recipe([as_stored(summary.value) for summary in summaries])
 
 
 def _pooled(tensor: Tensor, dim: int, block: int, greatest: bool) -> Tensor:

@@ -18,7 +18,7 @@ from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
 from softfuse.plan.ranges import block_count
 from softfuse.plan.skipping import plan_skipping
-from softfuse.plan.sweep import Sweep, is_row_reduction
+from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
@@ -56,6 +56,8 @@ class _Builder:
         self.blocks = {axis: block for axis, block in blocks.items() if axis not in scalars}
         self.sizes = {axis: size for axis, size in sizes.items() if axis not in scalars}
         widths = dict.fromkeys(product.width for product in sweep.products if product.depth.long)
+        widths = dict.fromkeys(sizes) if sweep.merges else widths
+        self.rows_last = target.rows_last and not sweep.has_few_rows
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
         counted = (sweep.rows, sweep.columns) if any(x.across for x in sweep.products) else sweep.block_numbers
         self.counters = {axis: block_count(axis, blocks[axis]) for axis in counted}
@@ -96,7 +98,17 @@ class _Builder:
         owned = sweep.owned_batch
         grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, sweep.rows)
         body, summaries = tuple(self.scopes[0].statements), skipping.summaries if skipping else ()
-        return Kernel((*padding, *owned), sweep.part, grid, self.blocks, self.sizes, body, summaries, self.counters)
+        return Kernel(
+            (*padding, *owned),
+            sweep.part,
+            grid,
+            self.blocks,
+            self.sizes,
+            body,
+            summaries,
+            self.counters,
+            self.rows_last,
+        )
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
         """What is done for one tile, given that some nodes are known there."""
@@ -112,12 +124,15 @@ class _Builder:
         outputs = outputs.with_values(in_tile(outputs.values))
         steps = dict(zip(sweep.recurrence.step, in_tile(sweep.recurrence.step.values()), strict=True))
         self.users.clear()
-        self.count_users([*steps.values(), *outputs.values])
+        self.count_users([*steps.values(), *outputs.values, *(output.value for output in sweep.crossing)])
         self.scopes.append(_Scope(sweep.columns, known=dict(state.items())))
         for output in outputs.outputs[: len(sweep.written)]:
             self.store(output)
         for output in outputs.outputs[len(sweep.written) :]:
             self.add_to_shared(output)
+        crossed = [self.variable(x) for x in in_tile(output.value for output in sweep.crossing)]
+        for output, value in zip(sweep.crossing, crossed, strict=True):
+            self.emit(Store(output.read(), value))
         self.advance(state, steps)
         return tuple(self.scopes.pop().statements)
 
@@ -195,7 +210,7 @@ class _Builder:
                 self.users.update(node.args)
 
     def layout(self, axes: Iterable[Axis]) -> Dim:
-        rank = {self.sweep.rows: 2 if self.target.rows_last else -1, self.sweep.columns: 0}
+        rank = {self.sweep.rows: 2 if self.rows_last else -1, self.sweep.columns: 0}
         rank |= {band: rank[axis] for axis, band in self.bands.axes.items()}
         return tuple(sorted((axis for axis in axes if axis in self.blocks), key=lambda axis: rank.get(axis, 1)))
 
@@ -235,15 +250,20 @@ class _Builder:
         same_place = node.axes == user.axes and self.varies_by_block(node) == self.varies_by_block(user)
         return self.value(node) if same_place or node.op in _LEAVES else self.variable(node)
 
-    def subscripts(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+    def subscripts(self, nodes: Iterable[Node], by_rows: bool = False) -> tuple[Node, ...]:
         """A view keeps its affine subscripts. A gather takes every one that varies in the tile from a variable."""
         nodes = tuple(nodes)
         is_view = all(map(affine, nodes))
+        if by_rows:
+            return (*self.subscripts(nodes[:-1]), nodes[-1])
         return tuple(x if is_view or (affine(x) and not self.layout(x.axes)) else self.variable(x) for x in nodes)
 
     def elementwise(self, node: Node) -> Node:
         if node.op == "load":
-            return make("load", self.subscripts(node.args), self.widths.dtype(node), node.attr)
+            by_rows = (
+                is_row_lookup(node) and node.args[-1].axes <= self.sizes.keys() and len(self.layout(node.axes)) == 2
+            )
+            return make("load", self.subscripts(node.args, by_rows), self.widths.dtype(node), node.attr)
         if node.op == "scan":
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
@@ -326,12 +346,17 @@ class _Builder:
                 self.feature_blocks[new] = self.feature_blocks[old]
 
     def product(self, target: Node, product: MatrixProduct, keep: Node | None, label: Label | None) -> None:
+        is_turned = self.target.rows_last and not self.rows_last and product.width is self.sweep.columns
+        if self.target.rows_last and not self.rows_last and product.width is self.sweep.rows:
+            return self.product(
+                target, product._replace(left=product.right, right=product.left, width=self.sweep.columns), keep, label
+            )
         left = self.variable(product.left)
-        if product.depth in self.like_rows:  # vectors then run along the features
-            key, axes = (product.right, "by rows"), (product.depth, product.width)
+        if product.depth in self.like_rows or is_turned:  # vectors then run along the product's width
+            key, axes = (product.right, "by depth"), (product.depth, product.width)
             with self.outermost_for(product.right):
                 right = self.scopes[-1].known[key] = self.recall(key) or self.declare(
-                    product.right, product.right, axes
+                    product.right, self.elementwise(product.right), axes
                 )
         else:
             right = self.variable(product.right)
@@ -341,7 +366,7 @@ class _Builder:
 def _name(node: Node) -> str:
     if node.op in ("var", "load"):
         return node.attr.name
-    return (node.label and node.label.name) or "t"
+    return node.name_or("t")
 
 
 def _accumulation(old: Node, step: Node) -> tuple[Node, Node, MatrixProduct] | None:

@@ -87,6 +87,7 @@ class Kernel:
     body: tuple[Statement, ...]
     summaries: tuple[Summary, ...]
     counters: Mapping[Axis, Axis]
+    rows_last: bool
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)

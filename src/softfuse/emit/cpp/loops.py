@@ -20,21 +20,21 @@ class Nest:
 
 def is_staged(node: Node, kernel: Kernel) -> bool:
     """Whether a load is a piece of a tensor, which is moved whole and not element by element."""
-    return node.op == "load" and bool(kernel.tile_axes(node)) and not View(node, kernel.blocks).gathered
+    return node.op == "load" and not View(node).axes.isdisjoint(kernel.blocks)
 
 
 def _shape(statement: Statement, kernel: Kernel) -> Dim | None:
     """The axes of the loops that the statement needs, if it works element by element."""
     if isinstance(statement, Store):
-        return layout(statement.value) if View(statement.place, kernel.blocks).gathered else None
+        return layout(statement.value) if View(statement.place).gathered else None
     if not isinstance(statement, Let) or is_staged(statement.value, kernel) or statement.value.op in ("scan", "take"):
         return None
     if not statement.value.over:
         return layout(statement.target)
     axes = (*layout(statement.target), *statement.value.over)
     layouts = (layout(x) for x in walk([statement.value]) if x.op == "var" and len(layout(x)) == len(axes))
-    # Rows are last in every layout that has them.
-    return next(layouts, tuple(sorted(axes, key=lambda axis: axis is kernel.grid[-1])))
+    # Rows are last in every layout that has them, or else first.
+    return next(layouts, tuple(sorted(axes, key=lambda axis: (axis is kernel.grid[-1]) == kernel.rows_last)))
 
 
 def nests(body: Iterable[Statement], kernel: Kernel) -> list[Nest | Statement]:

@@ -130,6 +130,41 @@ template <int PITCH, class T, class S> INLINE const T* staged(T* tile, Piece<S> 
   return tile;
 }
 
+// Rows of a table, which become the tile's lines, or its lanes if TURNED.
+template <class S, bool TURNED> struct Rows { S* data; const i64* offsets; int rows; int count; i64 stride; };
+
+template <class... Subscripts> INLINE void locate(i64* offsets, Subscripts... by) {
+  UNROLL for (int lane = 0; lane < LANES; lane++) offsets[lane] = (0 + ... + (by.at[lane] * by.stride));
+}
+
+template <int PITCH, class T, class S, bool TURNED>
+static __attribute__((noinline)) const T* staged(T* tile, Rows<S, TURNED> from) {
+  typedef decltype(read(tile)) V;
+  auto piece = [&](int row, int at) __attribute__((always_inline)) {
+    return row < from.rows ? fetch<V>(from.data + from.offsets[row] + at * from.stride, from.stride, from.count - at) : V{};
+  };
+  // The hardware cannot guess where the next row lies.
+  for (int row = 0; row < from.rows; row++)
+    for (int at = 0; at < from.count; at += 64 / sizeof(S)) __builtin_prefetch(from.data + from.offsets[row] + at * from.stride);
+  if constexpr (!TURNED) {
+    for (int row = 0; row < from.rows; row++)
+      for (int at = 0; at < PITCH; at += LANES) write(tile + row * PITCH + at, piece(row, at));
+  } else {
+    for (int row = 0; row < PITCH; row += LANES)
+      for (int at = 0; at < from.count; at += LANES) {
+        V x[LANES];
+        UNROLL for (int n = 0; n < LANES; n++) x[n] = piece(row + n, at);
+        if constexpr (sizeof(T) == 4) transpose(x);
+        UNROLL for (int n = 0; n < LANES; n++) {
+          if (at + n >= from.count) break;
+          if constexpr (sizeof(T) == 4) write(tile + (at + n) * PITCH + row, x[n]);
+          else for (int lane = 0; lane < LANES; lane++) tile[(at + n) * PITCH + row + lane] = x[lane][n];
+        }
+      }
+  }
+  return tile;
+}
+
 template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)) void store(Piece<S> to, const T* tile) {
   typedef decltype(read(tile)) V;
   auto finish = [](S* place, i64 stride, int count, V x) __attribute__((always_inline)) {

@@ -245,16 +245,29 @@ class _Printer:
     def stage(self, target: Node, place: Node) -> None:
         self.declared.add(target)
         axes = layout(target)
-        staged = f"staged<{self.pitch(axes)}>({self.space(target)}, {self.piece(place, axes)})"
+        piece = self.looked_up(target, place) if View(place).gathered else self.piece(place, axes)
+        staged = f"staged<{self.pitch(axes)}>({self.space(target)}, {piece})"
         self.out.add(f"const {ELEMENT[target.dtype]}* const {self.name(target)} = {staged};")
+
+    def looked_up(self, target: Node, place: Node) -> str:
+        """Rows of a table, each at an offset of its own."""
+        view, axes, offsets = View(place), layout(target), self.names.of((target, "offsets"), "offsets")
+        rows, feature = sorted(axes, key=view.axes.__contains__)
+        subscripts = self.gathered(place, (rows,)).partition(", ")[2]
+        self.out.add(f"i64 {offsets}[{self.pitch((rows,))}];")
+        self.out.add(f"for (int at = 0; at < {self.pitch((rows,))}; at += LANES) locate({offsets} + at, {subscripts});")
+        stride = self.arguments.stride(place, feature)
+        start = " + ".join([*self.arguments.start(place), f"{self.names.axis(feature)} * {stride}"])
+        kind = f"Rows<{STORED[place.attr.dtype]}, {str(rows is axes[1]).lower()}>"
+        return f"{kind}{{{start}, {offsets}, {self.count(rows)}, {self.count(feature)}, {stride}}}"
 
     def scan(self, target: Node, scan: Node) -> None:
         self.declare(target)
         axes = layout(target)
         options = ", ".join(
-            str(flag).lower() for flag in (scan.attr.axis is axes[0], scan.attr.reverse, scan.attr.in_logs)
+            str(flag).lower() for flag in (scan.attr.axis is not axes[-1], scan.attr.reverse, scan.attr.in_logs)
         )
-        tiles, counts = f"{self.name(target)}, {self.name(scan.args[0])}", ", ".join(map(self.count, axes))
+        tiles, counts = f"{self.name(target)}, {self.name(scan.args[0])}", ", ".join(["1", *map(self.count, axes)][-2:])
         self.out.add(f"scan<{self.pitch(axes)}, {options}>({tiles}, {counts});")
 
     def take(self, target: Node, take: Node) -> None:
@@ -276,6 +289,7 @@ class _Printer:
         keep = "NOTHING" if product.keep is None else "ALL" if product.keep.op == "const" else "SCALED"
         tiles = ", ".join(map(self.name, (product.target, a, b)))
         factors = self.name(product.keep if product.keep and keep == "SCALED" else product.target)
+        keep = "BY_LINE" if product.keep and lines in product.keep.axes else keep
         counts = f"{self.count(lines)}, {self.count(product.depth)}"
         self.out.add(f"product<{self.pitch(layout(b))}, {steps}, {keep}>({tiles}, {counts}, {factors});")
 
@@ -355,7 +369,7 @@ class _Printer:
     def gathered(self, place: Node, axes: Dim) -> str:
         subscripts = [
             f"subscript({self.expression(subscript, axes)}, {', '.join(self.arguments.dimension(place.attr, dim))})"
-            for dim, subscript in View(place, self.kernel.blocks).gathered.items()
+            for dim, subscript in View(place).gathered.items()
         ]
         return ", ".join([" + ".join(self.arguments.start(place)), *subscripts])
 

@@ -42,7 +42,7 @@ class Printed(NamedTuple):
 
 def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
     """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
-    view, tile = View(let.value, kernel.blocks), layout(let.target)
+    view, tile = View(let.value), layout(let.target)
     batch = [axis for axis in (*kernel.owned, *kernel.grid) if axis not in kernel.blocks]
     others = ordered(view.axes.difference(batch, tile))
     return (*(axis for axis in batch if axis in view.axes or axis.size == 1), *others, *tile)
@@ -264,7 +264,7 @@ class _Printer:
         return " + ".join([*self.arguments.start(place), *steps])
 
     def addresses(self, place: Node, axes: Dim) -> str:
-        view = View(place, self.kernel.blocks)
+        view = View(place)
         if not view.gathered:
             own = tuple(axis for axis in axes if axis in place.axes)
             offsets = [self.spread(f"({self.lanes(x)} * {self.arguments.stride(place, x)})", x, axes) for x in own]
@@ -275,6 +275,11 @@ class _Printer:
             )
             return text
         terms = self.arguments.start(place)
+        for axis in (x for x in axes if x in view.axes):  # the features of a row that is looked up
+            stride = self.arguments.stride(place, axis)
+            terms.append(self.spread(f"(({self.names.axis(axis)} + {self.lanes(axis)}) * {stride})", axis, axes))
+            self.aligned |= {stride, *(self.arguments.dimension(view.buffer, dim)[1] for dim in view.gathered)}
+            self.aligned |= {self.arguments.stride(place, x) for x in self.arguments.batch}
         for dim, subscript in view.gathered.items():
             last, stride = self.arguments.dimension(view.buffer, dim)
             terms.append(
@@ -283,11 +288,11 @@ class _Printer:
         return " + ".join(terms)
 
     def load(self, place: Node, axes: Dim) -> str:
-        mask = "" if View(place, self.kernel.blocks).gathered else self.mask(axes, axes)
+        mask = "" if View(place).axes.isdisjoint(axes) else self.mask(axes, axes)
         return f"tl.load({self.addresses(place, axes)}{f', {mask}, 0' if mask else ''})"
 
     def described(self, let: Let) -> str:
-        view, axes, tile = View(let.value, self.kernel.blocks), descriptor_axes(self.kernel, let), layout(let.target)
+        view, axes, tile = View(let.value), descriptor_axes(self.kernel, let), layout(let.target)
         name = self.names.of(("tiles", let.value), f"{view.buffer.name}_tiles")
         self.descriptors[let.value] = Descriptor(name, view, axes)
         at = ", ".join(self.names.axis(x) if x in tile else f"tl.cast({self.names.axis(x)}, tl.int32)" for x in axes)
@@ -296,7 +301,7 @@ class _Printer:
     def store(self, store: Store) -> None:
         place, axes = store.place, layout(store.value)
         value, mask = self.expression(store.value, axes), self.mask(axes, axes) or "None"
-        view = View(place, self.kernel.blocks)
+        view = View(place)
         if not store.add:
             self.out.add(
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"

@@ -8,20 +8,24 @@ from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import norm
 from softfuse.frontend.aten.table import Call, converted, lowers
-from softfuse.frontend.values import Shapes, Value
+from softfuse.frontend.values import ONE_ROW, Shapes, Value
 from softfuse.ir.axes import Dim, largest, long_axes
-from softfuse.ir.nodes import HALVES, Node, sum_over
+from softfuse.ir.nodes import HALVES, Node, index, load, sum_over
 from softfuse.ir.transform import rename, replace, walk
 
 
-def group_of(shapes: Shapes, a: Value, b: Value) -> tuple[Value, Dim]:
-    """For one row a batch entry: the batch axes of `a` along which `b` is repeated. They can serve as rows."""
+def with_rows(shapes: Shapes, a: Value, b: Value) -> Value:
+    """For one row a batch entry: the batch axes of `a` along which `b` is repeated can serve as rows."""
     shapes.unify(a.dims[0], b.dims[0])
     a, b = shapes.current(a), shapes.current(b)
     group = tuple(x for x, y in zip(a.dims[0], b.dims[0], strict=False) if y not in b.expr.axes)
-    if not group or len(a.dims[0]) != len(b.dims[0]):
+    if group and len(a.dims[0]) == len(b.dims[0]):
+        return lengthened(a, group)
+    unit = next((at for at, size in enumerate(a.expr.attr.shape) if size == 1), None) if a.expr.op == "load" else None
+    if unit is None:
         raise Unsupported("")  # one row of scores is no large value
-    return a, group
+    places = (index(ONE_ROW) if at == unit else place for at, place in enumerate(a.expr.args))
+    return Value(load(a.expr.attr, places), a.dims, a.dtype)
 
 
 def lengthened(value: Value, among: Dim) -> Value:

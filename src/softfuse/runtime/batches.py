@@ -1,0 +1,99 @@
+"""Runs a plan of `wide.py`: one batch of rows after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.ir.axes import Axis, evaluate, extent
+from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
+from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.program import Output, Program
+from softfuse.plan.wide import RowBatches
+
+# A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
+_BATCHES = 32
+_FEWEST_ROWS = {"cpu": 128, "cuda": 1024}
+_ALIGNMENT = 64
+
+
+class BatchRunner:
+    def __init__(self, plan: RowBatches, device: torch.device, build: Callable[[Program], Any]) -> None:
+        self.plan, self.device = plan, device
+        self.scoring, self.between = plan.scoring and build(plan.scoring), build(plan.between)
+
+    def rows_at_once(self, symbols: dict) -> int:
+        plan = self.plan
+        beside = evaluate(extent(x for x in plan.expansions[0].result.axes if not x.long), symbols)
+        rows = max(evaluate(plan.rows.size, symbols) / _BATCHES, _FEWEST_ROWS.get(self.device.type, 128) / beside)
+        return math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
+
+    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+        plan, step = self.plan, self.rows_at_once(symbols)
+        for output in plan.outputs:
+            buffers[output.buffer] = allocate(output.buffer, symbols, self.device).zero_()
+        fixed: dict[Node, Named] = {}
+        for start in range(0, rows := evaluate(plan.rows.size, symbols), step):
+            window = range(start, min(start + step, rows))
+            self.batch(buffers, {**symbols, plan.start: start, plan.batch.size: len(window)}, window, fixed)
+
+    def batch(self, totals: MutableMapping[Buffer, Tensor], symbols: dict, window: range, fixed: dict) -> None:
+        plan, buffers = self.plan, dict(totals)
+        interpreter = Interpreter(buffers, symbols, self.device, {plan.rows: window})
+
+        def stored(output: Output) -> Named:
+            return Named(
+                interpreter.destination(output), tuple(plan.rows if x is plan.batch else x for x in output.axes)
+            )
+
+        def operand(side: Any) -> Named:
+            if isinstance(side, Output):
+                return stored(side)
+            if side in fixed:
+                return fixed[side]
+            (value,) = interpreter.run([as_stored(side)])
+            value = Named(value.tensor.to(plan.dtype), value.axes)
+            return value if plan.rows in side.axes else fixed.setdefault(side, value)
+
+        if self.scoring:
+            self.scoring(buffers, symbols)
+        for left, right, result in () if self.scoring else plan.expansions:
+            buffers[result.buffer] = allocate(result.buffer, symbols, self.device)
+            _multiply(operand(left), operand(right), stored(result), add=False)
+        self.between(buffers, symbols)
+        for _, _, result in plan.expansions:
+            del buffers[result.buffer]
+        for left, right, result in plan.contractions:
+            _multiply(operand(left), operand(right), stored(result), add=True)
+        for piece, whole in plan.gathered:
+            if piece.buffer is whole.buffer:
+                totals[whole.buffer] = buffers[whole.buffer]
+            else:
+                place = interpreter.destination(whole)
+                (place.copy_ if plan.rows in whole.axes else place.add_)(buffers[piece.buffer])
+
+
+def _multiply(a: Named, b: Named, result: Named, add: bool) -> None:
+    """The result's axes are those of both operands, those of `a`, and those of `b`."""
+    sizes = dict(zip((*a.axes, *b.axes), (*a.tensor.shape, *b.tensor.shape), strict=True))
+    for operand, other in ((a, b), (b, a)):
+        if own := [at for at, axis in enumerate(operand.axes) if axis not in (*other.axes, *result.axes)]:
+            summed = Named(operand.tensor.sum(own), tuple(x for at, x in enumerate(operand.axes) if at not in own))
+            return _multiply(summed, b, result, add) if operand is a else _multiply(a, summed, result, add)
+    both, depth = [x for x in result.axes if x in a.axes and x in b.axes], [x for x in a.axes if x not in result.axes]
+    lines, lanes = ([x for x in result.axes if x not in other.axes] for other in (b, a))
+
+    def matrices(x: Named, *groups: Sequence[Axis]) -> Tensor:
+        shape = [math.prod(sizes[axis] for axis in group) for group in (both, *groups)]
+        return x.along([axis for group in (both, *groups) for axis in group]).reshape(shape)
+
+    x, y, place = matrices(a, lines, depth), matrices(b, depth, lanes), result.tensor
+    if len(x) == 1 and place.is_contiguous() and place.dtype == x.dtype:
+        place.view(x.shape[1], y.shape[2]).addmm_(x[0], y[0], beta=int(add))
+    else:
+        (place.add_ if add else place.copy_)((x @ y).view(place.shape))
+    return None

@@ -1,0 +1,117 @@
+"""Runs one sweep: as a kernel, as two if its columns are split, or else in chunks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.emit.arguments import Binding
+from softfuse.errors import Unavailable
+from softfuse.ir.interpret import allocate
+from softfuse.ir.nodes import Buffer
+from softfuse.ir.program import Program
+from softfuse.plan.splitting import can_split, split_columns
+from softfuse.plan.sweep import Sweep
+from softfuse.runtime.chunks import in_chunks
+from softfuse.runtime.launch import Backend, Buffers, Launch, Setting
+from softfuse.runtime.merging import merged
+from softfuse.runtime.progress import log, working_on
+
+_REMEMBERED_CALLS = 64
+
+Call = Callable[[MutableMapping[Buffer, Tensor], dict], None]
+
+
+class SweepRunner:
+    def __init__(self, sweep: Sweep, setting: Setting, backend: type[Backend] | None) -> None:
+        self.sweep, self.device, self.setting, self.kind = sweep, setting.device, setting, backend
+        self.wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
+        self.backend = backend(sweep, self.device) if backend and self.wants_kernel else None
+        self.calls: dict[tuple, Call] = {}
+
+    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+        layouts = [((x := buffers[buffer]).stride(), x.data_ptr() % 16) for buffer in self.sweep.inputs]
+        key = (*symbols.values(), *layouts, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        if (call := self.calls.get(key)) is None:
+            if len(self.calls) >= _REMEMBERED_CALLS:
+                self.calls.clear()
+            call = self.calls[key] = self.split(buffers, symbols) or self.whole(buffers, symbols, self.launcher)
+        call(buffers, symbols)
+
+    def whole(self, buffers: Buffers, symbols: dict, launcher: Callable[[Binding, Buffers], Launch]) -> Call:
+        sweep, device = self.sweep, self.device
+        parts = self.backend.parts(symbols) if self.backend else 1
+        known = {**symbols, sweep.part.size: parts}
+        updated = Program(sweep.owned).inputs  # an owned output that is read too is updated in place
+        blanks = {buffer: allocate(buffer, known, device) for buffer in sweep.outputs if buffer not in updated}
+        buffers = {**buffers, **blanks}
+        launch = launcher(Binding(known, {buffer: x.stride() for buffer, x in buffers.items()}), buffers)
+        shapes = [(buffer, tuple(x.shape), x.stride()) for buffer, x in blanks.items()]
+        fills: dict[Buffer, Any] = {output.buffer: 0 for output in sweep.shared}
+        starts = sweep.down.init.values() if sweep.down else ()
+        fills |= {output.buffer: start.number for output, start in zip(sweep.crossing, starts, strict=True)}
+
+        def call(buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+            symbols[sweep.part.size] = parts
+            for buffer, shape, strides in shapes:
+                buffers[buffer] = torch.empty_strided(shape, strides, dtype=buffer.dtype, device=device)
+            for buffer, number in fills.items():
+                buffers[buffer].fill_(number)
+            launch(buffers)
+            if sweep.crossing:
+                self.merge_parts(buffers, symbols)
+
+        return call
+
+    def merge_parts(self, buffers: Buffers, symbols: dict) -> None:
+        assert self.sweep.down
+        states, axes = zip(*((buffers[x.buffer], x.axes[1:]) for x in self.sweep.crossing), strict=True)
+        for part in range(1, len(states[0])):
+            joined = merged(self.sweep.down, axes, [x[0] for x in states], [x[part] for x in states], symbols)
+            for state, value in zip(states, joined, strict=True):
+                state[0] = value
+
+    @functools.cached_property
+    def halves(self) -> list[SweepRunner]:
+        return [SweepRunner(sweep, self.setting, self.kind) for sweep in split_columns(self.sweep)]
+
+    def split(self, buffers: Buffers, symbols: dict) -> Call | None:
+        if not self.backend or not can_split(self.sweep) or (count := self.backend.splits(symbols)) < 2:
+            return None
+        try:
+            first, second = self.halves
+            known = {**symbols, first.sweep.batch[-1].size: count}
+            states = {buffer: allocate(buffer, known, self.device) for buffer in first.sweep.outputs}
+            calls = [half.whole({**buffers, **states}, known, half.kernel) for half in (first, second)]
+        except Exception:
+            log.debug("The columns of %s are not split.", self.setting.name, exc_info=True)
+            return None
+
+        def call(buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+            for half in calls:
+                half(buffers, symbols)
+            for buffer in first.sweep.outputs:
+                del buffers[buffer]
+
+        return call
+
+    def kernel(self, binding: Binding, buffers: Buffers) -> Launch:
+        if self.backend is None:
+            raise Unavailable(f"has no kernels for {self.device.type} tensors")
+        with working_on(f"preparing a kernel for {self.setting.name}"):
+            return self.backend.prepare(binding, buffers)
+
+    def launcher(self, binding: Binding, buffers: Buffers) -> Launch:
+        try:
+            if self.wants_kernel:
+                return self.kernel(binding, buffers)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a fault of ours must not stop the user's program either
+            cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
+            self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
+        return in_chunks(self.sweep, self.device, binding)

@@ -1,0 +1,207 @@
+"""Losses over a vocabulary, distances between points, and decoding."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import Chunks, running_on, tile_interpreter
+from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
+from programs import PROGRAMS, Shape
+
+import softfuse
+from softfuse.observe.measure import peak_bytes
+from softfuse.plan.schedule import schedule
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import CPU, GPU
+from softfuse.plan.wide import RowBatches
+from softfuse.runtime.cpu import CppBackend
+
+WORDS = 1100
+SHARES = torch.linspace(0.5, 2, WORDS)
+
+
+def vocabulary(width, *tokens, dtype=torch.float32):
+    target = torch.randint(WORDS, tokens)
+    target[..., ::7] = 3
+    return torch.randn(*tokens, width, dtype=dtype), torch.randn(WORDS, width, dtype=dtype) / width**0.5, target
+
+
+def z_loss(logits, target):
+    return F.cross_entropy(logits, target) + 1e-2 * logits.logsumexp(-1).square().mean()
+
+
+LOSSES = {
+    "mean": lambda x, t: F.cross_entropy(x, t, ignore_index=3),
+    "every argument": lambda x, t: F.cross_entropy(x, t, SHARES.to(x), ignore_index=3, label_smoothing=0.1),
+    "none": lambda x, t: F.cross_entropy(x, t, SHARES.to(x), reduction="none", label_smoothing=0.1),
+    "nll sum": lambda x, t: F.nll_loss(x.log_softmax(-1), t, ignore_index=3, reduction="sum"),
+    "soft cap": lambda x, t: F.cross_entropy(3 * torch.tanh(x / 3), t),
+    "z-loss": z_loss,
+    "log-probabilities": lambda x, t: x.log_softmax(-1).gather(-1, t[:, None]),
+    "perplexity": lambda x, t: F.cross_entropy(x, t).exp(),
+    "accuracy too": lambda x, t: (F.cross_entropy(x, t), x.argmax(-1)),
+}
+
+
+def of_hidden(loss):
+    return lambda hidden, weight, target: loss(F.linear(hidden, weight).flatten(0, -2), target.flatten())
+
+
+@pytest.mark.parametrize("width", [32, 256])
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(name, width):
+    assert_fuses(of_hidden(LOSSES[name]), vocabulary(width, 300))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_shifted_labels_and_a_bias_in_half_precision(dtype):
+    def function(hidden, weight, target, bias):
+        logits = F.linear(hidden, weight, bias).float()
+        return 1000 * F.cross_entropy(logits[:, :-1].transpose(1, 2), target[:, 1:])
+
+    assert_fuses(function, (*vocabulary(256, 2, 150, dtype=dtype), torch.randn(WORDS, dtype=dtype)))
+
+
+@pytest.mark.parametrize("name", ["mean", "none"])
+def test_wide_losses_as_a_gpu_plans_them(name):
+    with running_on(tile_interpreter(GPU, 128)):
+        assert_agrees(of_hidden(LOSSES[name]), vocabulary(256, 150))
+
+
+def products(program):
+    (batches,) = (step for step in schedule(program, CPU) if isinstance(step, RowBatches))
+    sweeps = (x for inner in (batches.scoring, batches.between) for x in schedule(inner, CPU) if isinstance(x, Sweep))
+    return sum(len(sweep.products) for sweep in sweeps)
+
+
+def test_a_scalar_loss_takes_three_products_and_can_be_differentiated_again():
+    function, args = of_hidden(LOSSES["mean"]), leaves(vocabulary(256, 300))
+    (variant,) = regions_of(function, *args)
+    assert products(variant.derived.forward) == 3 and not variant.backward().executable.sweeps
+    results = []
+    for run in (softfuse.fuse(function, strict=True), function):
+        loss = run(*args)
+        first = torch.autograd.grad(loss, args[:2], torch.tensor(3.0), retain_graph=True)
+        second = torch.autograd.grad(loss, args[0], create_graph=True)[0].square().sum()
+        results.append([first, torch.autograd.grad(loss + second, args[:2])])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("width", [32, 256])
+@pytest.mark.parametrize("bad", [WORDS, -1, 2**40])
+def test_a_target_out_of_range_raises_as_in_eager(width, bad):
+    args = leaves(vocabulary(width, 300))
+    args[2][299] = bad
+    with pytest.raises(IndexError, match=f"Target {bad} is out of bounds"):
+        softfuse.fuse(of_hidden(LOSSES["mean"]), strict=True)(*args)
+
+
+def test_a_language_model_stores_no_logits_unless_they_are_returned():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8000, use_cache=False, **sizes))
+    tokens = torch.randint(8000, (4, 512))
+    loss_of = softfuse.fuse(lambda **batch: model(**batch).loss, strict=True)
+    loss_of(input_ids=tokens, labels=tokens).backward()
+    found = model.lm_head.weight.grad.clone()
+    model.zero_grad()
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    torch.testing.assert_close(found, model.lm_head.weight.grad)
+    fused, eager = (
+        peak_bytes(lambda run=run: run(input_ids=tokens, labels=tokens).backward(), "cpu")
+        for run in (loss_of, lambda **batch: model(**batch).loss)
+    )
+    assert fused < eager - 2 * 4 * 512 * 8000 * 4
+
+
+def chamfer(a, b):
+    distance = (a[:, :, None] - b[:, None]).square().sum(-1)
+    return distance.amin(2).mean() + distance.min(1).values.mean(), distance.argmin(1)
+
+
+def kernel_sum(a, b):
+    return torch.exp(-torch.cdist(a, b).square()) @ b
+
+
+@pytest.mark.parametrize("coordinates", [2, 3])
+@pytest.mark.parametrize("function", [chamfer, kernel_sum])
+def test_points(function, coordinates):
+    assert_fuses(function, (torch.randn(2, 150, coordinates), torch.randn(2, 170, coordinates)))
+
+
+@pytest.mark.parametrize("backend", [CppBackend, Chunks, tile_interpreter(CPU)], ids=["cpp", "chunks", "tiles"])
+def test_both_directions_of_a_contrastive_loss_take_one_sweep(backend):
+    function, args = PROGRAMS["contrastive"].fn, PROGRAMS["contrastive"].inputs(Shape(length=50, dim=16))
+    with running_on(backend):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *leaves(args))
+    assert [len(x.products) for x in variant.forward.steps if isinstance(x, Sweep)] == [1]
+
+
+@pytest.fixture
+def many_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(7)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_states_of_columns_are_merged_across_threads(many_threads):
+    assert_agrees(PROGRAMS["contrastive"].fn, PROGRAMS["contrastive"].inputs(Shape(length=100, dim=16)))
+
+
+def hidden_by(fill):
+    def function(q, k, v, filled):
+        s = (q @ k.mT / 4).masked_fill(torch.arange(k.shape[-2]) >= filled.view(-1, 1, 1, 1), fill)
+        return s.softmax(-1) @ v
+
+    return function
+
+
+def statistics(q, k, v, filled):
+    s = q @ k.mT / 4
+    p = s.softmax(-1)
+    return p @ v, -(p * s.log_softmax(-1)).sum(-1), s.argmax(-1), s.var(-1), s.sigmoid() @ v
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize(
+    "function", [hidden_by(-math.inf), hidden_by(-1e30), statistics], ids=["inf", "finite", "stats"]
+)
+def test_keys_are_split_among_threads(function, rows, many_threads):
+    args = (
+        torch.randn(2, 1, rows, 16),
+        torch.randn(2, 1, 3500, 16),
+        torch.randn(2, 1, 3500, 16),
+        torch.tensor([700, 3400]),
+    )
+    assert_agrees(function, args)
+    with torch.no_grad():
+        (variant,) = regions_of(function, *args)
+    assert all(half.backend.kernels for runner in variant.forward.sweeps.values() for half in runner.halves)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_paged_cache_is_read_through_its_table(dtype):
+    args = PROGRAMS["paged_decode"].inputs(Shape(2, 8, 500, 24, dtype))
+    fused = softfuse.fuse(PROGRAMS["paged_decode"].fn, strict=True)
+    assert_agrees(PROGRAMS["paged_decode"].fn, args, fused)
+    fused(*args)
+    assert peak_bytes(lambda: fused(*args), "cpu") < args[1].nbytes / 2
+    args[3][1, 0] = 10**6
+    with pytest.raises(IndexError):
+        fused(*args)
+
+
+def test_one_query_for_each_head_reads_only_the_filled_part():
+    q, k, v, filled = (
+        torch.randn(2, 3, 1, 16),
+        torch.randn(2, 3, 5000, 16),
+        torch.randn(2, 3, 5000, 16),
+        torch.tensor([70, 128]),
+    )
+    function = hidden_by(-math.inf)
+    assert_fuses(function, (q, k, v, filled))
+    expected, v[:, :, 128:] = function(q, k, v, filled), math.nan
+    torch.testing.assert_close(step(softfuse.fuse(function), (q, k, v, filled))[0][0], expected)
