@@ -8,7 +8,7 @@ import torch
 from programs import PROGRAMS, Shape
 from torch import Tensor
 
-from softfuse.observe.measure import Work
+Work = Callable[[], object]
 
 
 def inputs(name: str, shape: Shape) -> tuple:

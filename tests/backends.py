@@ -1,19 +1,25 @@
 """Other ways to run a sweep on CPU tensors, to be put in place of the C++ back end."""
 
 import contextlib
+import ctypes
 import functools
+import io
+import struct
+import subprocess
 import types
 from unittest import mock
 
 import numpy as np
 import torch
 
+from softfuse.emit.cpp.printer import prelude, print_kernel
 from softfuse.plan.sweep import SCAN_BLOCK
 from softfuse.plan.target import CPU, GPU
-from softfuse.runtime import executable, gpu
+from softfuse.runtime import cache, executable, gpu, toolchain
 from softfuse.runtime.chunks import in_chunks
+from softfuse.runtime.cpu import CppBackend, tiled
 from softfuse.runtime.launch import shape_of
-from softfuse.runtime.summaries import summarised
+from softfuse.runtime.summaries import summariser, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.interpret import run_kernel
 
@@ -52,7 +58,7 @@ def tile_interpreter(target=CPU, block=32):
             blocks |= dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
             kernel = build_kernel(sweep, target, blocks, shape.sizes(sweep), shape.limit)
             where = binding.symbols, self.device
-            return lambda given: run_kernel(kernel, summarised(kernel.summaries, blocks, given, *where), *where)
+            return lambda given: run_kernel(kernel, summariser(kernel.summaries, blocks, *where)(given), *where)
 
     Tiles.target = target
     return Tiles
@@ -138,3 +144,66 @@ def triton_compiler(capability, binaries):
             return in_chunks(self.sweep, self.device, binding)
 
     return Compiled
+
+
+HARNESS = """
+extern "C" long read(int, void*, unsigned long), write(int, const void*, unsigned long);
+extern "C" int posix_memalign(void**, unsigned long, unsigned long);
+static char* taken(i64& size) {
+  read(0, &size, 8);
+  void* data;
+  posix_memalign(&data, 64, size);
+  for (i64 at = 0; at < size;) at += read(0, (char*)data + at, size - at);
+  return (char*)data;
+}
+int main() {
+  i64 size, sizes[64];
+  char **given = (char**)taken(size), *blocks[64];
+  const i64 count = (i64)given[0];
+  for (int n = 0; n < count; n++) given[2 + n] = blocks[n] = taken(sizes[n]);
+  given[0] = 0;
+  kernel((Given*)given);
+  for (int n = 0; n < count; n++) for (i64 at = 0; at < sizes[n];) at += write(1, blocks[n] + at, sizes[n] - at);
+}
+"""
+
+
+def in_another_process(folder, compiler, emulator=()):
+    """Each kernel as a program of its own, in which every tensor is a block of exactly its size."""
+
+    class Apart(CppBackend):
+        def prepare(self, binding, buffers):
+            printed = print_kernel(tiled(self.sweep, shape_of(self.sweep, binding.symbols)))
+            arguments, source = printed.arguments, prelude() + printed.source + HARNESS
+            program, binding = folder / cache.digest(source), with_summaries(arguments.kernel, binding)
+            if not program.exists():
+                subprocess.run(
+                    [*compiler, *toolchain.FLAGS, "-xc++", "-", "-o", program], input=source.encode(), check=True
+                )
+            numbers = [
+                struct.pack("q" if x.dtype == torch.int64 else "d", x.value(binding))
+                for x in arguments.parameters.values()
+            ]
+            summarised = summariser(arguments.kernel.summaries, arguments.kernel.blocks, binding.symbols, self.device)
+
+            def launch(buffers):
+                tensors = list(map(summarised(buffers).get, arguments.pointers))
+                spans = [
+                    (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize
+                    for x in tensors
+                ]
+                blocks = [bytes(printed.scratch_bytes), *map(ctypes.string_at, (x.data_ptr() for x in tensors), spans)]
+                given = struct.pack("q", len(blocks)) + bytes(8 + 8 * len(blocks)) + b"".join(numbers)
+                sent = b"".join(struct.pack("q", len(block)) + block for block in (given, *blocks))
+                result = subprocess.run(
+                    [*emulator, program], input=sent, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"}
+                )
+                assert not result.returncode, result.stderr.decode()[:3000]
+                returned = io.BytesIO(result.stdout[printed.scratch_bytes :])
+                for buffer, tensor, span in zip(arguments.pointers, tensors, spans, strict=True):
+                    if (block := returned.read(span)) and buffer in self.sweep.outputs:
+                        ctypes.memmove(tensor.data_ptr(), block, span)
+
+            return launch
+
+    return Apart

@@ -1,14 +1,17 @@
 """The C++ prelude: its functions' errors, its conversions, and the same source on every instruction set."""
 
 import ctypes
+import importlib.util
 import math
 import platform
 import shutil
 import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
+from backends import in_another_process, running_on
 from oracle import assert_agrees, leaves, qkv, step
 from programs import PROGRAMS, Shape
 
@@ -114,29 +117,47 @@ def test_products_use_the_widest_registers(instructions, register):
     assert sum("vfmadd" in line and register in line for line in text.splitlines()) > 100
 
 
-NEON_CHECK = """
-int main() {
-  static float a[7 * 20], b[20 * 32], c[7 * 32];
-  for (int n = 0; n < 7 * 20; n++) a[n] = n % 5 - 2;
-  for (int n = 0; n < 20 * 32; n++) b[n] = n % 7 - 3;
-  product<32, 20, 1, NOTHING>(c, a, b, 7, 20, c);
-  for (int n = 0; n < 7 * 32; n++) {
-    for (int t = 0; t < 20; t++) c[n] -= a[n / 32 * 20 + t] * b[t * 32 + n % 32];
-    if (c[n] != 0) return 1;
-  }
-  return abs(log(exp(splat(3.f))) - 3.f)[0] > 1e-6f;
-}
-"""
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="AVX2 is what the other tests run")
+def test_avx2(monkeypatch):
+    monkeypatch.setattr(toolchain, "instruction_flags", lambda: toolchain.INSTRUCTIONS["AVX2"])
+    assert_agrees(*ragged("relative_keys", torch.float16))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs ziglang")
+def test_the_compiler_from_pip(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert_agrees(*ragged("causal", torch.bfloat16))
+
+
+def ragged(name, dtype=torch.float32, dim=19):
+    return PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 77, dim, dtype))
 
 
 @pytest.mark.skipif(
     not all(map(shutil.which, ["aarch64-linux-gnu-g++", "qemu-aarch64"])), reason="needs an ARM toolchain"
 )
 def test_neon(tmp_path):
-    assert all(assembly(["aarch64-linux-gnu-g++"], source).count("fmla") > 100 for source in printed_sources())
-    command = ["aarch64-linux-gnu-g++", "-O2", *toolchain.FLAGS, "-static", "-x", "c++", "-", "-o", tmp_path / "check"]
-    subprocess.run(command, input=prelude() + NEON_CHECK, text=True, check=True)
-    assert subprocess.run(["qemu-aarch64", tmp_path / "check"]).returncode == 0
+    compiler = ["aarch64-linux-gnu-g++", "-O2", "-static"]
+    with running_on(in_another_process(tmp_path, compiler, [shutil.which("qemu-aarch64")])):
+        assert_agrees(*ragged("softcap"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs AddressSanitizer")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("documents", torch.bfloat16), ("relative_keys", torch.float32), ("paged_decode", torch.float32)],
+    ids=str,
+)
+def test_no_access_is_out_of_bounds(name, dtype, tmp_path):
+    compiler = [*toolchain.compiler(), "-Og", "-fsanitize=address", *toolchain.instruction_flags()]
+    with running_on(in_another_process(tmp_path, compiler)):
+        assert_agrees(*ragged(name, dtype))
+
+
+@pytest.mark.parametrize("dim", [1, 33, 64, 130])
+def test_bfloat16_products_of_any_depth(dim):
+    assert_agrees(*ragged("causal", torch.bfloat16, dim))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 from collections import defaultdict
@@ -166,28 +165,22 @@ class CompiledGraph:
             )
             return self.eager(*args)
         captured, module = self.fused
+        scalars = [args[at].item() for at in captured.scalars]
+        # The graph has its casts and detaches written out, so neither autocast nor no_grad may act again.
         try:
-            with _as_captured(captured):
-                return (self.optimised or module.forward)(*args, *(args[at].item() for at in captured.scalars))
+            compat.SET_GRAD_ENABLED(captured.enables_grad)
+            with compat.no_autocast():
+                return (self.optimised or module.forward)(*args, *scalars)
         except RequirementFailed:
             pass
+        finally:
+            compat.SET_GRAD_ENABLED(captured.final_grad_mode)
         return self.eager(*args)
 
 
 def _parameters(whole: fx.GraphModule, graph: fx.Graph) -> set[fx.Node]:
     pairs = zip(graph.find_nodes(op="placeholder"), whole.graph.find_nodes(op="placeholder"), strict=False)
     return {node for node, source in pairs if isinstance(example(source), torch.nn.Parameter)}
-
-
-@contextlib.contextmanager
-def _as_captured(captured: Captured) -> Any:
-    """The graph has its casts and detaches written out, so neither autocast nor no_grad may act again."""
-    torch.set_grad_enabled(captured.enables_grad)
-    try:
-        with compat.no_autocast():
-            yield
-    finally:
-        torch.set_grad_enabled(captured.final_grad_mode)
 
 
 def _overlap(args: Sequence[Any], edited: Sequence[int]) -> bool:

@@ -107,10 +107,10 @@ class Interpreter:
         return self.follow(Recipe(roots, known or ()), known)
 
     def follow(self, recipe: Recipe, known: Mapping[Node, Named] | None = None) -> list[Named]:
-        values, may_overwrite = dict(known or {}), not torch.is_grad_enabled()
+        values = dict(known or {})
         for node, operands, spent, overwrites in recipe.steps:
             args = [values[arg] for arg in operands]
-            if overwrites and may_overwrite:
+            if overwrites and not any(arg.tensor.requires_grad and torch.is_grad_enabled() for arg in args):
                 _IN_PLACE[node.op](args[0].tensor, *(arg.along(args[0].axes) for arg in args[1:]))
                 values[node] = args[0]
             else:

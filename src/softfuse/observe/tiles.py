@@ -17,7 +17,7 @@ from softfuse.observe.pages import Tiles
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL, plan_skipping
 from softfuse.plan.sweep import Sweep
 from softfuse.runtime.executable import Executable
-from softfuse.runtime.summaries import summarised
+from softfuse.runtime.summaries import summariser
 
 BLOCK = 64
 ABOUT = "About "
@@ -36,7 +36,7 @@ def tile_kinds(sweep: Sweep, buffers: Mapping[Buffer, Tensor], symbols: Symbols,
         return None
     first_pass = {index(skipping.passes): const(0)} if skipping.passes else {}
     (kind,) = replace([skipping.kind], first_pass)
-    buffers = summarised(skipping.summaries, blocks, buffers, symbols, device)
+    buffers = summariser(skipping.summaries, blocks, symbols, device)(buffers)
     rows, axes = evaluate(sweep.rows.size, symbols), (*sweep.batch, *sweep.streamed[:-1], skipping.tiles)
     starts = range(0, rows, BLOCK)
     lines = []

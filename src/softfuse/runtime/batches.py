@@ -17,7 +17,7 @@ from softfuse.plan.wide import RowBatches
 
 # A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
 _BATCHES = 32
-_FEWEST_ROWS = {"cpu": 128, "cuda": 1024}
+_FEWEST_ROWS = {"cpu": 256, "cuda": 1024}
 _ALIGNMENT = 64
 
 
@@ -29,7 +29,7 @@ class BatchRunner:
     def rows_at_once(self, symbols: dict) -> int:
         plan = self.plan
         beside = evaluate(extent(x for x in plan.expansions[0].result.axes if not x.long), symbols)
-        rows = max(evaluate(plan.rows.size, symbols) / _BATCHES, _FEWEST_ROWS.get(self.device.type, 128) / beside)
+        rows = max(evaluate(plan.rows.size, symbols) / _BATCHES, _FEWEST_ROWS.get(self.device.type, 256) / beside)
         return math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:

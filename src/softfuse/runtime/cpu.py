@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import struct
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,7 @@ from softfuse.plan.sweep import FEW_ROWS, SCAN_BLOCK, Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
-from softfuse.runtime.summaries import summarised, with_summaries
+from softfuse.runtime.summaries import summariser, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
 
@@ -28,6 +29,7 @@ _BLOCK = SCAN_BLOCK
 # Past this, more copies of the shared outputs cost more than the threads that they keep busy.
 _PARTIAL_BYTES = 256 * 2**20
 _CACHE_LINE = 64
+_WORTH_A_THREAD = 2**18  # multiplications
 
 
 def tiled(sweep: Sweep, shape: Shape) -> Kernel:
@@ -76,14 +78,45 @@ class CppBackend:
         head = struct.Struct(f"qq{1 + len(pointers)}Q")
         tasks = evaluate(extent((*self.sweep.owned_batch, self.sweep.part)), binding.symbols)
         threads, worker = min(torch.get_num_threads(), tasks), library.kernel
+        threads = 1 if _multiplications(self.sweep, binding.symbols) < _WORTH_A_THREAD else threads
+        summarised = summariser(kernel.summaries, kernel.blocks, binding.symbols, self.device)
+        scratch_bytes, pool, memory = (
+            threads * printed.scratch_bytes,
+            _thread_pool(),
+            ctypes.c_char * (head.size + len(numbers)),
+        )
 
         def launch(buffers: Buffers) -> None:
-            buffers = summarised(kernel.summaries, kernel.blocks, buffers, binding.symbols, self.device)
-            scratch = torch.empty(threads * printed.scratch_bytes + _CACHE_LINE, dtype=torch.uint8, device="cpu")
-            given = head.pack(0, 0, scratch.data_ptr(), *(buffers[buffer].data_ptr() for buffer in pointers))
-            _thread_pool()(worker, ctypes.create_string_buffer(given + numbers), threads, 0)
+            buffers, scratch = summarised(buffers), _scratch.at_least(scratch_bytes)
+            given = memory.from_buffer_copy(
+                head.pack(0, 0, scratch, *[buffers[x].data_ptr() for x in pointers]) + numbers
+            )
+            if threads > 1:
+                pool(worker, given, threads, 0)
+            else:
+                worker(given)
 
         return launch
+
+
+def _multiplications(sweep: Sweep, symbols: Symbols) -> int:
+    depth = sum(evaluate(axis.size, symbols) for axis in sweep.features)
+    return evaluate(extent((*sweep.batch, sweep.rows, *sweep.streamed)), symbols) * (depth + 16)
+
+
+class _Scratch(threading.local):
+    """The tiles of every worker. Each calling thread keeps its own, from call to call."""
+
+    size = address = 0
+
+    def at_least(self, size: int) -> int:
+        if size > self.size:
+            self.memory = torch.empty(size + _CACHE_LINE, dtype=torch.uint8, device="cpu")
+            self.size, self.address = size, self.memory.data_ptr()
+        return self.address
+
+
+_scratch = _Scratch()
 
 
 @functools.cache

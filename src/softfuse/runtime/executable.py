@@ -15,14 +15,16 @@ from softfuse.ir.axes import Symbols
 from softfuse.ir.interpret import Recipe, allocate, run_program
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
+from softfuse.ir.transform import walk
 from softfuse.plan.schedule import Step, schedule
-from softfuse.plan.sweep import Sweep
+from softfuse.plan.sweep import BY_PYTORCH, Sweep
 from softfuse.plan.target import CPU, Target
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
 from softfuse.runtime.cpu import CppBackend
 from softfuse.runtime.launch import Backend, Setting
 from softfuse.runtime.sweeps import SweepRunner
+from softfuse.runtime.tapes import Taped
 
 # Looks at the results, and raises if eager would have.
 Check: TypeAlias = Callable[[list[Tensor]], None]
@@ -49,7 +51,7 @@ class Executable:
         self, program: Program, setting: Setting, check: Check | None = None, donated: Collection[Buffer] = ()
     ) -> None:
         self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
-        backend = backend_for(self.device)
+        backend, self.is_meta = backend_for(self.device), self.device.type == "meta"
         try:
             self.steps = schedule(program, target_for(self.device))
         except Unsupported as cause:
@@ -62,21 +64,26 @@ class Executable:
         ]
         self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
         self.runners = [self.runner(step, spent, setting) for step, spent in zip(self.steps, self.spent, strict=True)]
+        self.schedule = list(zip(self.runners, self.spent, strict=True))
 
     def runner(self, step: Step, spent: list[Buffer], setting: Setting) -> Callable[[Any, dict], object]:
         if isinstance(step, Sweep):
             return self.sweeps[step]
         if isinstance(step, RowBatches):
             return BatchRunner(step, self.device, lambda inner: Executable(inner, setting))
-        return functools.partial(run_program, step, device=self.device, recipe=Recipe(step.values, donated=spent))
+        run = functools.partial(run_program, step, device=self.device, recipe=Recipe(step.values, donated=spent))
+        if any(node.op in BY_PYTORCH or (node.is_large and node.inexact) for node in walk(step.values)):
+            return run
+        taped, outputs = Taped(step.inputs, run), [output.buffer for output in step.outputs]
+        return lambda buffers, symbols: buffers.update(zip(outputs, taped(buffers, symbols), strict=True))
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
         """Adds the outputs to `buffers`."""
-        if self.device.type == "meta":
+        if self.is_meta:
             return [allocate(output.buffer, symbols, self.device) for output in self.program.outputs]
         symbols = dict(symbols)
-        with compat.profiled(self.name):
-            for run, spent in zip(self.runners, self.spent, strict=True):
+        with compat.profiled(self.name), compat.no_autocast():  # it had its say when the graph was captured
+            for run, spent in self.schedule:
                 run(buffers, symbols)
                 for buffer in spent:
                     del buffers[buffer]

@@ -23,7 +23,7 @@ from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
-from softfuse.runtime.summaries import summarised, with_summaries
+from softfuse.runtime.summaries import summariser, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
 
@@ -132,8 +132,10 @@ class TritonBackend:
         numbers = [parameter.value(binding) for parameter in printed.arguments.parameters.values()]
         descriptors = [_descriptor(kernel, x.view, x.axes, binding) for x in printed.descriptors]
 
+        summarised = summariser(kernel.summaries, kernel.blocks, symbols, self.device)
+
         def arguments(buffers: Buffers) -> list[Any]:
-            buffers = summarised(kernel.summaries, kernel.blocks, buffers, symbols, self.device)
+            buffers = summarised(buffers)
             return [
                 *(buffers[x] for x in printed.arguments.pointers),
                 *(make(buffers) for make in descriptors),

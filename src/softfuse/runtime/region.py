@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -38,11 +37,10 @@ class Region:
 
     def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
         recording = torch.is_grad_enabled()
-        variant = self.variant(tuple(recording and tensor.requires_grad for tensor in tensors))
+        variant = self.variant(tuple([recording and tensor.requires_grad for tensor in tensors]))
         if variant.cotangents:
             return _Differentiable.apply(variant, symbols, *tensors)
-        with torch.no_grad() if recording else contextlib.nullcontext():
-            return variant.run(tensors, symbols)
+        return variant.run([x.detach() for x in tensors] if variant.wanted else tensors, symbols)
 
 
 class Variant:
@@ -70,8 +68,7 @@ class Variant:
         return self._backward[used]
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
-        with compat.no_autocast():  # it had its say when the graph was captured
-            return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
+        return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
         by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
@@ -144,11 +141,10 @@ class _Differentiable(torch.autograd.Function):
             if any(witness._version != version for witness, version in ctx.witnesses):
                 saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
             buffers.update(zip(variant.derived.saved, saved, strict=True))
-            with compat.no_autocast():
-                if variant.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph():
-                    terms = backward.in_place(buffers, ctx.symbols)
-                else:
-                    terms = backward.traceable(buffers, ctx.symbols)
+            if variant.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph():
+                terms = backward.in_place(buffers, ctx.symbols)
+            else:
+                terms = backward.traceable(buffers, ctx.symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
         for buffer, term in zip(backward.of, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +11,9 @@ from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, ordered
 from softfuse.ir.interpret import Interpreter, Recipe, allocate, as_stored
 from softfuse.ir.nodes import BOOL, Buffer
+from softfuse.ir.transform import walk
 from softfuse.plan.ranges import Summary
+from softfuse.runtime.tapes import Taped
 from softfuse.tile.statements import Kernel
 
 
@@ -22,31 +23,27 @@ def with_summaries(kernel: Kernel, binding: Binding) -> Binding:
     return Binding(binding.symbols, {**binding.strides, **strides})
 
 
-def summarised(
-    summaries: tuple[Summary, ...],
-    blocks: Mapping[Axis, int],
-    buffers: Mapping[Buffer, Tensor],
-    symbols: Symbols,
-    device: torch.device,
-) -> Mapping[Buffer, Tensor]:
-    """The buffers, and the summaries beside them."""
+def summariser(
+    summaries: Sequence[Summary], blocks: Mapping[Axis, int], symbols: Symbols, device: torch.device
+) -> Callable[[Mapping[Buffer, Tensor]], Mapping[Buffer, Tensor]]:
+    """A function that gives the buffers, and the summaries beside them."""
     if not summaries:
-        return buffers
-    result = dict(buffers)
-    values = Interpreter(buffers, symbols, device).follow(_recipe(summaries))
-    for summary, value in zip(summaries, values, strict=True):
-        axes = ordered(summary.value.axes)
-        tensor = value.along(axes)
-        tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
-        for dim in sorted((dim for dim, axis in enumerate(axes) if axis.long), key=tensor.stride().__getitem__)[::-1]:
-            tensor = _pooled(tensor, dim, blocks[axes[dim]], summary.greatest)
-        result[summary.buffer] = allocate(summary.buffer, symbols, device).copy_(tensor)
-    return result
+        return lambda buffers: buffers
+    recipe = Recipe([as_stored(summary.value) for summary in summaries])
 
+    def compute(buffers: Mapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
+        results = []
+        for summary, value in zip(summaries, Interpreter(buffers, symbols, device).follow(recipe), strict=True):
+            axes = ordered(summary.value.axes)
+            tensor = value.along(axes)
+            tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
+            for dim in sorted((at for at, x in enumerate(axes) if x.long), key=tensor.stride().__getitem__)[::-1]:
+                tensor = _pooled(tensor, dim, blocks[axes[dim]], summary.greatest)
+            results.append(allocate(summary.buffer, symbols, device).copy_(tensor))
+        return results
 
-@functools.lru_cache(maxsize=256)
-def _recipe(summaries: tuple[Summary, ...]) -> Recipe:
-    return Recipe([as_stored(summary.value) for summary in summaries])
+    taped = Taped(list(dict.fromkeys(x.attr for x in walk(recipe.roots) if x.op == "load")), compute)
+    return lambda buffers: {**buffers, **dict(zip((x.buffer for x in summaries), taped(buffers, symbols), strict=True))}
 
 
 def _pooled(tensor: Tensor, dim: int, block: int, greatest: bool) -> Tensor:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
 
+from softfuse import compat
 from softfuse.emit.cpp.printer import prelude
 from softfuse.errors import Unavailable
 from softfuse.runtime import cache
@@ -31,11 +34,13 @@ FLAGS = (
     "-Wno-psabi",
 )
 INSTRUCTIONS = {
-    "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma",
+    "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c",
                "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
-    "AVX2": ("-mavx2", "-mfma", "-mtune=haswell"),
+    "AVX2": ("-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
 }  # fmt: skip
-_INSTALL = "Install one (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), or name one in CXX"
+# As `cc`, Zig builds no C++ library first. The few functions of libm are found in the process.
+_ZIG = ("-m", "ziglang", "cc", "-nostdlib", "-g0", "-fno-sanitize=undefined")
+_INSTALL = "Install one (`apt install g++`, `xcode-select --install` or `pip install 'softfuse[compiler]'`), or set CXX"
 
 
 def compiler() -> tuple[str, ...]:
@@ -43,17 +48,23 @@ def compiler() -> tuple[str, ...]:
     for program, *flags in [named] if named else [["g++"], ["clang++"], ["c++"]]:
         if found := shutil.which(program):
             return (found, *flags)
+    if not named and importlib.util.find_spec("ziglang"):
+        return (sys.executable, *_ZIG)
     raise Unavailable(f"found no C++ compiler{f' at CXX={named[0]}' if named else ''}. {_INSTALL}")
 
 
 def instruction_flags() -> tuple[str, ...]:
     """The instructions that PyTorch itself uses here, so that ATEN_CPU_CAPABILITY holds for both."""
-    return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
+    return (
+        INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()) + ("-DBFLOAT16_DOT",) * compat.has_bfloat16_dot()
+    )
 
 
 def load(source: str) -> ctypes.CDLL:
     name, *own_flags = compiler()
-    command = (name, OPTIMISATION, *own_flags, *FLAGS, *instruction_flags(), "-shared")
+    level = () if any(flag.startswith("-O") for flag in own_flags) else (OPTIMISATION,)
+    command = (name, *own_flags, *level, *FLAGS, *instruction_flags(), "-shared")
+    command = tuple(flag for flag in command if not ("ziglang" in command and flag.startswith("-mtune")))
     program = Path(command[0]).resolve()
     identity = f"{platform.machine()} {program} {program.stat().st_size} {program.stat().st_mtime_ns}"
     # Comments quote line numbers, which move while the code stays the same.

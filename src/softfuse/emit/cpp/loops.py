@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from softfuse.emit.arguments import View
 from softfuse.ir.axes import Dim
-from softfuse.ir.nodes import Node
+from softfuse.ir.nodes import FLOAT, Node
+from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
-from softfuse.tile.statements import Kernel, Let, Statement, Store, layout, reads, writes
+from softfuse.tile.statements import Kernel, Let, Product, Statement, Store, expressions, layout, reads, writes
 
 
 @dataclass
 class Nest:
     axes: Dim
     statements: list[Let | Store]
+    product: Product | None = None  # whose results the nest takes from their registers
+
+    @property
+    def cost(self) -> int:
+        """About how many instructions one vector takes."""
+        nodes = walk(root for statement in self.statements for root in expressions(statement))
+        return sum(
+            50 if x.op == "load" else 15 if (x.op in OPS and OPS[x.op].approximate) else bool(x.args) for x in nodes
+        )
+
+
+class Accumulation(NamedTuple):
+    """A product that is only added to a tensor."""
+
+    product: Product
+    store: Store
+
+
+Item: TypeAlias = Nest | Accumulation | Statement
+
+# An epilogue is unrolled 44 times, so a longer one costs more to compile than it saves.
+LONGEST_UNROLLED = 40
 
 
 def is_staged(node: Node, kernel: Kernel) -> bool:
@@ -62,5 +86,46 @@ def nests(body: Iterable[Statement], kernel: Kernel) -> list[Nest | Statement]:
     return done
 
 
-def statements_of(item: Nest | Statement) -> list[Statement]:
-    return list(item.statements) if isinstance(item, Nest) else [item]
+def with_epilogues(items: list[Nest | Statement], uses: Mapping[Node, int], is_rare: bool) -> list[Item]:
+    """Joins a product to the nest or the store that follows it. For rare tiles, an epilogue is not worth building."""
+    done: list[Item] = []
+    for item in items:
+        at = next((at for at in reversed(range(len(done))) if _feeds(done[at], item)), None)
+        product = None if at is None else done[at]
+        if not isinstance(product, Product) or not all(_may_pass(product, x) for x in done[(at or 0) + 1 :]):
+            done.append(item)
+        elif isinstance(item, Nest) and not is_rare and _is_epilogue(item, product):
+            done.remove(product)
+            done.append(Nest(item.axes, item.statements, product))
+        elif isinstance(item, Store) and item.add and uses[product.target] == 2:
+            done.remove(product)
+            done.append(Accumulation(product, item))
+        else:
+            done.append(item)
+    return done
+
+
+def _feeds(earlier: Item, item: Item) -> bool:
+    is_new = isinstance(earlier, Product) and earlier.keep is None
+    return is_new and any(earlier.target in reads(x) for x in statements_of(item))  # type: ignore[union-attr]
+
+
+def _may_pass(product: Product, item: Item) -> bool:
+    return all(product.target not in reads(x) and {*reads(product)}.isdisjoint(writes(x)) for x in statements_of(item))
+
+
+def _is_epilogue(nest: Nest, product: Product) -> bool:
+    if (
+        nest.axes != layout(product.target)
+        or product.target.dtype != FLOAT
+        or not all(isinstance(x, Let) for x in nest.statements)
+    ):
+        return False
+    along_lanes = any(nest.axes[-1] in x.over for statement in nest.statements for x in expressions(statement))
+    return nest.cost <= LONGEST_UNROLLED and not along_lanes
+
+
+def statements_of(item: Item) -> list[Statement]:
+    if isinstance(item, Nest):
+        return [*filter(None, [item.product]), *item.statements]
+    return list(item) if isinstance(item, Accumulation) else [item]

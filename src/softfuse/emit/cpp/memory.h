@@ -45,7 +45,15 @@ template <> struct Stored<bfloat16> : Stored<unsigned short> {
   INLINE Packed pack(vf x) { return as<Packed>((vu)round_to_bfloat16(x) >> 16); }
 };
 template <> struct Stored<float16> : Stored<unsigned short> {
-  template <class V> INLINE V widen(Packed x) { return from_float16(as<vu>(x)); }
+  template <class V> INLINE V widen(Packed x) {
+#if defined(__F16C__) && LANES == (defined(__AVX512F__) ? 16 : 8)
+    vf wide;
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+    return wide;
+#else
+    return from_float16(as<vu>(x));
+#endif
+  }
   INLINE Packed pack(vf x) { return as<Packed>(to_float16(x)); }
 };
 
@@ -64,28 +72,6 @@ template <class V, class S> INLINE void put(S* to, i64 stride, int count, V valu
   auto raw = (typename Stored<S>::Raw*)to;
   if (count >= LANES && stride == 1) __builtin_memcpy(raw, &x, sizeof x);
   else for (int lane = 0; lane < least(count, LANES); lane++) raw[lane * stride] = x[lane];
-}
-
-// One subscript of a gather, in each lane.
-template <class V> struct Subscript {
-  V at;
-  i64 stride;
-};
-template <class V> INLINE Subscript<V> subscript(V at, i64 last, i64 stride) {
-  if constexpr (__is_same(V, vi)) return {smaller(larger(at, V{}), splat(i32(least(last, 0x7fffffff)))), stride};
-  else return {smaller(larger(at, V{}), splat(last)), stride};
-}
-
-template <class V, class S, class... Subscripts> INLINE V gather(const S* from, Subscripts... by) {
-  typename Stored<S>::Packed x;
-  auto raw = (const typename Stored<S>::Raw*)from;
-  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = raw[(0 + ... + (by.at[lane] * by.stride))];
-  return Stored<S>::template widen<V>(x);
-}
-
-template <class V, class T, class... Subscripts> INLINE void scatter(V x, int count, T* to, Subscripts... by) {
-  UNROLL for (int lane = 0; lane < LANES; lane++)
-    if (lane < count) to[(0 + ... + (by.at[lane] * by.stride))] += x[lane];
 }
 
 template <class V> INLINE void transpose(V (&x)[LANES]) {
@@ -109,11 +95,22 @@ template <int PITCH, class T, class S> static __attribute__((noinline)) void sta
     for (int at = 0; at < PITCH; at += LANES)
       for (int line = 0; line < turned; line += LANES) {
         V x[LANES];
-        UNROLL for (int n = 0; n < LANES; n++)
-          x[n] = at + n < from.count ? fetch<V>(from.data + line + (at + n) * from.stride, 1, LANES) : V{};
+        const S* source = from.data + line + at * from.stride;
+        if (at + LANES <= from.count) {
+          UNROLL for (int n = 0; n < LANES; n++) x[n] = fetch<V>(source + n * from.stride, 1, LANES);
+          UNROLL for (int n = 0; n < LANES; n++) __builtin_prefetch(source + (PITCH + n) * from.stride, 0, 2);  // the next tile
+        } else {
+          UNROLL for (int n = 0; n < LANES; n++) x[n] = at + n < from.count ? fetch<V>(source + n * from.stride, 1, LANES) : V{};
+        }
         transpose(x);
         UNROLL for (int n = 0; n < LANES; n++) write(tile + (line + n) * PITCH + at, x[n]);
       }
+  }
+  if (from.stride == 1 && from.count == PITCH) {  // the usual case, with a loop that the compiler can see through
+    for (int line = turned; line < from.lines; line++)
+      UNROLL for (int at = 0; at < PITCH; at += LANES)
+        write(tile + line * PITCH + at, fetch<V>(from.data + line * from.line_stride + at, 1, LANES));
+    return;
   }
   for (int line = turned; line < from.lines; line++)
     for (int at = 0; at < PITCH; at += LANES) {
@@ -127,41 +124,6 @@ template <int PITCH, class T, class S> INLINE const T* staged(T* tile, Piece<S> 
   if constexpr (__is_same(S, T))
     if (from.count == PITCH && from.stride == 1 && (from.line_stride == PITCH || from.lines == 1)) return from.data;
   stage<PITCH>(tile, from);
-  return tile;
-}
-
-// Rows of a table, which become the tile's lines, or its lanes if TURNED.
-template <class S, bool TURNED> struct Rows { S* data; const i64* offsets; int rows; int count; i64 stride; };
-
-template <class... Subscripts> INLINE void locate(i64* offsets, Subscripts... by) {
-  UNROLL for (int lane = 0; lane < LANES; lane++) offsets[lane] = (0 + ... + (by.at[lane] * by.stride));
-}
-
-template <int PITCH, class T, class S, bool TURNED>
-static __attribute__((noinline)) const T* staged(T* tile, Rows<S, TURNED> from) {
-  typedef decltype(read(tile)) V;
-  auto piece = [&](int row, int at) __attribute__((always_inline)) {
-    return row < from.rows ? fetch<V>(from.data + from.offsets[row] + at * from.stride, from.stride, from.count - at) : V{};
-  };
-  // The hardware cannot guess where the next row lies.
-  for (int row = 0; row < from.rows; row++)
-    for (int at = 0; at < from.count; at += 64 / sizeof(S)) __builtin_prefetch(from.data + from.offsets[row] + at * from.stride);
-  if constexpr (!TURNED) {
-    for (int row = 0; row < from.rows; row++)
-      for (int at = 0; at < PITCH; at += LANES) write(tile + row * PITCH + at, piece(row, at));
-  } else {
-    for (int row = 0; row < PITCH; row += LANES)
-      for (int at = 0; at < from.count; at += LANES) {
-        V x[LANES];
-        UNROLL for (int n = 0; n < LANES; n++) x[n] = piece(row + n, at);
-        if constexpr (sizeof(T) == 4) transpose(x);
-        UNROLL for (int n = 0; n < LANES; n++) {
-          if (at + n >= from.count) break;
-          if constexpr (sizeof(T) == 4) write(tile + (at + n) * PITCH + row, x[n]);
-          else for (int lane = 0; lane < LANES; lane++) tile[(at + n) * PITCH + row + lane] = x[lane][n];
-        }
-      }
-  }
   return tile;
 }
 

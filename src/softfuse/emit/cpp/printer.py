@@ -11,12 +11,22 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import NamedTuple
 
+import torch
+
 from softfuse.emit.arguments import Arguments, View
-from softfuse.emit.cpp.loops import Nest, is_staged, nests, statements_of
+from softfuse.emit.cpp.loops import (
+    LONGEST_UNROLLED,
+    Accumulation,
+    Nest,
+    is_staged,
+    nests,
+    statements_of,
+    with_epilogues,
+)
 from softfuse.emit.cpp.spelling import ELEMENT, STORED, VECTOR, literal, spell
 from softfuse.emit.lines import Lines
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import BOOL, INT, Node, const, lowest
+from softfuse.ir.nodes import BOOL, FLOAT, INT, Node, const, lowest
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.tile.statements import (
     Kernel,
@@ -32,8 +42,9 @@ from softfuse.tile.statements import (
     writes,
 )
 
-_HEADERS = ("vectors.h", "functions.h", "memory.h", "product.h")
+_HEADERS = ("vectors.h", "functions.h", "memory.h", "tables.h", "product.h")
 _WIDEST_VECTOR = 16
+_WIDEST_PAIRED = 256  # operands are packed on the stack
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
 class compl concept const consteval constexpr constinit const_cast continue co_await co_return co_yield decltype
 default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long
@@ -80,6 +91,9 @@ class _Printer:
         self.uses = Counter(x for statement in statements for x in {*reads(statement), *writes(statement)})
         self.declared: set[Node] = set()
         self.in_register: set[Node] = set()
+        loads = (x for x in statements if isinstance(x, Let) and x.value.op == "load")
+        self.bfloat16s = {x.target for x in loads if x.value.attr.dtype == torch.bfloat16}
+        self.holders: dict[Node, str] = {}
         self.scratch_bytes = 0
         self.slots: dict[Node, tuple[int, int]] = {}
         self.free_slots: list[tuple[int, int]] = []
@@ -180,14 +194,16 @@ class _Printer:
             if len(axes) == 2:
                 self.out.add(f"{ELEMENT[variable.dtype]}* const {name} = {self.space(variable)};")
             elif axes:
-                self.out.add(f"alignas(64) {ELEMENT[variable.dtype]} {name}[{self.pitch(axes)}];")
+                array = self.names.of((variable, "array"), f"{name}_array")  # an epilogue captures the pointer
+                size = f"alignas(64)[{self.pitch(axes)}]"
+                self.out.add(f"{ELEMENT[variable.dtype]} {array} {size}, *const {name} = {array};")
             else:
                 self.out.add(f"{VECTOR[variable.dtype]} {name};")
 
     # ---- statements -----------------------------------------------------------------------------
 
-    def body(self, statements: Iterable[Statement]) -> None:
-        items = nests(statements, self.kernel)
+    def body(self, statements: Iterable[Statement], is_rare: bool = False) -> None:
+        items = with_epilogues(nests(statements, self.kernel), self.uses, is_rare)
         outer = set(self.declared)
         last_use = {x: at for at, item in enumerate(items) for s in statements_of(item) for x in reads(s) + writes(s)}
         for at, item in enumerate(items):
@@ -201,6 +217,8 @@ class _Printer:
                 case Let(target, value, label):
                     self.out.cite(label)
                     self.stage(target, value)
+                case Accumulation():
+                    self.accumulation(*item)
                 case Product():
                     self.product(item)
                 case Store(place, value, add):
@@ -234,7 +252,7 @@ class _Printer:
                 with self.out.block(f"if ({kind} == {FULL}) {{", "}"):
                     self.body(visit.full)
                     self.out.add("continue;")
-            self.body(visit.partial)
+            self.body(visit.partial, is_rare=bool(visit.full))
 
     def piece(self, place: Node, axes: Dim) -> str:
         strides = {axis: self.arguments.stride(place, axis) for axis in axes}
@@ -280,53 +298,112 @@ class _Printer:
         axes = layout(value)
         self.out.add(f"store<{self.pitch(axes)}, {str(add).lower()}>({self.piece(place, axes)}, {self.name(value)});")
 
-    def product(self, product: Product) -> None:
+    def multiplication(self, product: Product) -> tuple[str, str]:
+        """The template's arguments, and the two operands."""
         self.out.cite(product.label)
-        self.declare(product.target)
         lines, lanes = layout(product.target)
         a, b = (product.left, product.right) if lanes in product.right.axes else (product.right, product.left)
-        steps = f"{self.pitch(layout(a))}, 1" if layout(a)[0] is lines else f"1, {self.pitch(layout(a))}"
-        keep = "NOTHING" if product.keep is None else "ALL" if product.keep.op == "const" else "SCALED"
-        tiles = ", ".join(map(self.name, (product.target, a, b)))
-        factors = self.name(product.keep if product.keep and keep == "SCALED" else product.target)
-        keep = "BY_LINE" if product.keep and lines in product.keep.axes else keep
-        counts = f"{self.count(lines)}, {self.count(product.depth)}"
-        self.out.add(f"product<{self.pitch(layout(b))}, {steps}, {keep}>({tiles}, {counts}, {factors});")
+        options = [self.pitch(layout(b)), *[self.pitch(layout(a)), "1"][:: 1 if layout(a)[0] is lines else -1]]
+        small = [x for x in (a, b) if not x.is_large]
+        blocks = [self.kernel.blocks[axis] for axis in (product.depth, lines, lanes)]
+        if self.bfloat16s.issuperset(small) and small and self.kernel.rows_last and max(blocks) <= _WIDEST_PAIRED:
+            options += map(str, blocks[:2])
+        return ", ".join(options), f"{self.name(a)}, {self.name(b)}"
+
+    def product(self, product: Product) -> None:
+        options, operands = self.multiplication(product)
+        self.declare(product.target)
+        axes, keep = layout(product.target), product.keep
+        how = (
+            "NOTHING"
+            if keep is None
+            else "ALL"
+            if keep.op == "const"
+            else "BY_LINE"
+            if axes[0] in keep.axes
+            else "SCALED"
+        )
+        tiles = ", ".join(map(self.name, [product.target, *([keep] if keep and keep.op != "const" else [])]))
+        into = f"Into<{self.pitch(axes)}, {how}, {ELEMENT[product.target.dtype]}>{{{tiles}}}"
+        self.out.add(f"product<{options}>({operands}, {self.count(axes[0])}, {self.count(product.depth)}, {into});")
+
+    def accumulation(self, product: Product, store: Store) -> None:
+        options, operands = self.multiplication(product)
+        self.declare(product.target)
+        to = f"{self.piece(store.place, layout(store.value))}, {self.name(product.target)}"
+        self.out.add(f"add_product<{options}>({to}, {operands}, {self.count(product.depth)});")
 
     def nest(self, nest: Nest) -> None:
         lets = [statement for statement in nest.statements if isinstance(statement, Let)]
-        here = Counter(x for statement in nest.statements for x in {*reads(statement), *writes(statement)})
-        for let in lets:
-            if nest.axes and layout(let.target) == nest.axes and here[let.target] == self.uses[let.target]:
-                self.in_register.add(let.target)
+        here = Counter(x for statement in statements_of(nest) for x in {*reads(statement), *writes(statement)})
+        for target in (x for statement in statements_of(nest) for x in writes(statement)):
+            if nest.axes and layout(target) == nest.axes and here[target] == self.uses[target]:
+                self.in_register.add(target)
             else:
-                self.declare(let.target)
+                self.declare(target)
         reductions = [let for let in lets if let.value.over]
         along_lanes = [let for let in reductions if nest.axes[-1] in let.value.over]
         for let in reductions:
             if let not in along_lanes:
                 start = f"write({self.name(let.target)} + at, {self.identity(let.value)})"
                 self.out.add(f"for (int at = 0; at < {self.pitch(nest.axes)}; at += LANES) {start};")
-        with self.loops(nest.axes, along_lanes):
+        places = [x.place if isinstance(x, Store) else x.value for x in nest.statements]
+        held = [place for place in dict.fromkeys(places) if self.neighbours(place, nest.axes) == "down"]
+        for place in held:
+            self.holders[place] = self.names.of((place, len(self.out.lines)), "held")
+            self.out.add(f"Held {self.holders[place]}[{self.pitch(nest.axes)} / LANES];")
+        with self.epilogue(nest.product) if nest.product else self.loops(nest, along_lanes):
             for statement in nest.statements:
                 if isinstance(statement, Let):
                     self.let(statement, nest.axes)
                 else:
                     self.scatter(statement, nest.axes)
+        for place in dict.fromkeys(x.place for x in nest.statements if isinstance(x, Store) and x.place in held):
+            start = " + ".join(self.arguments.start(place))
+            self.out.add(f"for (const Held& rest : {self.holders[place]}) release(rest, splat(-1), {start});")
+
+    def neighbours(self, place: Node, axes: Dim) -> str | None:
+        """In which direction a table's elements may repeat: not down the lines, if each line has a row of its own."""
+        if place.op != "load" or len(axes) < 2 or place.attr.dtype != FLOAT or not place.axes.issuperset(axes):
+            return None
+        subscripts = View(place).gathered.values()
+        if any(x.dtype != torch.int32 for x in subscripts):
+            return None
+        return "across" if any(self.kernel.tile_axes(x) == {axes[0]} for x in subscripts) else "down"
+
+    def call(self, function: str, place: Node, axes: Dim) -> str:
+        """The start of a call to `gather` or `scatter`."""
+        direction = self.neighbours(place, axes)
+        if direction is None:
+            return f"gather<{VECTOR[place.dtype]}>(" if function == "gather" else "scatter("
+        return f"{function}_{direction}({f'{self.holders[place]}[at / LANES], ' if direction == 'down' else ''}"
 
     @contextlib.contextmanager
-    def loops(self, axes: Dim, along_lanes: list[Let]) -> Iterator[None]:
+    def epilogue(self, product: Product) -> Iterator[None]:
+        (options, operands), target = self.multiplication(product), product.target
+        counts = f"{self.count(layout(target)[0])}, {self.count(product.depth)}"
+        given = self.name(target) if target in self.in_register else self.names.of((target, "sum"), "result")
+        function = f"[=](int line, int at, vf {given}) LAMBDA {{"
+        with self.out.block(f"product<{options}>({operands}, {counts}, {function}", "});"):
+            if target not in self.in_register:
+                self.out.add(f"write({self.address(target)}, {given});")
+            yield
+
+    @contextlib.contextmanager
+    def loops(self, nest: Nest, along_lanes: list[Let]) -> Iterator[None]:
+        axes = nest.axes
         if not axes:
             yield
             return
         lines = self.count(axes[0]) if len(axes) == 2 else "1"
         plain = len(axes) == 1 and not along_lanes
+        is_short = len(axes) == 2 and nest.cost <= LONGEST_UNROLLED and self.kernel.blocks[axes[1]] <= 64
         with (
             contextlib.nullcontext() if plain else self.out.block(f"for (int line = 0; line < {lines}; line++) {{", "}")
         ):
             for let in along_lanes:
                 self.out.add(f"{VECTOR[let.target.dtype]} {self.lanes_of(let)} = {self.identity(let.value)};")
-            with self.out.block(f"for (int at = 0; at < {self.pitch(axes)}; at += LANES) {{", "}"):
+            with self.out.block(f"{'FOUR ' * is_short}for (int at = 0; at < {self.pitch(axes)}; at += LANES) {{", "}"):
                 yield
             for let in along_lanes:
                 join = f"[](auto a, auto b) {{ return {_joined(let.value, 'a', 'b')}; }}"
@@ -358,7 +435,9 @@ class _Printer:
 
     def scatter(self, store: Store, axes: Dim) -> None:
         value = self.expression(store.value, axes)
-        self.out.add(f"scatter({value}, {self.count(axes[-1])} - at, {self.gathered(store.place, axes)});")
+        self.out.add(
+            f"{self.call('scatter', store.place, axes)}{value}, {self.count(axes[-1])} - at, {self.gathered(store.place, axes)});"
+        )
 
     # ---- expressions ----------------------------------------------------------------------------
 
@@ -395,7 +474,7 @@ class _Printer:
                 return f"splat({element}({self.names.axis(node.attr)}{' + line' if node.attr in axes else ''}))"
             case "load":
                 assert not is_staged(node, self.kernel)
-                return f"gather<{VECTOR[node.dtype]}>({self.gathered(node, axes)})"
+                return f"{self.call('gather', node, axes)}{self.gathered(node, axes)})"
         return spell(node, [self.expression(arg, axes) for arg in node.args])
 
 

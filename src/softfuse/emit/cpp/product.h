@@ -1,6 +1,5 @@
-// The one matrix product: to[line][:] = sum over t of a[line * A_LINE + t * A_STEP] * b[t][:].
-// `a` is only ever broadcast, so it needs no packing, and `to` and `b` have the same pitch.
-enum Keep { NOTHING, ALL, SCALED, BY_LINE };  // what becomes of the old `to`; the last two multiply it by keep[]
+// The one matrix product: sum over t of a[line * A_LINE + t * A_STEP] * b[t][:]. `a` is only ever broadcast, so it
+// needs no packing. Each vector of the result goes to done(line, at, vector) straight from its register.
 
 // Accumulators take 24 of 32 registers, or 12 of AVX2's 16.
 constexpr int PANEL = LANES == 8 ? 2 : 4;
@@ -10,47 +9,137 @@ template <class T> struct Register {
   static constexpr int COUNT = LANES * 4 / sizeof(T);
   typedef T Value __attribute__((vector_size(LANES * 4)));
   typedef T Loose __attribute__((vector_size(LANES * 4), aligned(1)));
+  typedef Value Sum;
   INLINE Value at(const T* p) { return *(const Loose*)p; }
 };
 INLINE half_vd fma(half_vd a, half_vd b, half_vd c) { return a * b + c; }
 
-template <int LINES, int VECTORS, int PITCH, int A_LINE, int A_STEP, Keep KEEP, class T>
-INLINE void micro_kernel(T* to, const T* a, const T* b, int depth, const T* keep) {
+#if LANES != 16
+#undef BFLOAT16_DOT
+#endif
+#ifdef BFLOAT16_DOT
+// An i32 holds the bfloat16s of two steps of the sum, and one instruction takes both.
+template <> struct Register<i32> {
+  static constexpr int COUNT = LANES;
+  typedef vi Value;
+  typedef vf Sum;
+  INLINE vi at(const i32* p) { return read(p); }
+};
+INLINE vf fma(vi a, vi b, vf c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+INLINE vi side_by_side(vf low, vf high) {
+  vi x;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(x) : "v"(low), "v"(high));
+  return x;
+}
+INLINE vi interleaved(vf even, vf odd) {
+  vi x, order = lane_numbers() | (lane_numbers() + LANES) << 16;
+  asm("vpermw %2, %1, %0" : "=v"(x) : "v"(order), "v"(side_by_side(even, odd)));
+  return x;
+}
+template <int PITCH> static __attribute__((noinline)) void pair_lines(i32* to, const float* from, int depth) {
+  for (int t = 0; t < depth; t += 2, to += PITCH, from += 2 * PITCH)
+    UNROLL for (int at = 0; at < PITCH; at += LANES)
+      write(to + at, interleaved(read(from + at), t + 1 < depth ? read(from + PITCH + at) : vf{}));
+}
+template <int PITCH> static __attribute__((noinline)) void pair_lanes(i32* to, const float* from, int lines, int depth) {
+  for (int line = 0; line < lines; line++, to += padded(PITCH / 2), from += PITCH)
+    UNROLL for (int at = 0; at < PITCH; at += 2 * LANES) {
+      auto inside = [&](int at) { return at < PITCH ? where(lt(lane_numbers(), splat(depth - at)), read(from + at), vf{}) : vf{}; };
+      write(to + at / 2, side_by_side(inside(at), inside(at + LANES)));
+    }
+}
+#endif
+
+template <class Done> constexpr bool requires_prefetch = false;
+
+template <int LINES, int VECTORS, int PITCH, int A_LINE, int A_STEP, class T, class Done>
+INLINE void micro_kernel(int line, int at, const T* a, const T* b, int depth, Done done) {
   typedef Register<T> R;
-  typename R::Value total[LINES][VECTORS], zero = {};
-  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = zero;
-  _Pragma("GCC unroll 2") for (const T* end = b + depth * PITCH; b != end; a += A_STEP, b += PITCH) {
+  typename R::Sum total[LINES][VECTORS];
+  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = typename R::Sum{};
+  a += line * A_LINE;
+  if constexpr (requires_prefetch<Done>)
+    UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS * LANES; v += 16)
+      __builtin_prefetch(done.to + (line + i) * PITCH + at + v * 4 / sizeof(T), 1);
+  // One cache line a step of what `a` will be next: the following lines, or the following tile.
+  const T* ahead = a + (A_STEP == 1 ? LINES * A_LINE : depth * A_STEP);
+  const T* end = b + depth * PITCH;
+  do {
+    __builtin_prefetch(ahead, 0, A_STEP == 1 ? 3 : 2);
+    ahead += A_STEP == 1 ? LINES : A_STEP;
     UNROLL for (int i = 0; i < LINES; i++) {
-      auto x = a[i * A_LINE] - zero;
+      auto x = a[i * A_LINE] - typename R::Value{};
       UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = fma(x, R::at(b + v * R::COUNT), total[i][v]);
     }
-  }
-  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) {
-    T* place = to + i * PITCH + v * R::COUNT;
-    if constexpr (KEEP == SCALED) total[i][v] = fma(R::at(place), R::at(keep + v * R::COUNT), total[i][v]);
-    if constexpr (KEEP == BY_LINE) total[i][v] = fma(R::at(place), keep[i] - zero, total[i][v]);
-    if constexpr (KEEP == ALL) total[i][v] += R::at(place);
-    *(typename R::Loose*)place = total[i][v];
-  }
+    a += A_STEP, b += PITCH;
+  } while (b != end);
+  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++)
+    done(line + i, at + v * R::COUNT, total[i][v]);
 }
 
 // Tails take four lines at a time where they can: fewer accumulators would not hide the latency of an FMA.
-template <int VECTORS, int PITCH, int A_LINE, int A_STEP, Keep KEEP, class T>
-static __attribute__((noinline)) void panel(T* to, const T* a, const T* b, int lines, int depth, const T* keep) {
+template <int VECTORS, int PITCH, int A_LINE, int A_STEP, class T, class Done>
+static __attribute__((noinline)) void panel(int at, const T* a, const T* b, int lines, int depth, Done done) {
   int i = 0;
-  for (; lines - i >= 6 && lines - i != 8; i += 6)
-    micro_kernel<6, VECTORS, PITCH, A_LINE, A_STEP, KEEP>(to + i * PITCH, a + i * A_LINE, b, depth, keep + i * (KEEP == BY_LINE));
-  for (; lines - i >= 4; i += 4)
-    micro_kernel<4, VECTORS, PITCH, A_LINE, A_STEP, KEEP>(to + i * PITCH, a + i * A_LINE, b, depth, keep + i * (KEEP == BY_LINE));
-  for (; i < lines; i++)
-    micro_kernel<1, VECTORS, PITCH, A_LINE, A_STEP, KEEP>(to + i * PITCH, a + i * A_LINE, b, depth, keep + i * (KEEP == BY_LINE));
+  for (; lines - i >= 6 && lines - i != 8; i += 6) micro_kernel<6, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
+  for (; lines - i >= 4; i += 4) micro_kernel<4, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
+  for (; i < lines; i++) micro_kernel<1, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
 }
 
-template <int PITCH, int A_LINE, int A_STEP, Keep KEEP, class T>
-INLINE void product(T* to, const T* a, const T* b, int lines, int depth, const T* keep) {
-  constexpr int COUNT = Register<T>::COUNT, WIDTH = PANEL * COUNT, WHOLE = PITCH / WIDTH * WIDTH;
-  for (int at = 0; at < WHOLE; at += WIDTH)
-    panel<PANEL, PITCH, A_LINE, A_STEP, KEEP>(to + at, a, b + at, lines, depth, keep + at * (KEEP == SCALED));
-  if constexpr (WHOLE < PITCH)
-    panel<(PITCH - WHOLE) / COUNT, PITCH, A_LINE, A_STEP, KEEP>(to + WHOLE, a, b + WHOLE, lines, depth, keep + WHOLE * (KEEP == SCALED));
+// `b` has this PITCH, and at most 128 lines if that is 256 or more. With IN_BFLOAT16, which then bounds `depth`, the operands may be rounded to that.
+template <int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T, class Done>
+INLINE void product(const T* a, const T* b, int lines, int depth, Done done) {
+#ifdef BFLOAT16_DOT
+  if constexpr (IN_BFLOAT16 > 0) {
+    constexpr int PAIRS = (IN_BFLOAT16 + 1) / 2, A_PITCH = A_STEP == 1 ? padded(A_LINE / 2) : A_STEP;
+    alignas(64) i32 a_pairs[(A_STEP == 1 ? MOST_LINES : PAIRS) * A_PITCH], b_pairs[PAIRS * PITCH];
+    if constexpr (A_STEP == 1) pair_lanes<A_LINE>(a_pairs, a, lines, depth);
+    else pair_lines<A_STEP>(a_pairs, a, depth);
+    pair_lines<PITCH>(b_pairs, b, depth);
+    return product<PITCH, A_STEP == 1 ? A_PITCH : 1, A_STEP>(a_pairs, b_pairs, lines, (depth + 1) / 2, done);
+  } else
+#endif
+  {
+    constexpr int COUNT = Register<T>::COUNT, WIDTH = PANEL * COUNT, WHOLE = PITCH / WIDTH * WIDTH;
+    for (int at = 0; at < WHOLE; at += WIDTH) {
+      // Lines that lie a large power of two apart would crowd a few sets of the cache.
+      if constexpr (PITCH >= 256 && WHOLE == PITCH) {
+        alignas(64) T packed[128 * WIDTH];
+        for (int t = 0; t < depth; t++) __builtin_memcpy(packed + t * WIDTH, b + t * PITCH + at, sizeof(T) * WIDTH);
+        panel<PANEL, WIDTH, A_LINE, A_STEP>(at, a, packed, lines, depth, done);
+      } else {
+        panel<PANEL, PITCH, A_LINE, A_STEP>(at, a, b + at, lines, depth, done);
+      }
+    }
+    if constexpr (WHOLE < PITCH) panel<(PITCH - WHOLE) / COUNT, PITCH, A_LINE, A_STEP>(WHOLE, a, b + WHOLE, lines, depth, done);
+  }
+}
+
+enum Keep { NOTHING, ALL, SCALED, BY_LINE };  // what becomes of the old `to`; the last two multiply it by keep[]
+
+template <int PITCH, Keep KEEP, class T> struct Into {
+  T* to;
+  const T* keep;
+  typedef Register<T> R;
+  __attribute__((always_inline)) void operator()(int line, int at, typename R::Value x) const {
+    T* place = to + line * PITCH + at;
+    if constexpr (KEEP == SCALED) x = fma(R::at(place), R::at(keep + at), x);
+    if constexpr (KEEP == BY_LINE) x = fma(R::at(place), keep[line] - typename R::Value{}, x);
+    if constexpr (KEEP == ALL) x += R::at(place);
+    *(typename R::Loose*)place = x;
+  }
+};
+
+template <int PITCH, class T> constexpr bool requires_prefetch<Into<PITCH, ALL, T>> = true;
+
+// Adds a product to a piece of a tensor: where it lies if that is laid out like a tile, and else by way of `tile`.
+template <int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T>
+INLINE void add_product(Piece<T> to, T* tile, const T* a, const T* b, int depth) {
+  const bool in_place = to.stride == 1 && to.count == PITCH && to.line_stride == PITCH;
+  if (!in_place) __builtin_memset(tile, 0, to.lines * PITCH * sizeof(T));
+  product<PITCH, A_LINE, A_STEP, IN_BFLOAT16, MOST_LINES>(a, b, to.lines, depth, Into<PITCH, ALL, T>{in_place ? to.data : tile});
+  if (!in_place) store<PITCH, true>(to, tile);
 }

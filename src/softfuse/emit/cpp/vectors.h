@@ -4,6 +4,8 @@
 #error "-ffast-math changes the results of these kernels"
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
+#define FOUR _Pragma("GCC unroll 4")
 #define UNROLL _Pragma("GCC unroll 16")  // -O2 would otherwise keep accumulators in memory
 
 #if !defined(LANES) && defined(__AVX512F__)
