@@ -35,7 +35,7 @@ def running_on(backend):
 
 
 class Chunks:
-    target = CPU
+    target, adds_atomically = CPU, False
 
     def __init__(self, sweep, device):
         self.sweep, self.device = sweep, device

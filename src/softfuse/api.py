@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -17,13 +19,14 @@ from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
 from softfuse.observe import recording
+from softfuse.options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 # A side effect inside a checkpoint would break the graph there, and leave all of its layers unfused.
 configure = compat.config_setter(recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-_BACKENDS = {strict: functools.partial(regions_only, strict=strict) for strict in (False, True)}
+_AS_USUAL = contextlib.nullcontext()
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
 SKIPPED = (
@@ -33,26 +36,28 @@ SKIPPED = (
 
 
 @overload
-def fuse(target: F, *, strict: bool = False) -> F: ...
+def fuse(target: F, *, strict: bool = False, deterministic: bool = False) -> F: ...
 @overload
-def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
-def fuse(target: Any = None, *, strict: bool = False) -> Any:
+def fuse(*, strict: bool = False, deterministic: bool = False) -> Callable[[F], F]: ...
+def fuse(target: Any = None, *, strict: bool = False, deterministic: bool = False) -> Any:
     """Return a function or module that computes the same, with its attention-like regions fused.
 
     A fused module shares its parameters, buffers and attributes with the original. Where a region cannot be
     fused it runs in PyTorch after a `FallbackWarning`; with `strict=True`, `FusionError` is raised instead.
+    With `deterministic=True`, no kernel is used whose last bits could vary from run to run.
     """
     if target is None:
-        return functools.partial(fuse, strict=strict)
+        return functools.partial(fuse, strict=strict, deterministic=deterministic)
+    options = Options(bool(strict), bool(deterministic))
     if isinstance(target, torch.nn.Module):
-        return _fused_module(target, bool(strict))
+        return _fused_module(target, options)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"softfuse.fuse takes a function or a module, not {target!r:.80}")
-    return _fused_function(target, bool(strict))
+    return _fused_function(target, options)
 
 
 @torch.compiler.assume_constant_result
-def _joins_outer_graph(strict: bool) -> bool:
+def _joins_outer_graph(*options: bool) -> bool:
     """Runs while Dynamo traces a caller, whose backend would otherwise compile the regions as ordinary code.
 
     After a graph break Dynamo begins again at the fused function itself, which then compiles on its own.
@@ -60,7 +65,9 @@ def _joins_outer_graph(strict: bool) -> bool:
     if recording.is_observing() or is_disabled():
         return True
     if inlined := compat.is_inlined():
-        compat.wrap_backend(lambda outer: functools.partial(beside, outer, strict=strict), _OURS.__contains__)
+        compat.wrap_backend(
+            lambda outer: functools.partial(beside, outer, options=Options(*options)), _OURS.__contains__
+        )
     return inlined
 
 
@@ -82,20 +89,44 @@ def unfused(function: Callable) -> Callable:
     return _originals.get(function, function) if inspect.isfunction(function) else function
 
 
-def _fused_function(function: Callable, strict: bool) -> Callable:
-    function = unfused(function)
-    compiled = torch.compile(function if is_users(function) else own_frame(function), backend=_BACKENDS[strict])
+def _has_shards(args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Looks no deeper than into the lists and dictionaries among the arguments, since every call pays for it."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    for x in (*args, *kwargs.values()) if kind else ():
+        items = x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
+        if type(x) is kind or (items and any(type(item) is kind for item in items)):
+            return True
+    return False
+
+
+@functools.cache
+def _backend(options: Options) -> Callable:
+    return functools.partial(regions_only, options=options)
+
+
+def _fused_function(function: Callable, options: Options) -> Callable:
+    function, (strict, deterministic) = unfused(function), options
+    compiled = torch.compile(function if is_users(function) else own_frame(function), backend=_backend(options))
 
     has_skipped = False
+
+    @functools.cache
+    def sharded() -> Callable:
+        from softfuse.distributed.calls import on_shards
+
+        return on_shards(function if is_users(function) else own_frame(function), options)
 
     @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_skipped
         if is_disabled() or recording.is_observing():
             return function(*args, **kwargs)
+        if _has_shards(args, kwargs):
+            return sharded()(*args, **kwargs)
         restore, skipped, calls, cause = configure(), compat.frames_skipped(), RegionCall.calls, None
         try:
-            result = compiled(*args, **kwargs)
+            with compat.compiling_under_transforms() if compat.is_transformed() else _AS_USUAL:
+                result = compiled(*args, **kwargs)
         except compat.TorchRuntimeError as error:
             cause = str(error).splitlines()[0]
         finally:
@@ -112,7 +143,7 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _joins_outer_graph(strict):
+        if torch.compiler.is_dynamo_compiling() and _joins_outer_graph(strict, deterministic):
             return function(*args, **kwargs)
         return run(*args, **kwargs)
 
@@ -121,24 +152,24 @@ def _fused_function(function: Callable, strict: bool) -> Callable:
 
 
 @functools.cache
-def _fused_class(original: type[torch.nn.Module], strict: bool) -> type:
+def _fused_class(original: type[torch.nn.Module], options: Options) -> type:
     def reduce(self: torch.nn.Module, protocol: int) -> tuple:
-        return _empty_module, (original, strict), self.__getstate__()
+        return _empty_module, (original, *options), self.__getstate__()
 
-    members = {"forward": _fused_function(original.forward, strict), "__reduce_ex__": reduce}
+    members = {"forward": _fused_function(original.forward, options), "__reduce_ex__": reduce}
     return type(
         original.__name__, (original,), {**members, "__module__": original.__module__, "_softfuse_class": original}
     )
 
 
-def _empty_module(original: Any, strict: bool) -> Any:
+def _empty_module(original: Any, *options: bool) -> Any:
     """Pickles of fused modules name this function."""
-    return object.__new__(_fused_class(original, strict))
+    return object.__new__(_fused_class(original, Options(*options)))
 
 
-def _fused_module(module: torch.nn.Module, strict: bool) -> torch.nn.Module:
+def _fused_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
     if "forward" in vars(module):
         raise TypeError("this module's `forward` was replaced on the instance; pass `module.forward` to softfuse.fuse")
-    fused = _empty_module(vars(type(module)).get("_softfuse_class", type(module)), strict)
+    fused = _empty_module(vars(type(module)).get("_softfuse_class", type(module)), *options)
     object.__setattr__(fused, "__dict__", vars(module))
     return fused

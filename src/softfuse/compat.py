@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,11 +13,14 @@ import torch._dynamo
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.tensor import TensorVariable
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch._subclasses.meta_utils import MetaTensorDescriber
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.interp import sympy_interp
@@ -40,9 +44,11 @@ __all__ = [
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+GraphBreak = torch._dynamo.exc.Unsupported
 DYNAMO_RESTARTS = (RestartAnalysis,)
 CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
+without_transforms = temporarily_clear_interpreter_stack
 profiled = torch._C._profiler._RecordFunctionFast
 
 
@@ -119,7 +125,7 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 
 def storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return unwrapped(tensor).untyped_storage()._cdata
 
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> str | None:
@@ -231,3 +237,35 @@ def faking_meta_constants() -> Iterator[None]:
         yield
     finally:
         fake_tensor_tls.allow_non_fake_inputs_override = before
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def compiling_under_transforms() -> Iterator[None]:
+    """Dynamo traces under a transform only for backends that run its graph op by op, as ours then does.
+
+    It also refuses views there, which are as good as any tensor to us.
+    """
+    refuse, describe = InstructionTranslator._throw_if_in_functorch, MetaTensorDescriber.describe_tensor
+
+    def as_no_view(self: Any, tensor: torch.Tensor, **options: Any) -> Any:
+        found = describe(self, tensor, **options)
+        return dataclasses.replace(found, is_view=False, base=None) if found.is_functorch_wrapped else found
+
+    InstructionTranslator._throw_if_in_functorch = lambda self: None  # type: ignore[method-assign]
+    MetaTensorDescriber.describe_tensor = as_no_view  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        InstructionTranslator._throw_if_in_functorch = refuse  # type: ignore[method-assign]
+        MetaTensorDescriber.describe_tensor = describe  # type: ignore[method-assign]
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

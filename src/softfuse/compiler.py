@@ -32,11 +32,11 @@ class Derived:
     """The passes of a normalised program, for the gradients of `wanted` given cotangents of some outputs."""
 
     def __init__(
-        self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target
+        self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target | None
     ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
         gradients = self._gradients(cotangents)[1]
-        self._ahead = self._gradients_ahead(gradients, target)
+        self._ahead = self._gradients_ahead(gradients, target) if target else ()
         self._passes = choose_saved(self._normal, gradients)
         self.forward = finalise(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
         self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())

@@ -114,7 +114,7 @@ class _States:
         for node, a in self.mine.items():
             b, companion = theirs[node] if theirs else node, _companion(node)
             if companion is None:
-                result[node] = a + b if node.op == "sum" else a.apply("maximum", b)
+                result[node] = a + b if node.op in ("sum", "scatter") else a.apply("maximum", b)
                 continue
             x, y = self.mine[companion], theirs[companion] if theirs else companion
             if node.op == "argmax":

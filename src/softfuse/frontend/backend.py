@@ -23,6 +23,7 @@ from softfuse.frontend.regions import Unfused, find_regions
 from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
 from softfuse.frontend.splice import Splicer
 from softfuse.observe import recording
+from softfuse.options import Options
 from softfuse.runtime.progress import log, working_on
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
@@ -38,13 +39,11 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable:
     """For `torch.compile`: regions are fused, and Inductor compiles the rest."""
-    options = dict(options or {})
-    strict = bool(options.pop("strict", False))
-    if options:
-        raise TypeError(f"softfuse has no option {', '.join(map(repr, options))}; its one option is 'strict'")
+    if unknown := ", ".join(repr(name) for name in options or () if name not in Options._fields):
+        raise TypeError(f"softfuse has no option {unknown}; its options are 'strict' and 'deterministic'")
     if is_disabled():
         raise compat.SkipFrame("SOFTFUSE_DISABLE is set")
-    graph = CompiledGraph(module, strict)
+    graph = CompiledGraph(module, Options(**{name: bool(x) for name, x in (options or {}).items()}))
     graph.unfused += _skipped_checkpoints()
     return graph.with_rest_by(inductor(mode), inputs)
 
@@ -60,21 +59,22 @@ def _skipped_checkpoints() -> list[Unfused]:
     return [Unfused(message, True)] * (_checkpoints_reported > before)
 
 
-def beside(outer: Callable, module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
+def beside(outer: Callable, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable:
     """For a fused function inside another `torch.compile`: its regions are fused, and that backend has the rest."""
-    return CompiledGraph(module, strict, only_marked=True).with_rest_by(outer, inputs)
+    return CompiledGraph(module, options, only_marked=True).with_rest_by(outer, inputs)
 
 
-def regions_only(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> Callable:
+def regions_only(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable:
     """For `fuse`: the rest runs op by op, so that the first call waits for nothing but the kernels."""
-    return CompiledGraph(module, strict)
+    return CompiledGraph(module, options)
 
 
 class CompiledGraph:
     """Reports fallbacks when it is called, since Dynamo would wrap an error raised while compiling."""
 
-    def __init__(self, original: fx.GraphModule, strict: bool, only_marked: bool = False) -> None:
-        self.original, self.strict, self.only_marked, self.warned = original, strict, only_marked, False
+    def __init__(self, original: fx.GraphModule, options: Options, only_marked: bool = False) -> None:
+        self.original, self.strict, self.only_marked, self.warned = original, options.strict, only_marked, False
+        self.deterministic = options.deterministic
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.optimised: Callable | None = None
@@ -98,7 +98,7 @@ class CompiledGraph:
             self.optimised = compiler(self.original, inputs)
             return self
         captured, module = self.fused
-        if not captured.scalars and captured.enables_grad == torch.is_grad_enabled():
+        if not captured.scalars and not compat.is_transformed() and captured.enables_grad == torch.is_grad_enabled():
             with compat.no_autocast():
                 self.optimised = compiler(copy.deepcopy(module), inputs)
         return self
@@ -111,7 +111,10 @@ class CompiledGraph:
             return
         captured, lowered = self.analyse(whole, captured)
         if lowered.tracked:
-            graph, splicer = captured.module.graph, Splicer(captured, lowered, self.report_machine_fault)
+            graph, splicer = (
+                captured.module.graph,
+                Splicer(captured, lowered, self.report_machine_fault, self.deterministic),
+            )
             edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
             self.fused = captured, splicer.module()

@@ -49,7 +49,7 @@ class RegionCall:
         return self.region(tensors, symbols)
 
     def check(self, results: list[Tensor]) -> None:
-        failed = results[len(self.region.program.outputs) - 1]
+        failed = results[len(self.region.program.outputs) - 1].any()
         if failed.device.type != "cpu":
             torch._assert_async(~failed, f"{self.place}: an index is out of range, or a divisor is 0")
         elif failed:

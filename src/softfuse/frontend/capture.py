@@ -79,9 +79,23 @@ def _stands_alone(layer: Layer) -> bool:
 
 def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
     """Nodes in `opaque`, and those with subgraphs, are not looked into."""
-    calls: list[OpaqueCall] = []
+    is_transformed = compat.is_transformed()
+    if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
+        raise Unsupported(f"stops gradients at {label_of(stop).place} under a transform", "Use `detach` for that.")
+    with compat.without_transforms():
+        return _capture(module, opaque, [], is_transformed)
+
+
+def _stops_gradients(node: fx.Node) -> bool:
+    """Under a transform, Dynamo's examples no longer tell where."""
+    return node.target is compat.SET_GRAD_ENABLED or target_name(node) == "_get_data_attr"
+
+
+def _capture(
+    module: fx.GraphModule, opaque: Collection[fx.Node], calls: list[OpaqueCall], is_transformed: bool
+) -> Captured:
     layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, _stands_alone)
-    tracer = _Tracer(module, opaque, calls, layers)
+    tracer = _Tracer(module, opaque, calls, layers, is_transformed)
     traced, scalars = _trace(module, tracer)
     templates: dict[Any, tuple[fx.GraphModule, list[fx.Node]]] = {}
     for node in traced.graph.find_nodes(op="call_function", target=STAND_IN):
@@ -92,7 +106,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
                 alone, nodes = layer.as_module()
                 inner = {new for old, new in zip(layer.nodes, nodes, strict=True) if old in opaque}
                 with call.state():
-                    templates[key] = _trace(alone, _Tracer(alone, inner, calls, ()))[0], nodes
+                    templates[key] = _trace(alone, _Tracer(alone, inner, calls, (), is_transformed))[0], nodes
             _expand(node, layer, *templates[key], traced)
     _offer_seeds(traced.graph)
     marks = [node for node in traced.graph.nodes if "marks" in node.meta]
@@ -124,7 +138,10 @@ def _expand(stand_in: Any, layer: Layer, template: fx.GraphModule, sources: list
 def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, list[int]]:
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = list(map(example, placeholders))
-    if any(isinstance(x, Tensor) and (type(x) is not compat.FakeTensor or x.layout != torch.strided) for x in examples):
+    if any(
+        isinstance(x, Tensor) and (type(compat.unwrapped(x)) is not compat.FakeTensor or x.layout != torch.strided)
+        for x in examples
+    ):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
     edited = {compat.storage(x) for node in module.graph.nodes if (x := edited_by(node)) is not None}
     edited &= {compat.storage(x) for x in _tensors(examples)}
@@ -173,11 +190,16 @@ def _offer_seeds(graph: fx.Graph) -> None:
 
 class _Tracer(fx.Interpreter):
     def __init__(
-        self, module: fx.GraphModule, opaque: Collection[fx.Node], calls: list[OpaqueCall], layers: Iterable[Layer]
+        self,
+        module: fx.GraphModule,
+        opaque: Collection[fx.Node],
+        calls: list[OpaqueCall],
+        layers: Iterable[Layer],
+        is_transformed: bool,
     ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.opaque, self.calls = opaque, calls
+        self.opaque, self.calls, self.is_transformed = opaque, calls, is_transformed
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
         self.recording = torch.is_grad_enabled()
@@ -222,7 +244,7 @@ class _Tracer(fx.Interpreter):
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
             raise Unsupported(
                 f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
-                "Call it outside the fused code.",
+                "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
         edited = edited_by(node)
         unseen = edited is not None and not (self.recording and edited.requires_grad)
@@ -235,6 +257,7 @@ class _Tracer(fx.Interpreter):
     def call(self, node: fx.Node) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
         learns = any(x.requires_grad for arg in node.all_input_nodes for x in _tensors(example(arg)))
+        learns &= not self.is_transformed
         if learns and not self.recording and edited_by(node) is not None:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)

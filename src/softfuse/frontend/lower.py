@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -29,6 +30,8 @@ _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
 
+
+MOST_OPS = 400
 
 Edits: TypeAlias = Mapping[fx.Node, Callable[[Value], Value]]
 
@@ -101,7 +104,7 @@ def value_of(lowered: Lowered, node: fx.Node) -> Value:
 class _Lowerer:
     def __init__(self, result: Lowered, edits: Edits) -> None:
         self.result, self.shapes, self.inlining, self.edits = result, result.shapes, Inlining(), edits
-        self.tracked = self.result.tracked
+        self.tracked, self.ops = self.result.tracked, Counter[fx.Node]()
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
@@ -119,6 +122,7 @@ class _Lowerer:
         seeds = self.seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
         self.requirements = [x for source in sources.values() for x in source.requirements]
         try:
+            self.count_op(seeds if large else ())
             inlined = len(self.result.inlined)
             value = self.apply(node, self.operands(node, sources, is_seed))
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
@@ -130,6 +134,14 @@ class _Lowerer:
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
+
+    def count_op(self, seeds: Iterable[fx.Node]) -> None:
+        for seed in seeds:
+            self.ops[seed] += 1
+            if self.ops[seed] > MOST_OPS:
+                raise Unsupported(
+                    f"is past the limit of {MOST_OPS} ops on large values in one region", "Split it in two."
+                )
 
     def extends(self, node: fx.Node, sources: dict[fx.Node, Tracked]) -> bool:
         """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""

@@ -70,9 +70,15 @@ class Splicer:
     """With `edits_last`, arguments keep their values until the graph's last ops."""
 
     def __init__(
-        self, captured: Captured, lowered: Lowered, on_fallback: Callable[[str], None], edits_last: bool = False
+        self,
+        captured: Captured,
+        lowered: Lowered,
+        on_fallback: Callable[[str], None],
+        deterministic: bool = False,
+        edits_last: bool = False,
     ) -> None:
         self.sites: list[Site] = []
+        self.deterministic = deterministic
         self.captured, self.lowered, self.on_fallback = captured, lowered, on_fallback
         self.old, self.new = captured.module.graph, fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
@@ -196,7 +202,9 @@ class Splicer:
         ops = self.ops(nodes, {self.node_of[buffer] for buffer in program.inputs})
         if key not in self.regions:
             name, report = function_name([op for op in ops if op in self.lowered.tracked]), self.on_fallback
-            setting = Setting(device, name, lambda cause: report(f"softfuse {cause}."))
+            setting = Setting(
+                device, name, lambda cause: report(f"softfuse {cause}."), deterministic=self.deterministic
+            )
             self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
         call = self.call(self.regions[key], tensors, [self.number(symbol) for symbol in symbols])

@@ -38,6 +38,11 @@ class Value:
     def is_large(self) -> bool:
         return spans_large({*self.axes, *self.expr.axes & {ONE_ROW}})
 
+    def wrapped(self, dim: int) -> int:
+        if not self.dims:
+            raise Unsupported("indexes a single number")
+        return dim % len(self.dims)
+
     def with_dims(self, dims: Sequence[Dim]) -> Value:
         return replace(self, dims=tuple(dims))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
@@ -94,8 +95,10 @@ class Interpreter:
         symbols: Symbols,
         device: torch.device,
         windows: Mapping[Axis, range] | None = None,
+        repeatable: bool = False,
     ) -> None:
         self.buffers, self.symbols, self.device, self.windows = buffers, symbols, device, windows or {}
+        self.repeatable = repeatable
 
     def window(self, axis: Axis) -> range:
         return self.windows[axis] if axis in self.windows else range(evaluate(axis.size, self.symbols))
@@ -157,7 +160,7 @@ class Interpreter:
             case "scatter":
                 return self._scatter(node, args)
             case "sum" if len(args) == 2:
-                return contract(args[0], args[1], axes)
+                return (contract_repeatably if self.repeatable and node.is_large else contract)(args[0], args[1], axes)
         return self._reduce(node, args)
 
     def _load(self, node: Node, subscripts: list[Named]) -> Named:
@@ -207,7 +210,12 @@ class Interpreter:
         if not axes:
             return Named(total.index_put_(tuple(at), args[0].tensor), targets)
         values = args[0].along(axes).expand(self.shape(axes))
-        return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
+        if self.device.type != "cpu":
+            return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
+        # On a CPU, `index_put_` would add in an order that varies between runs.
+        flat = functools.reduce(torch.add, (x * step for x, step in zip(at, total.stride(), strict=True)))
+        total = total.view(-1).index_add(0, flat.expand(values.shape).flatten(), values.flatten()).view(sizes)
+        return Named(total, (*kept, *targets))
 
 
 def _running_sum(x: Tensor, reverse: bool, block: int | None, in_logs: bool) -> Tensor:
@@ -237,6 +245,23 @@ def contract(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
     letters = dict(zip(dict.fromkeys(a.axes + b.axes), string.ascii_letters, strict=False))
     left, right, result = ("".join(letters[axis] for axis in group) for group in (a.axes, b.axes, axes))
     return Named(torch.einsum(f"{left},{right}->{result}", a.tensor, b.tensor), axes)
+
+
+def contract_repeatably(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
+    """A GEMM's last bits vary with its shape. These do not, so that a score equals the maximum that it once was."""
+    if a.tensor.dtype != torch.float64 and a.tensor.device.type != "mps":
+        wide = contract(Named(a.tensor.double(), a.axes), Named(b.tensor.double(), b.axes), axes)
+        return Named(wide.tensor.to(a.tensor.dtype), axes)
+    summed = ordered({*a.axes, *b.axes}.difference(axes))
+    x, y = (side.along((*summed, *axes)).flatten(0, len(summed) - 1) for side in (a, b))
+    return Named(functools.reduce(torch.add, map(torch.mul, x, y)), axes)
+
+
+def finds_ties(nodes: Iterable[Node]) -> bool:
+    """Whether scores are compared with their own extremes, here or in the gradient."""
+    tests = (x for x in nodes if (x.op == "max" and len(x.args) == 1) or (x.op in OPS and OPS[x.op].predicate))
+    operands = (x.args for x in tests if all(arg.dtype.is_floating_point and arg.op != "const" for arg in x.args))
+    return any(arg.is_large and arg.inexact for args in operands for arg in args)
 
 
 def run_program(

@@ -27,6 +27,7 @@ from softfuse.ir.interpret import allocate
 from softfuse.observe import recording
 from softfuse.observe.targets import recompiled
 from softfuse.observe.variables import add_implicit_variables, current_module, noting_variables
+from softfuse.options import Options
 from softfuse.runtime.region import Region
 
 # How regions get their results.
@@ -41,7 +42,7 @@ class ObservedGraph(CompiledGraph):
     def __init__(self, original: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self.splicer: Splicer | None = None
         self.code, self.is_cut = compat.root_code(), compat.ends_in_graph_break(original) is not None
-        super().__init__(original, strict=False)
+        super().__init__(original, Options())
 
     def compile(self) -> None:
         whole = without_checkpoints(self.original)

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.ir.axes import Axis
+from softfuse.algebra.online import derive_recurrence
+from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
@@ -62,6 +63,19 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
     kind = skip.where(const(DEAD), full.where(const(FULL), const(PARTIAL)))
     used = {node.attr for node in walk([kind]) if node.op == "load"}
     return Skipping(tiles, passes, kind, when_full, tuple(x for x in ranges.summaries.values() if x.buffer in used))
+
+
+def surely_dead(updates: list[Node], pair: Dim, blocks: Mapping[Axis, int]) -> tuple[Axis, Node, tuple[Summary, ...]]:
+    """When a tile changes none of these reductions, whatever the others hold. Also the tiles' axis and summaries."""
+    rows, columns = pair
+    tiles, nothing = block_count(columns, blocks[columns]), derive_recurrence(frozenset(), [], {})
+    ranges = Ranges(Sweep((), rows, (columns,), Axis(1, 1), nothing, (), (), ()), blocks, tiles)
+    maxima = (x for x in updates if x.op in ("pivot", "max") and x.dtype.is_floating_point)
+    ranges.floors = {x: const(-math.inf, x.dtype) for x in maxima}
+    constants = Constants(ranges)
+    dead = all_of(dict.fromkeys(_changes_nothing(update, constants) for update in updates))
+    used = {node.attr for node in walk([dead]) if node.op == "load"}
+    return tiles, dead, tuple(x for x in ranges.summaries.values() if x.buffer in used)
 
 
 def _dead(sweep: Sweep, constants: Constants) -> Node:

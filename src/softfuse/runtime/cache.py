@@ -19,7 +19,9 @@ from typing import NamedTuple
 import filelock
 import platformdirs
 
-_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|(so|py)(\.sum)?)")
+_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|draft\.\w+|(so|py)(\.sum)?)")
+_MOST_BYTES = 2**29
+_LONGEST_WAIT = 300  # seconds
 
 
 def directory() -> Path:
@@ -28,16 +30,26 @@ def directory() -> Path:
 
 @functools.cache
 def _usable(wanted: Path) -> Path:
+    """The cache holds code that is loaded, so in a folder that others may write to, it takes one of its own."""
     try:
         wanted.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(wanted.stat()):
+            wanted = wanted / f"softfuse-{os.getuid()}"
+            wanted.mkdir(mode=0o700, exist_ok=True)
+            if not _is_private(wanted.lstat()):
+                raise PermissionError(0, "others can write to it too")
         tempfile.TemporaryFile(dir=wanted).close()
         return wanted
     except OSError as error:
         message = f"softfuse cannot write to {wanted} ({error.strerror}), so kernels are rebuilt in every process."
         warnings.warn(f"{message} Set SOFTFUSE_CACHE_DIR to a folder that it can write to.", stacklevel=2)
-        temporary = tempfile.mkdtemp(prefix="softfuse-")
-        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        temporary, owner = tempfile.mkdtemp(prefix="softfuse-"), os.getpid()
+        atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == owner else None)
         return Path(temporary)
+
+
+def _is_private(folder: os.stat_result) -> bool:
+    return os.name != "posix" or (folder.st_uid == os.getuid() and not folder.st_mode & 0o022)
 
 
 def digest(*parts: str | bytes) -> str:
@@ -48,15 +60,30 @@ def entry(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
     """The cached file for this key. `build` writes it to the path that it is given."""
     folder = directory()
     path, checksum = folder / f"{key}{suffix}", folder / f"{key}{suffix}.sum"
-    if not _is_whole(path, checksum):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with filelock.FileLock(folder / f"{key}.lock"), tempfile.TemporaryDirectory(dir=folder) as work:
-            if not _is_whole(path, checksum):  # another process may have built it meanwhile
-                draft = Path(work) / path.name
-                build(draft)
-                checksum.write_text(digest(draft.read_bytes()))
-                draft.replace(path)
+    if _is_whole(path, checksum):
+        with contextlib.suppress(OSError):
+            checksum.touch()  # which marks it as used
+        return path
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / f"{key}.lock", timeout=_LONGEST_WAIT)
+    with lock, tempfile.TemporaryDirectory(prefix=f"{key}.draft.", dir=folder) as work:
+        if not _is_whole(path, checksum):  # another process may have built it meanwhile
+            draft = Path(work) / path.name
+            build(draft)
+            checksum.write_text(digest(draft.read_bytes()))
+            draft.replace(path)
+    _trim()
     return path
+
+
+def _trim() -> None:
+    """Removes the least recently used entries while there are too many bytes, but never the newest."""
+    old = entries()
+    excess = sum(x.bytes for x in old) - _MOST_BYTES
+    for unwanted in old[:-1]:
+        if excess > 0:
+            remove([unwanted])
+            excess -= unwanted.bytes
 
 
 class Entry(NamedTuple):
@@ -80,7 +107,8 @@ def entries() -> list[Entry]:
 
 def remove(unwanted: Iterable[Entry]) -> None:
     for path in (path for old in unwanted for path in old.files):
-        path.unlink(missing_ok=True)
+        # A folder is the draft of a process that was killed.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _is_whole(path: Path, checksum: Path) -> bool:

@@ -9,7 +9,7 @@ import torch
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
-from softfuse.ir.interpret import Interpreter, Recipe
+from softfuse.ir.interpret import Interpreter, Recipe, finds_ties
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.runtime.launch import Buffers, Launch
@@ -39,11 +39,11 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
         windows.append([(axis, range(start, min(start + step, size))) for start in range(0, size, step)])
         room //= size
 
-    recipe = Recipe(sweep.program.values)
+    recipe, has_ties = Recipe(sweep.program.values), finds_ties(sweep.nodes)
 
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):
-            interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)})
+            interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)}, has_ties)
             for output, value in zip(sweep.program.outputs, interpreter.follow(recipe), strict=True):
                 place, tensor = interpreter.destination(output), value.along(output.axes)
                 place.add_(tensor) if output in sweep.shared else place.copy_(tensor)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
+import os
 import struct
 import threading
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def tiled(sweep: Sweep, shape: Shape) -> Kernel:
 
 
 class CppBackend:
-    target = CPU
+    target, adds_atomically = CPU, False
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
@@ -80,11 +80,7 @@ class CppBackend:
         threads, worker = min(torch.get_num_threads(), tasks), library.kernel
         threads = 1 if _multiplications(self.sweep, binding.symbols) < _WORTH_A_THREAD else threads
         summarised = summariser(kernel.summaries, kernel.blocks, binding.symbols, self.device)
-        scratch_bytes, pool, memory = (
-            threads * printed.scratch_bytes,
-            _thread_pool(),
-            ctypes.c_char * (head.size + len(numbers)),
-        )
+        scratch_bytes, memory = threads * printed.scratch_bytes, ctypes.c_char * (head.size + len(numbers))
 
         def launch(buffers: Buffers) -> None:
             buffers, scratch = summarised(buffers), _scratch.at_least(scratch_bytes)
@@ -92,7 +88,7 @@ class CppBackend:
                 head.pack(0, 0, scratch, *[buffers[x].data_ptr() for x in pointers]) + numbers
             )
             if threads > 1:
-                pool(worker, given, threads, 0)
+                _pool(worker, given, threads, 0)
             else:
                 worker(given)
 
@@ -119,12 +115,19 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-@functools.cache
-def _thread_pool() -> Callable[..., object]:
-    """The OpenMP runtime that PyTorch has loaded, so that two pools never compete for the cores."""
-    return getattr(ctypes.CDLL(None), "GOMP_parallel", _python_threads)
+def _after_fork() -> None:
+    """The pool's threads are gone, and OpenMP would wait for them."""
+    global _pool
+    _pool = _python_threads
 
 
 def _python_threads(kernel: Callable[[object], None], given: object, threads: int, flags: int) -> None:
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(kernel, [given] * threads))
+
+
+# The OpenMP runtime that PyTorch has loaded, so that two pools never compete for the cores.
+_pool: Callable[..., object] = _python_threads
+if os.name == "posix":
+    _pool = getattr(ctypes.CDLL(None), "GOMP_parallel", _python_threads)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -50,7 +50,7 @@ class Built(NamedTuple):
 
 
 class TritonBackend:
-    target = GPU
+    target, adds_atomically = GPU, True
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
@@ -77,8 +77,6 @@ class TritonBackend:
             raise Unavailable("needs Triton for CUDA tensors. Install it with `pip install triton`")
         if torch.version.hip or self.card.capability < 80:
             raise Unavailable("needs an NVIDIA GPU of compute capability 8.0 or later")
-        if self.sweep.shared and torch.are_deterministic_algorithms_enabled():
-            raise Unavailable("adds up a table's gradient with atomics, and deterministic algorithms were asked for")
         shape = shape_of(self.sweep, binding.symbols)
         if shape not in self.chosen:
             with self.on_device():

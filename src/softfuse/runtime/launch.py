@@ -51,6 +51,7 @@ class Setting(NamedTuple):
     name: str
     on_fallback: Callable[[str], None]
     builds_kernels: bool = True
+    deterministic: bool = False
 
     def of_pass(self, name: str) -> Setting:
         return self._replace(name=f"{self.name} {name}")
@@ -68,6 +69,7 @@ class Backend(Protocol):
     """Runs one sweep. The class says how programs are planned for it."""
 
     target: Target
+    adds_atomically: bool
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None: ...
 

@@ -20,6 +20,7 @@ from softfuse.ir.transform import walk
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
+from softfuse.runtime.transforms import Transformed
 
 
 class Region:
@@ -29,6 +30,7 @@ class Region:
         self.program, self.inputs, self.device, self.setting = program, program.inputs, setting.device, setting
         self.check, self.normal = check, normalise(program)
         self._variants: dict[tuple[bool, ...], Variant] = {}
+        self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
 
     def variant(self, learns: tuple[bool, ...]) -> Variant:
         if learns not in self._variants:
@@ -36,6 +38,8 @@ class Region:
         return self._variants[learns]
 
     def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
+        if compat.is_transformed():
+            return Transformed.apply(self, symbols, *tensors)
         recording = torch.is_grad_enabled()
         variant = self.variant(tuple([recording and tensor.requires_grad for tensor in tensors]))
         if variant.cotangents:
@@ -73,6 +77,31 @@ class Variant:
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
         by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
         return [by_buffer[buffer] for buffer in self.derived.saved]
+
+    def gradients(
+        self,
+        tensors: Sequence[Tensor],
+        given: Sequence[Tensor],
+        symbols: Symbols,
+        saved: Sequence[Tensor] | None = None,
+    ) -> list[Tensor | None]:
+        """Without what the forward pass `saved`, they come from a region, and so can be differentiated in turn."""
+        buffers = dict(zip(self.region.inputs, tensors, strict=True))
+        used = tuple([at for at in self.cotangents if given[at] is not None])
+        buffers.update({self.cotangents[at]: given[at] for at in used})
+        backward = self.backward(used)
+        if not backward.of:
+            terms: Sequence[Tensor] = ()
+        elif saved is None:
+            terms = backward.region([buffers[buffer] for buffer in backward.region.inputs], symbols)
+        else:
+            buffers.update(zip(self.derived.saved, saved, strict=True))
+            is_last = self.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph()
+            terms = (backward.in_place if is_last else backward.traceable)(buffers, symbols)
+        totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
+        for buffer, term in zip(backward.of, terms, strict=True):
+            totals[buffer] = totals[buffer] + term if buffer in totals else term
+        return list(map(totals.get, self.region.inputs))
 
 
 class BackwardPass:
@@ -129,23 +158,10 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         variant: Variant = ctx.variant
-        inputs, stored = variant.region.inputs, ctx.saved_tensors
-        buffers = dict(zip(inputs, stored, strict=False))
-        used = tuple(at for at in variant.cotangents if given[at] is not None)
-        buffers.update({variant.cotangents[at]: given[at] for at in used})
-        backward = variant.backward(used)
-        if torch.is_grad_enabled():
-            terms = backward.region([buffers[buffer] for buffer in backward.region.inputs], ctx.symbols)
-        else:
-            saved = stored[len(inputs) :]
-            if any(witness._version != version for witness, version in ctx.witnesses):
-                saved = variant.saved(variant.run(stored[: len(inputs)], ctx.symbols))
-            buffers.update(zip(variant.derived.saved, saved, strict=True))
-            if variant.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph():
-                terms = backward.in_place(buffers, ctx.symbols)
-            else:
-                terms = backward.traceable(buffers, ctx.symbols)
-        totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
-        for buffer, term in zip(backward.of, terms, strict=True):
-            totals[buffer] = totals[buffer] + term if buffer in totals else term
-        return None, None, *map(totals.get, inputs)
+        stored, count = ctx.saved_tensors, len(variant.region.inputs)
+        tensors, saved = stored[:count], stored[count:]
+        if torch.is_grad_enabled() or compat.is_transformed():
+            saved = None
+        elif any(witness._version != version for witness, version in ctx.witnesses):
+            saved = variant.saved(variant.run(tensors, ctx.symbols))
+        return None, None, *variant.gradients(tensors, given, ctx.symbols, saved)

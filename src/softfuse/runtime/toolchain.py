@@ -10,9 +10,11 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,8 +22,11 @@ from softfuse import compat
 from softfuse.emit.cpp.printer import prelude
 from softfuse.errors import Unavailable
 from softfuse.runtime import cache
+from softfuse.runtime.progress import log
 
 OPTIMISATION = "-O2"
+_PATIENCE = 240  # seconds
+_hung: set[tuple[str, ...]] = set()
 # Contraction is off because the backward pass must round each score exactly as the forward pass did.
 FLAGS = (
     "-std=c++17",
@@ -72,7 +77,9 @@ def load(source: str) -> ctypes.CDLL:
     try:
         return _open(cache.entry(key, ".so", functools.partial(_build, command, source)))
     except OSError as error:
-        raise Unavailable(f"could not build or load a kernel in {cache.directory()}: {error}") from error
+        raise Unavailable(
+            f"could not build or load a kernel in {cache.directory()}: {error.strerror or error}"
+        ) from error
 
 
 @functools.cache
@@ -83,7 +90,29 @@ def _open(path: Path) -> ctypes.CDLL:
 def _build(command: tuple[str, ...], source: str, library: Path) -> None:
     text = cache.directory() / library.with_suffix(".cpp").name
     text.write_text(f"{prelude()}\n{source}")
-    result = subprocess.run([*command, str(text), "-o", str(library), "-lm"], capture_output=True, text=True)
-    if result.returncode:
-        cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[-300:])
-        raise Unavailable(f"could not build {text} with {command[0]}, which must know C++17: {cause}")
+    late = Unavailable(f"gave up on {command[0]}, which did not finish in {_PATIENCE} s")
+    if command in _hung:
+        raise late
+    try:
+        errors = _errors_of([*command, str(text), "-o", str(library), "-lm"])
+    except subprocess.TimeoutExpired:
+        _hung.add(command)
+        raise late from None
+    if errors is not None:
+        cause = next((line for line in errors.splitlines() if "error" in line), errors.strip()[-300:])
+        # Without the file's name, a compiler that always fails is reported once.
+        cause = cause.replace(str(text), "the kernel").replace(str(library), "the kernel")
+        log.info("%s did not build:\n%s", text, errors)
+        raise Unavailable(f"could not build a kernel with {command[0]}, which must know C++17: {cause}")
+
+
+def _errors_of(command: list[str]) -> str | None:
+    """The compiler gets a process group of its own, so that its children can be stopped with it."""
+    options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace", "process_group": 0}
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **options) as process:
+        try:
+            errors = process.communicate(timeout=_PATIENCE)[0]
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return errors if process.returncode else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from softfuse.ir.axes import Axis, Symbols, evaluate
-from softfuse.ir.interpret import Interpreter, Named, contract
+from softfuse.ir.interpret import Interpreter, Named, contract, contract_repeatably
 from softfuse.ir.nodes import Buffer, Node
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
@@ -50,7 +50,8 @@ class _Block:
                     self.variables[target] = Named(self.tile(value, layout(target)), layout(target))
                 case Product(target, left, right, _, keep):
                     axes = layout(target)
-                    total = contract(self.variables[left], self.variables[right], axes).tensor
+                    multiply = contract_repeatably if target.is_large else contract
+                    total = multiply(self.variables[left], self.variables[right], axes).tensor
                     self.variables[target] = Named(total + self.tile(target * keep, axes) if keep else total, axes)
                 case Store(place, value, add):
                     tensor, axes = self.interpreter.buffers[place.attr], layout(value)

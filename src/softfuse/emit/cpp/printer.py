@@ -296,6 +296,9 @@ class _Printer:
 
     def store(self, place: Node, value: Node, add: bool) -> None:
         axes = layout(value)
+        if not axes and not add:
+            self.out.add(f"put({' + '.join(self.arguments.start(place))}, 1, 1, {self.name(value)});")
+            return
         self.out.add(f"store<{self.pitch(axes)}, {str(add).lower()}>({self.piece(place, axes)}, {self.name(value)});")
 
     def multiplication(self, product: Product) -> tuple[str, str]:
@@ -435,9 +438,8 @@ class _Printer:
 
     def scatter(self, store: Store, axes: Dim) -> None:
         value = self.expression(store.value, axes)
-        self.out.add(
-            f"{self.call('scatter', store.place, axes)}{value}, {self.count(axes[-1])} - at, {self.gathered(store.place, axes)});"
-        )
+        call, count = self.call("scatter", store.place, axes), self.count(axes[-1])
+        self.out.add(f"{call}{value}, {count} - at, {self.gathered(store.place, axes)});")
 
     # ---- expressions ----------------------------------------------------------------------------
 

@@ -77,7 +77,7 @@ def index_put(call: Call, x: Value, indices: Sequence[Value | None], fill: Value
 
 @lowers("lookup", "index_select")
 def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     place = checked(call, indices.expr, extent(x.dims[dim]), False)
     return _looked_up(call, x, {dim: place}, replaced(x, dim, indices.axes))
 

@@ -33,6 +33,8 @@ def arange(call: Call, *limits: Any, **_: Any) -> Value:
     start, _stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     dim = call.shapes.dim(call.result.shape[0])
     wide = INT if all(sympy.sympify(x).is_integer for x in (start, step)) else DOUBLE
+    if wide == DOUBLE and not call.dtype.is_floating_point:
+        raise Unsupported("counts integers in fractional steps")
     return Value(
         converted(cast(position(dim), wide) * const(step, wide) + const(start, wide), call.dtype), (dim,), call.dtype
     )
@@ -145,21 +147,21 @@ def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size 
 
 @lowers("move", "slice")
 def slice_(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     size = compat.expression(call.result.shape[dim])
     return _window(call, x, dim, _from_start(call, start, extent(x.dims[dim])), size, step)
 
 
 @lowers("move", "split", "split_with_sizes")
 def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     lengths = [compat.expression(piece.shape[dim]) for piece in call.result]
     return [_window(call, x, dim, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
 
 
 @lowers("move", "select")
 def select(call: Call, x: Value, dim: int, index: Size) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     expr = _one_position(call, x, dim, const(_from_start(call, index, extent(x.dims[dim]))))
     return Value(expr, x.dims[:dim] + x.dims[dim + 1 :], x.dtype)
 
@@ -188,7 +190,7 @@ def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> V
 def slice_scatter(
     call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     first, size = _from_start(call, start, extent(x.dims[dim])), extent(part.dims[dim])
     offset = position(x.dims[dim]) - const(first)
     inside = (
@@ -216,7 +218,7 @@ def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step:
 
 @lowers("move", "select_scatter")
 def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)
 
 

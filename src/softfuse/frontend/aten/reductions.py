@@ -179,12 +179,12 @@ def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) ->
 
 @lowers("lookup", "gather")
 def gather(call: Call, x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Value:
-    return picked(call, x, dim % len(x.dims), at)
+    return picked(call, x, x.wrapped(dim), at)
 
 
 @lowers("lookup", "scatter.value")
 def scatter(call: Call, x: Value, dim: int, at: Value, number: Any, **options: Any) -> Value:
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     sizes = ((extent(a), extent(b)) for other, (a, b) in enumerate(zip(x.dims, at.dims, strict=True)) if other != dim)
     if not all(call.shapes.equal(*pair) for pair in sizes) or hinted_extent(at.dims[dim]) > _MOST_PICKS:
         raise Unsupported("scatters to many positions, or to only a part of a large value")

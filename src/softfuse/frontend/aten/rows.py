@@ -130,7 +130,7 @@ lowers("reduction", "cummin")(lambda call, x, dim: _with_indices(x, dim, lambda 
 
 def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: Callable[[Tensor], Tensor]) -> tuple:
     """PyTorch finds the positions. The values are picked by a kernel, so that they equal the scores it sees."""
-    dim %= len(x.dims)
+    dim = x.wrapped(dim)
     if not x.is_large or not _axis(x, dim).long or not isinstance(count, int):
         raise Unsupported("ranks along a batch axis, or by a count that varies")
     found, ranks = Axis(count, count), call.shapes.dim(count)

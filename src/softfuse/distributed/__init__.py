@@ -1,0 +1,1 @@
+"""Regions whose tensors are sharded over a device mesh."""

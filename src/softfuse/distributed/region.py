@@ -1,0 +1,111 @@
+"""A region on DTensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from softfuse.algebra.derivatives import differentiable
+from softfuse.compiler import Derived
+from softfuse.distributed.mesh import Mesh, layout_of, placements
+from softfuse.distributed.passes import Pass
+from softfuse.distributed.sharding import CannotSplit, Layout, Sharding
+from softfuse.ir.axes import Symbols
+from softfuse.ir.nodes import Buffer
+from softfuse.runtime.region import Region
+
+
+class ShardedRegion:
+    """For one set of placements and sizes. What cannot stay sharded is gathered, and `gathered` says why."""
+
+    def __init__(self, region: Region, tensors: Sequence[DTensor], learns: Sequence[bool], symbols: Symbols) -> None:
+        self.region, self.mesh, outputs = region, Mesh(tensors[0].device_mesh), region.program.outputs
+        wanted = [buffer for buffer, x in zip(region.inputs, learns, strict=True) if x]
+        active = differentiable(region.program.values, wanted)
+        self.cotangents = {
+            at: Buffer(f"d_{x.buffer.name}", x.buffer.shape, x.buffer.dtype)
+            for at, x in enumerate(outputs)
+            if x.value in active
+        }
+        self.derived = Derived(region.normal, self.cotangents, wanted, None)
+        self.gathered: list[str] = []
+        layouts = dict(zip(region.inputs, map(layout_of, tensors), strict=True))
+        while (sharding := self.attempt(layouts, symbols)) is None:
+            pass
+        self.sharding = sharding
+        self.forward = Pass(self.derived.forward, sharding, self.mesh, region.setting.of_pass("forward"))
+        self.backwards: dict[tuple[int, ...], tuple[tuple[Buffer, ...], Pass]] = {}
+
+    def attempt(self, layouts: dict[Buffer, Layout], symbols: Symbols) -> Sharding | None:
+        sharding = Sharding(layouts, self.mesh.shape, symbols)
+        try:
+            for buffer, layout in layouts.items():
+                for mesh_dim in (at for at, dim in enumerate(layout) if dim is not None and dim in layout[:at]):
+                    raise CannotSplit("has a dimension that is sharded twice", mesh_dim, [buffer])
+            sharding.admit(self.derived.forward)
+            for at, buffer in self.cotangents.items():
+                sharding.like(buffer, self.region.program.outputs[at].buffer)
+            sharding.admit(self.derived.backward(tuple(self.cotangents)).program)
+            sharding.admit(self.derived.forward)  # with every axis that the backward pass has found
+        except CannotSplit as cause:
+            sharded = [x for x, layout in layouts.items() if layout[cause.mesh_dim] is not None]
+            chosen = [x for x in sharded if x in cause.inputs] or sharded
+            for buffer in chosen:
+                layouts[buffer] = tuple(None if at == cause.mesh_dim else x for at, x in enumerate(layouts[buffer]))
+            self.gathered.append(f"{cause}, so every rank gathers all of {', '.join(f'`{x.name}`' for x in chosen)}")
+            return None
+        return sharding
+
+    def backward(self, used: tuple[int, ...]) -> tuple[tuple[Buffer, ...], Pass]:
+        if used not in self.backwards:
+            of, program, _ = self.derived.backward(used)
+            self.sharding.admit(program)
+            self.backwards[used] = of, Pass(program, self.sharding, self.mesh, self.region.setting.of_pass("backward"))
+        return self.backwards[used]
+
+    def __call__(self, tensors: Sequence[DTensor]) -> list[DTensor]:
+        if self.forward.communicates or self.gathered:
+            claim = [(tuple(x.shape), x.dtype, x.placements, x.requires_grad) for x in tensors]
+            self.mesh.require_agreement(claim, self.region.device)
+        shards = []
+        for buffer, x in zip(self.region.inputs, tensors, strict=True):
+            wanted = tuple(placements(self.sharding.layouts[buffer]))
+            shards.append((x if x.placements == wanted else x.redistribute(placements=wanted)).to_local())
+            self.mesh.require_shard(shards[-1], x.shape, self.sharding.layouts[buffer])
+        results = zip(_OnShards.apply(self, *shards), self.region.program.outputs, strict=True)
+        return [self.mesh.joined(x, output.buffer, self.sharding) for x, output in results]
+
+
+class _OnShards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sharded: ShardedRegion, *shards: Tensor) -> tuple[Tensor, ...]:
+        buffers = dict(zip(sharded.region.inputs, shards, strict=True))
+        outputs = sharded.forward(buffers)[: len(sharded.region.program.outputs)]
+        if sharded.region.check:
+            sharded.region.check(outputs)
+        ctx.save_for_backward(*shards, *(buffers[buffer] for buffer in sharded.derived.saved))
+        ctx.sharded = sharded
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for at, x in enumerate(outputs) if at not in sharded.cotangents))
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        sharded: ShardedRegion = ctx.sharded
+        inputs, sharding = sharded.region.inputs, sharded.sharding
+        buffers = dict(zip((*inputs, *sharded.derived.saved), ctx.saved_tensors, strict=True))
+        used = tuple(at for at in sharded.cotangents if given[at] is not None)
+        of, backward = sharded.backward(used)
+        terms = backward(buffers | {sharded.cotangents[at]: given[at] for at in used})
+        totals: dict[Buffer, Tensor] = {}
+        for buffer, output, term in zip(of, backward.program.outputs, terms, strict=True):
+            if (wanted := sharding.layouts[buffer]) != sharding.layouts[output.buffer]:
+                joined = sharded.mesh.joined(term, output.buffer, sharding)
+                term = joined.redistribute(placements=placements(wanted)).to_local()
+            totals[buffer] = totals[buffer] + term if buffer in totals else term
+        return None, *map(totals.get, inputs)

@@ -1,0 +1,1 @@
+"""Random regions, held against eager."""

@@ -1,0 +1,150 @@
+"""Holds one random region against eager. Run `python -m fuzzing.check --help` in tests/ to do so for long."""
+
+import argparse
+import collections
+import contextlib
+import sys
+import traceback
+import warnings
+from unittest import mock
+
+import hypothesis
+import torch
+from backends import Chunks, running_on, tile_interpreter, triton_interpreter
+from oracle import is_float, step
+
+import softfuse
+from fuzzing.programs import cases
+from softfuse import compat
+from softfuse.frontend.call import RegionCall
+from softfuse.frontend.capture import Captured
+from softfuse.frontend.decompositions import DECOMPOSITIONS
+from softfuse.frontend.regions import find_regions
+from softfuse.frontend.splice import Splicer
+from softfuse.plan.target import CPU, GPU
+from softfuse.runtime import executable, toolchain
+from softfuse.runtime.cpu import CppBackend
+
+BACKENDS = {
+    "ir": lambda: Chunks,
+    "tiles": lambda: tile_interpreter(CPU, 32),
+    "gpu-tiles": lambda: tile_interpreter(GPU, 32),
+    "cpp": lambda: CppBackend,
+    "triton": triton_interpreter,
+}
+
+
+def without_dynamo(function, args):
+    """Dynamo takes most of the time, and does not depend on what the region computes."""
+    with torch.no_grad():
+        module = compat.make_fx(lambda *given: compat.tree_leaves(function(*given)), DECOMPOSITIONS)(*args)
+    lowered, _ = find_regions(module.graph, (), (), None)
+    return Splicer(Captured(module, [], [], True, True, []), lowered, _refuse).module()
+
+
+def _refuse(message):
+    if "failed to build" in message or "could not build" in message:
+        raise AssertionError(message)
+
+
+def _step(function, args, dtype=None):
+    return step(function, [x.detach().to(dtype or x.dtype).requires_grad_() if is_float(x) else x for x in args])
+
+
+def _nudged(args, seed):
+    """The same arguments, but for an error in their last bits."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudged(x):
+        return x.double() * (1 + 2 * torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator).double())
+
+    return [nudged(x) if is_float(x) else x for x in args]
+
+
+def _disagreement(got, eager, exact, nearby, precision):
+    """A random program may be ill-conditioned, so what rounding its inputs would change is allowed too."""
+    scale = max(
+        [float(x[x.isfinite()].abs().max()) for x in (*exact[0], *exact[1]) if x.isfinite().any() and is_float(x)] + [1]
+    )
+    for kind, *results in zip(("output", "gradient"), got, eager, exact, *nearby, strict=True):
+        if kind == "gradient" and not all(x.isfinite().all() for x in (*eager[0], *eager[1], *exact[1])):
+            return None  # the contract lets a NaN stay out of some of these
+        for n, (mine, theirs, truth, *near) in enumerate(zip(*results, strict=True)):
+            if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
+                return f"{kind} {n}: shape or dtype"
+            stable = torch.stack(
+                [(x.isfinite() == truth.isfinite()) & (x.isnan() == truth.isnan()) for x in (theirs, *near)]
+            ).all(0)
+            if (~mine.isfinite() & truth.isfinite() & stable).any():
+                return f"{kind} {n}: NaN or infinity where eager has none"
+            finite = truth.isfinite() & stable & mine.isfinite()
+            errors = [float((x.double() - truth.double())[finite].norm()) for x in (mine, theirs, *near)]
+            floor = max(100 * precision if precision < 1e-6 else precision, 1e-12)
+            noise = floor * (float(truth.double()[finite].norm()) + min(scale, 1e4) * max(1, mine.numel()) ** 0.5)
+            if errors[0] > 4 * max(errors[1:]) + (noise if is_float(mine) else 0):
+                return f"{kind} {n}: error {errors[0]:.1e}, eager's {errors[1]:.1e}, noise {noise:.1e}"
+    return None
+
+
+def check(case, backend):
+    """Returns whether any region ran."""
+    function, args, calls = case.function(), case.arguments(), RegionCall.calls
+    try:
+        eager = _step(function, args)
+    except (RuntimeError, IndexError):
+        return False
+    # A mask of finfo.min must mean the same in the reference.
+    with mock.patch.object(torch, "finfo", lambda dtype, info=torch.finfo(case.dtype): info):  # noqa: B008
+        exact, *nearby = (_step(function, x, torch.float64) for x in (args, _nudged(args, 0), _nudged(args, 1)))
+    kind = BACKENDS[backend]()
+    with warnings.catch_warnings(), running_on(kind) if backend == "cpp" else _quickly_on(kind):
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", ".*(failed to build|could not)")
+        got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args)
+    fault = _disagreement(got, eager, exact, nearby, torch.finfo(case.dtype).eps)
+    assert fault is None, fault
+    return RegionCall.calls > calls
+
+
+def _quickly_on(kind):
+    return mock.patch.object(executable, "backend_for", lambda device: kind)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Checks random regions against eager, and prints those that fail.")
+    parser.add_argument("backends", nargs="+", choices=BACKENDS, help="taken in turn; triton needs TRITON_INTERPRET=1")
+    parser.add_argument("--programs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shrink", action="store_true", help="stop at the first failure, and shrink it")
+    options, counts = parser.parse_args(), collections.Counter()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    toolchain.OPTIMISATION = "-Og" if options.seed % 2 else "-O2"
+    settings = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+
+    @hypothesis.seed(options.seed)
+    @hypothesis.settings(max_examples=options.programs, **settings)
+    @hypothesis.given(cases())
+    def run(case):
+        backend = options.backends[0 if options.shrink else counts.total() % len(options.backends)]
+        if backend == "triton" and case.dtype == torch.bfloat16:  # which its interpreter multiplies wrongly
+            case = case._replace(dtype=torch.float16)
+        try:
+            counts["fused" if check(case, backend) else "no region"] += 1
+        except Exception as error:
+            if options.shrink:
+                raise
+            counts["failed"] += 1
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"FAIL {backend} {where.name}:{where.lineno} {error!r:.300}{case}\n", flush=True)
+        if counts.total() % 500 == 0:
+            print(dict(counts), flush=True)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run()
+    print(dict(counts))
+    return int(counts["failed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

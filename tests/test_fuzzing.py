@@ -1,0 +1,36 @@
+"""A few of the random regions that `make fuzz` checks by the thousand."""
+
+import hypothesis
+import pytest
+import torch
+from backends import Chunks, running_on
+from fuzzing.check import check
+from fuzzing.programs import cases
+from oracle import assert_agrees, qkv
+
+
+@pytest.mark.parametrize(("backend", "programs"), [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cpp", 5)])
+def test_random_regions(backend, programs):
+    fused = []
+
+    @hypothesis.settings(max_examples=programs, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(cases())
+    def run(case):
+        fused.append(check(case, backend))
+
+    run()
+    assert any(fused)
+
+
+def test_a_maximum_that_is_returned_in_half_precision_has_its_gradient():
+    assert_agrees(lambda q, k, v: (q @ k.mT).amax(-1), qkv(2, 70, 8, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_score_that_pytorch_computes_again_still_equals_its_maximum(dtype):
+    def function(q, k, v):
+        s = q @ k.mT
+        return ((s - s.amax(-2, keepdim=True)).flip(-2) / 8).tanh() @ v
+
+    with running_on(Chunks):
+        assert_agrees(function, (torch.randn(2, 15, 3, dtype=dtype), *qkv(2, 129, 3, dtype=dtype)[1:]))
