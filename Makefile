@@ -10,13 +10,14 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo test test-gpu fuzz lint bench
+.PHONY: help setup demo test test-gpu fuzz mutations lint bench
 
 help:
 	@echo "make demo       train a small GPT with eager and with fused attention"
 	@echo "make test       run the tests"
 	@echo "make test-gpu   run the tests that need a CUDA device"
 	@echo "make fuzz       check random regions for long (options: ARGS=--help)"
+	@echo "make mutations  break the compiler's rules one by one, and see the tests fail"
 	@echo "make lint       run ruff and mypy"
 	@echo "make bench      race softfuse against its rivals (options: ARGS=--help)"
 	@echo "make setup      install into $(VENV) again; the other targets do so when needed"
@@ -32,6 +33,9 @@ test-gpu: $(READY)
 
 fuzz: $(READY)
 	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cpp)
+
+mutations: $(READY)
+	$(BIN)/python tests/mutations.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .

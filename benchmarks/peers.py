@@ -6,6 +6,7 @@ FlexAttention's block masks are built once, outside the timed call, which favour
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 
 import torch
@@ -27,11 +28,21 @@ def rivals(name: str, args: tuple) -> dict[str, Callable]:
     found = {"eager": PROGRAMS[name].fn, "inductor": torch.compile(PROGRAMS[name].fn, dynamic=False)}
     if flex := _flex(name, args):
         found["flex"] = torch.compile(flex, dynamic=False)
+    if name == "nearest_neighbour" and importlib.util.find_spec("pykeops"):
+        found["keops"] = _keops_neighbour
     if name in SDPA_OPTIONS:
         found["sdpa"] = _sdpa(SDPBackend.FLASH_ATTENTION, SDPA_OPTIONS[name])
         if args[0].is_cuda:
             found["cudnn"] = _sdpa(SDPBackend.CUDNN_ATTENTION, SDPA_OPTIONS[name])
     return found
+
+
+def _keops_neighbour(points, centres):
+    """KeOps has no gradient of a minimum, so the distance to the centre that it finds is taken in PyTorch."""
+    from pykeops.torch import LazyTensor
+
+    nearest = LazyTensor(points.detach()[:, None]).sqdist(LazyTensor(centres.detach()[None])).argmin(dim=1)[:, 0]
+    return (points - centres[nearest]).square().sum(-1), nearest
 
 
 def _sdpa(backend: SDPBackend, options: dict) -> Callable:

@@ -26,7 +26,7 @@ from tables import Table, figure, summary
 import softfuse
 from softfuse.observe import measure
 
-RIVALS = ("eager", "inductor", "flex", "sdpa", "cudnn")
+RIVALS = ("eager", "inductor", "flex", "sdpa", "keops", "cudnn")
 GROUPS = dict.fromkeys(program.group for program in PROGRAMS.values())
 DEFAULTS = {
     "cpu": {"batch": 1, "heads": 8, "length": [2048], "dim": 64, "dtype": "float32", "rivals": RIVALS[:-1]},
@@ -51,7 +51,7 @@ class Contest:
         if options.relative_to:
             columns += [f"share of {options.relative_to}"]
         if options.memory:
-            columns += ["softfuse peak MiB", "eager peak MiB"]
+            columns += [f"{who} peak MiB" for who in ("softfuse", *options.rivals)]
         self.table = Table(shape, caption, columns)
 
     def run(self, names: Sequence[str]) -> bool:
@@ -85,8 +85,6 @@ class Contest:
         except Exception as error:  # FlexAttention's block mask is built here, and may not fit in memory
             rivals = {**dict.fromkeys(RIVALS, _raising(error)), "eager": fn}
         functions |= {who: rivals[who] for who in self.options.rivals if who in rivals}
-        if self.options.memory:
-            functions["eager"] = fn
         entries = {who: (function, args) for who, function in functions.items()}
         if (reference := self.options.relative_to) not in (None, name):
             entries["reference"] = softfuse.fuse(PROGRAMS[reference].fn), workloads.inputs(reference, self.shape)
@@ -116,7 +114,7 @@ class Contest:
             reference = "reference" if "reference" in works else "softfuse"
             cells += [cell(reference, lambda who: measure.paired_ratio(laps["softfuse"], laps[who]))]
         if options.memory:
-            for who in ("softfuse", "eager"):
+            for who in ("softfuse", *options.rivals):
                 cells += [cell(who, lambda who: measure.peak_bytes(ready[who], device) / 2**20)]
         return cells
 
@@ -170,7 +168,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         add(f"--{size}", type=positive, help=defaults(size))
     add("--modes", nargs="+", choices=workloads.MODES, default=list(workloads.MODES), help="decode is always forward")
     add("--rounds", type=positive, default=7, help="default: 7")
-    add("--memory", action="store_true", help="add peak memory, beside eager's")
+    add("--memory", action="store_true", help="add everyone's peak memory")
     add("--relative-to", metavar="NAME", help="add softfuse's time as a share of its time on this program")
     add("--first-call", action="store_true", help="instead of a race, time the first call, with and without a cache")
     parser.set_defaults(**DEFAULTS[parser.parse_args(argv).device])

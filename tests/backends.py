@@ -141,7 +141,8 @@ def triton_compiler(capability, binaries):
         def prepare(self, binding, buffers):
             chosen = self.choose(shape_of(self.sweep, binding.symbols), binding, buffers)
             binaries.append((self.sweep, chosen[1], self.build(*chosen, binding, buffers).compile(buffers)))
-            return in_chunks(self.sweep, self.device, binding)
+            is_half = self.sweep.split or self.sweep.merges  # which chunks cannot run
+            return (lambda buffers: None) if is_half else in_chunks(self.sweep, self.device, binding)
 
     return Compiled
 

@@ -136,7 +136,9 @@ def memory(mesh):
         torch.autograd.grad(out, shards, out.detach())
 
     work()
-    assert peak_bytes(work, "cpu") < 16 * shards[0].to_local().nbytes
+    shares = peak_bytes(work, "cpu") / shards[0].to_local().nbytes
+    print(f"peak memory: {shares:.1f} shards of the queries")
+    assert shares < 16
 
 
 def unequal_shapes(mesh):

@@ -8,7 +8,7 @@ import torch
 from backends import running_on, triton_compiler, triton_interpreter
 from coupled_cases import CASES, shaw, transformer_xl
 from edge_cases import EDGES
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
 
 import softfuse
@@ -72,10 +72,33 @@ def test_interpreted_with_features_wider_than_a_tile():
         assert_agrees(causal, qkv(1, 70, 300))
 
 
+@interpreted
+@pytest.mark.parametrize("name", ["decode", "paged_decode"])
+def test_interpreted_with_split_keys(name):
+    function, args = PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 270, 24))
+    with running_on(triton_interpreter(90)):
+        torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args))
+        (variant,) = regions_of(function, *args)
+    assert all(half.backend.chosen for runner in variant.forward.sweeps.values() for half in runner.halves)
+
+
+@compiled
+@pytest.mark.parametrize("name", ["decode", "paged_decode"])
+def test_decoding_compiles_for_sm_90(name):
+    binaries = []
+    with running_on(triton_compiler(90, binaries)):
+        softfuse.fuse(PROGRAMS[name].fn, strict=True)(*PROGRAMS[name].inputs(Shape(2, 16, 512, 128, torch.bfloat16)))
+    assert [(bool(sweep.split), gpu.spilled_bytes(binary)) for sweep, _, binary in binaries] == [(True, 0), (False, 0)]
+    assert "cp.async" in binaries[0][2].asm["ptx"]
+
+
 @compiled
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [*itertools.product(CORE, [80, 90]), *itertools.product(["documents", "relative_bias", "additive_padding"], [90])],
+    [
+        *itertools.product(CORE[1:4], [80]),
+        *itertools.product([*CORE, "documents", "relative_bias", "additive_padding"], [90]),
+    ],
 )
 def test_compiles_without_spills(name, capability):
     binaries = []

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
-import contextlib
+import gc
+import itertools
+import random
 import sys
 import traceback
 import warnings
@@ -14,7 +16,7 @@ from backends import Chunks, running_on, tile_interpreter, triton_interpreter
 from oracle import is_float, step
 
 import softfuse
-from fuzzing.programs import cases
+from fuzzing.programs import case_by, cases
 from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
@@ -37,7 +39,8 @@ BACKENDS = {
 def without_dynamo(function, args):
     """Dynamo takes most of the time, and does not depend on what the region computes."""
     with torch.no_grad():
-        module = compat.make_fx(lambda *given: compat.tree_leaves(function(*given)), DECOMPOSITIONS)(*args)
+        trace = compat.make_fx(lambda *given: compat.tree_leaves(function(*given)), DECOMPOSITIONS, "fake")
+        module = trace(*args)
     lowered, _ = find_regions(module.graph, (), (), None)
     return Splicer(Captured(module, [], [], True, True, []), lowered, _refuse).module()
 
@@ -88,6 +91,8 @@ def _disagreement(got, eager, exact, nearby, precision):
 
 def check(case, backend):
     """Returns whether any region ran."""
+    if backend == "triton" and case.dtype == torch.bfloat16:  # which its interpreter multiplies wrongly
+        case = case._replace(dtype=torch.float16)
     function, args, calls = case.function(), case.arguments(), RegionCall.calls
     try:
         eager = _step(function, args)
@@ -115,34 +120,30 @@ def main():
     parser.add_argument("backends", nargs="+", choices=BACKENDS, help="taken in turn; triton needs TRITON_INTERPRET=1")
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shrink", action="store_true", help="stop at the first failure, and shrink it")
+    parser.add_argument("--shrink", action="store_true", help="search with Hypothesis, and shrink the first failure")
     options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    gc.freeze()
     toolchain.OPTIMISATION = "-Og" if options.seed % 2 else "-O2"
-    settings = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
-
-    @hypothesis.seed(options.seed)
-    @hypothesis.settings(max_examples=options.programs, **settings)
-    @hypothesis.given(cases())
-    def run(case):
-        backend = options.backends[0 if options.shrink else counts.total() % len(options.backends)]
-        if backend == "triton" and case.dtype == torch.bfloat16:  # which its interpreter multiplies wrongly
-            case = case._replace(dtype=torch.float16)
+    if options.shrink:
+        settings = hypothesis.settings(
+            max_examples=options.programs, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+        )
+        test = hypothesis.given(case=cases())(lambda case: hypothesis.assume(check(case, options.backends[0])) and None)
+        return hypothesis.seed(options.seed)(settings(test))()
+    # Hypothesis spends most of a long run on near copies of earlier programs.
+    pick = random.Random(options.seed).choice
+    for backend in itertools.islice(itertools.cycle(options.backends), options.programs):
+        case = case_by(pick)
         try:
             counts["fused" if check(case, backend) else "no region"] += 1
         except Exception as error:
-            if options.shrink:
-                raise
             counts["failed"] += 1
             where = traceback.extract_tb(error.__traceback__)[-1]
             print(f"FAIL {backend} {where.name}:{where.lineno} {error!r:.300}{case}\n", flush=True)
-        if counts.total() % 500 == 0:
+        if counts.total() % 100 == 0 or counts.total() == options.programs:
             print(dict(counts), flush=True)
-
-    with contextlib.suppress(KeyboardInterrupt):
-        run()
-    print(dict(counts))
     return int(counts["failed"] > 0)
 
 

@@ -57,7 +57,7 @@ RESULTS = [
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
 ]  # fmt: skip
-LENGTHS = st.sampled_from([33, *range(5, 48), 63, 64, 65, 66, 70, 100, 128, 129, 2, 3, 1, 0])
+LENGTHS = [33, *range(5, 48), 63, 64, 65, 66, 70, 100, 128, 129, 2, 3, 1, 0]
 LAYOUTS = {
     "contiguous": lambda x: x,
     "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
@@ -94,28 +94,31 @@ class Case(NamedTuple):
         return (*floats[:-1], torch.randint(4, (batch, 1, columns), generator=generator).sort().values, floats[-1])
 
 
-@st.composite
-def _filled(draw, choices):
-    text = draw(st.sampled_from(choices))
-    if "{mask}" in text:
-        masks = draw(st.lists(st.sampled_from(MASKS), min_size=1, max_size=2))
-        text = text.replace("{mask}", draw(st.sampled_from([" & ", " | "])).join(f"({mask})" for mask in masks))
-    holes = {"n": st.integers(1, 70), "x": st.sampled_from([0.5, -2.0, 0.0, 3.3]), "axis": st.sampled_from([-1, -2])}
-    return text.format(**{name: draw(hole) for name, hole in holes.items() if f"{{{name}}}" in text})
+def case_by(pick):
+    """`pick` chooses one of a list. Simpler choices come first, so that a failure shrinks."""
+
+    def several(choices, counts):
+        return [filled(pick(choices)) for _ in range(pick(counts))]
+
+    def filled(text):
+        if "{mask}" in text:
+            text = text.replace("{mask}", pick([" & ", " | "]).join(f"({mask})" for mask in several(MASKS, [1, 2])))
+        holes = {"n": range(1, 71), "x": [0.5, -2.0, 0.0, 3.3], "axis": [-1, -2]}
+        return text.format(**{name: pick(hole) for name, hole in holes.items() if f"{{{name}}}" in text})
+
+    lines = [f"s = t = {pick(PRODUCTS)}", *(f"s = {edit}" for edit in several(EDITS, range(4)))]
+    lines += [f"s = {filled(pick(HIDINGS))}", f"p = {pick(WEIGHTS)}", f"return {', '.join(several(RESULTS, [1, 2]))}"]
+    few, features = [1, 2], [4, 2, 3, 8, 16, 17, 1]
+    return Case(
+        HEAD.format(ARGUMENTS) + "".join(f"    {line}\n" for line in lines),
+        tuple(map(pick, (few, few, few, LENGTHS, LENGTHS, features, features))),
+        pick([torch.float32] * 4 + [torch.float64, torch.bfloat16, torch.float16]),
+        tuple(pick(list(LAYOUTS)) for _ in range(4)),
+        pick([1.0, 1.0, 1.0, 30.0, 1e-3, 0.0]),
+        pick(range(1000)),
+    )
 
 
 @st.composite
 def cases(draw):
-    lines = [f"s = t = {draw(_filled(PRODUCTS))}"]
-    lines += [f"s = {edit}" for edit in draw(st.lists(_filled(EDITS), max_size=3))]
-    lines += [f"s = {draw(_filled(HIDINGS))}", f"p = {draw(_filled(WEIGHTS))}"]
-    lines += [f"return {', '.join(draw(st.lists(_filled(RESULTS), min_size=1, max_size=2)))}"]
-    few, features = st.integers(1, 2), st.sampled_from([4, 2, 3, 8, 16, 17, 1])
-    return Case(
-        HEAD.format(ARGUMENTS) + "".join(f"    {line}\n" for line in lines),
-        tuple(map(draw, (few, few, few, LENGTHS, LENGTHS, features, features))),
-        draw(st.sampled_from([torch.float32] * 3 + [torch.float64, torch.float64, torch.bfloat16, torch.float16])),
-        tuple(draw(st.sampled_from(list(LAYOUTS))) for _ in range(4)),
-        draw(st.sampled_from([1.0, 1.0, 1.0, 30.0, 1e-3, 0.0])),
-        draw(st.integers(0, 999)),
-    )
+    return case_by(lambda choices: draw(st.sampled_from(choices)))

@@ -259,7 +259,7 @@ def contract_repeatably(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
 
 def finds_ties(nodes: Iterable[Node]) -> bool:
     """Whether scores are compared with their own extremes, here or in the gradient."""
-    tests = (x for x in nodes if (x.op == "max" and len(x.args) == 1) or (x.op in OPS and OPS[x.op].predicate))
+    tests = (x for x in nodes if (x.op == "max" and len(x.args) == 1) or (x.op in OPS and OPS[x.op].stepwise))
     operands = (x.args for x in tests if all(arg.dtype.is_floating_point and arg.op != "const" for arg in x.args))
     return any(arg.is_large and arg.inexact for args in operands for arg in args)
 

@@ -1,0 +1,46 @@
+"""Breaks one rule of the algebra or the tile analysis at a time, and shows that the tests notice. `make mutations`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+ALGEBRA, SKIPPING, TIES = "test_algebra.py", "test_skipping.py", "test_spellings.py -k ties"
+
+# The rule, its file, the text that is replaced, what replaces it, and the tests that must then fail.
+MUTATIONS = [
+    ("rescaling", "algebra/online.py", "state[shift] - moved[shift]", "moved[shift] - moved[shift]", ALGEBRA),
+    ("binomial weights", "algebra/online.py", "math.comb(moment.degree, degree)", "1", ALGEBRA),
+    ("merging means", "algebra/online.py", "(b - a) * y if theirs", "(b - a) * x if theirs", ALGEBRA),
+    ("row factors", "algebra/sums.py", "* numerator / denominator", "* numerator * denominator", ALGEBRA),
+    ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
+    ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
+    ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
+    ("differences", "algebra/bounds.py", '_both("sub", a.low, b.high)', '_both("sub", a.low, b.low)', SKIPPING),
+    ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),
+    ("the second pass", "plan/skipping.py", "~looks_dead | is_dead)", "TRUE)", SKIPPING),
+    ("bounds on scores", "plan/ranges.py", "_SLACK = 1.02", "_SLACK = 0.1", SKIPPING),
+    ("empty rows", "plan/constants.py", 'self.below(node.apply("abs"), math.inf)', "TRUE", SKIPPING),
+]  # fmt: skip
+
+
+def is_caught(file, old, new, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(shutil.copytree(ROOT / "src" / "softfuse", Path(folder, "softfuse")), file)
+        assert path.read_text().count(old) == 1, f"{file} no longer has {old!r}"
+        path.write_text(path.read_text().replace(old, new))
+        command = [sys.executable, "-m", "pytest", "-x", "-q", *f"tests/{tests}".split()]
+        result = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": folder}, capture_output=True)
+        return result.returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for rule, *mutation in (x for x in MUTATIONS if x[0] in sys.argv[1:] or not sys.argv[1:]):
+        caught = is_caught(*mutation)
+        missed += not caught
+        print(f"{'caught' if caught else 'MISSED':8}{rule}", flush=True)
+    sys.exit(bool(missed))
