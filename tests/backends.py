@@ -12,7 +12,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from softfuse.emit.cpp.printer import prelude, print_kernel
+from softfuse.emit.cpp.frame import prelude
+from softfuse.emit.cpp.printer import print_kernel
 from softfuse.plan.sweep import SCAN_BLOCK
 from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import cache, executable, gpu, toolchain

@@ -55,7 +55,8 @@ def agrees(function, args, shards, strict=True):
         return tuple(x.full_tensor() for x in (result if isinstance(result, tuple) else (result,)))
 
     outputs, gradients = step(whole, shards)
-    assert [x.placements for x in gradients] == [x.placements for x in shards if is_float(x)]
+    for gradient, x in zip(gradients, filter(is_float, shards), strict=True):
+        assert gradient.placements == x.placements or gradient.placements[0].is_partial()
     assert_close((outputs, [x.full_tensor() for x in gradients]), step(function, leaves(args)), atol=2e-4, rtol=2e-4)
 
 
@@ -127,6 +128,19 @@ def heads_and_sequence_on_a_mesh_of_two_dimensions(mesh):
     agrees(PROGRAMS["sinks"].fn, args, along(init_device_mesh("cpu", (2, mesh.size() // 2)), args, 6, 90))
 
 
+def a_whole_layer(mesh):
+    def function(x, weight):
+        kept.append(x)
+        return causal(*(x @ weight).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4))
+
+    torch.manual_seed(0)
+    args, kept = (torch.randn(2, 90, 16), torch.randn(16, 48) / 4), []
+    agrees(function, args, along(mesh, args, 90))
+    assert_close(kept[0].full_tensor(), args[0])
+    with pytest.raises(softfuse.FusionError, match="edits an argument"):
+        softfuse.fuse(lambda x: x.mul_(2))(along(mesh, args, 90)[0].detach())
+
+
 def memory(mesh):
     length = 2048
     shards, fused = along(mesh, inputs("causal", length), length), softfuse.fuse(causal, strict=True)
@@ -168,7 +182,7 @@ def a_rank_that_stops(mesh):
 
 CHECKS = [values, heads_need_no_communication, dead_shards_stay_at_home, what_cannot_be_split_is_gathered]
 CHECKS += [dropout_has_the_same_bits_in_both_passes, heads_and_sequence_on_a_mesh_of_two_dimensions, memory]
-CHECKS += [unequal_shapes, a_rank_that_stops]
+CHECKS += [a_whole_layer, unequal_shapes, a_rank_that_stops]
 
 if __name__ == "__main__":
     toolchain.OPTIMISATION = "-Og"

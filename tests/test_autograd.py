@@ -47,6 +47,7 @@ def through_vmap(f, *args):
 
 USES = {
     "grad": lambda f, *args: func.grad(loss(f), (0, 2))(*args),
+    "grad behind a projection": lambda f, q, k, v: func.grad(lambda w: loss(f)(q @ w, k.mT.mT, v))(torch.eye(8)),
     "jvp": lambda f, *args: func.jvp(f, args, tangents(args)),
     "training through jvp": through_jvp,
     "dual tensors": dual,
@@ -128,3 +129,12 @@ def test_the_same_bits_on_every_run(name):
     first = step(fused, args)
     for _ in range(3):
         assert_close(step(fused, args), first, atol=0, rtol=0)
+
+
+def test_cotangents_that_have_no_memory_of_their_own():
+    args, fused = leaves(qkv(2, 70, 8)), softfuse.fuse(causal, strict=True)
+    assert not torch.autograd.grad(fused(*args).sgn().sum(), args[0])[0].any()
+    negated = torch.complex(*args[:2]).detach().conj().imag
+    assert_close(*(torch.autograd.grad(f(*args), args, negated) for f in (fused, causal)), **CLOSE)
+    with pytest.raises(RuntimeError, match="jacrev"):
+        torch.autograd.grad(fused(*args), args, torch.ones(3, 2, 70, 8), is_grads_batched=True)

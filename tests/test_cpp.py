@@ -16,7 +16,7 @@ from oracle import assert_agrees, leaves, qkv, step
 from programs import PROGRAMS, Shape
 
 import softfuse
-from softfuse.emit.cpp.printer import prelude
+from softfuse.emit.cpp.frame import prelude
 from softfuse.runtime import toolchain
 
 pytestmark = pytest.mark.optimised

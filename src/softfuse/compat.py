@@ -248,13 +248,15 @@ def is_transformed() -> bool:
 def compiling_under_transforms() -> Iterator[None]:
     """Dynamo traces under a transform only for backends that run its graph op by op, as ours then does.
 
-    It also refuses views there, which are as good as any tensor to us.
+    It also refuses views and intermediates there, which are as good as any tensor to us.
     """
     refuse, describe = InstructionTranslator._throw_if_in_functorch, MetaTensorDescriber.describe_tensor
 
     def as_no_view(self: Any, tensor: torch.Tensor, **options: Any) -> Any:
         found = describe(self, tensor, **options)
-        return dataclasses.replace(found, is_view=False, base=None) if found.is_functorch_wrapped else found
+        return (
+            dataclasses.replace(found, is_view=False, base=None, is_leaf=True) if found.is_functorch_wrapped else found
+        )
 
     InstructionTranslator._throw_if_in_functorch = lambda self: None  # type: ignore[method-assign]
     MetaTensorDescriber.describe_tensor = as_no_view  # type: ignore[method-assign, assignment]
@@ -269,3 +271,10 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch has tensors that are negated lazily, and zeros that have no memory at all."""
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        raise RuntimeError("softfuse takes no `is_grads_batched` or `vectorize=True`. Use torch.func.jacrev or vmap.")
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor

@@ -22,11 +22,12 @@ from softfuse.distributed.region import ShardedRegion
 from softfuse.errors import FusionError, report_fallback
 from softfuse.frontend.backend import CompiledGraph
 from softfuse.frontend.call import RequirementFailed
-from softfuse.frontend.capture import capture
+from softfuse.frontend.capture import capture, edited_by, example
 from softfuse.frontend.checkpoints import without_checkpoints
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.seeds import op_name
 from softfuse.frontend.splice import Site, Splicer
+from softfuse.ir.text import Names
 from softfuse.options import Options
 
 _originals: contextvars.ContextVar[dict[int, DTensor]] = contextvars.ContextVar("originals")
@@ -34,25 +35,34 @@ _REMEMBERED_PLANS = 64
 
 
 def on_shards(function: Callable, options: Options) -> Callable:
-    compiled = torch.compile(function, backend=_backend(options), fullgraph=True)
+    def traced(arguments: dict[str, Tensor], leaves: list[Any], structure: Any) -> Any:
+        # A copy has ordinary strides. It is a value of the graph too, so whoever keeps it is given a DTensor.
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in arguments.items()}
+        args, kwargs = compat.tree_unflatten([x if name is None else copies[name] for name, x in leaves], structure)
+        return function(*args, **kwargs)
+
+    traced.__code__ = traced.__code__.replace()  # Dynamo counts recompilations for each code object
+    compiled = torch.compile(traced, backend=_backend(options), fullgraph=True)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = {id(x): x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, DTensor)}
+        leaves, structure = compat.tree_flatten((args, kwargs))
+        given = {id(x): x for x in leaves if isinstance(x, DTensor)}
         if len({x.device_mesh for x in given.values()}) > 1:
             raise ValueError("The DTensors of a fused call must all be on one device mesh.")
-        stand_ins = {key: _stand_in(x) for key, x in given.items()}
-        originals = {id(stand_ins[key]): x for key, x in given.items()}
-        args, kwargs = compat.tree_map_only(DTensor, lambda x: stand_ins[id(x)], (args, kwargs))
-        token, restore = _originals.set(originals), configure()
+        wishes, distinct = dict(zip(map(id, args), function.__code__.co_varnames, strict=False)), Names()
+        names = {key: distinct.of(key, wishes.get(key, "x")) for key in given}
+        arguments = {names[key]: _stand_in(x) for key, x in given.items()}
+        token, restore = _originals.set({id(arguments[names[key]]): x for key, x in given.items()}), configure()
         try:
-            result = compiled(*args, **kwargs)
+            return compiled(
+                arguments, [(names[id(x)], None) if id(x) in given else (None, x) for x in leaves], structure
+            )
         except compat.GraphBreak as error:
             cause = str(error).strip().splitlines()[0]
             raise FusionError(f"With DTensors a fused function must be one graph, but Dynamo says: {cause}") from error
         finally:
             restore()
             _originals.reset(token)
-        return compat.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
     return call
 
@@ -84,7 +94,12 @@ class ShardedGraph(CompiledGraph):
         splicer = Splicer(*self.analyse(whole, capture(whole)), self.report_machine_fault, self.deterministic)
         self.module, self.sites = splicer.module(), {site.call: site for site in splicer.sites}
         self.plans: dict[tuple, ShardedRegion] = {}
-        self.splicer = None if splicer.edits else splicer
+        copies = (
+            user for node in whole.graph.find_nodes(op="placeholder") for user in node.users if user.target == "clone"
+        )
+        given = {compat.storage(example(node)) for node in copies}
+        edits = any(compat.storage(x) in given for x in map(edited_by, whole.graph.nodes) if x is not None)
+        self.splicer = None if splicer.edits or edits else splicer
 
     def __call__(self, *args: Any) -> Any:
         originals = _originals.get()

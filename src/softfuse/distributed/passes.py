@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.distributed.liveness import Liveness
 from softfuse.distributed.mesh import Mesh
 from softfuse.distributed.sharding import Block, Sharding, Source
@@ -33,6 +34,7 @@ class Pass:
         self.communicates = any(runner.stage.states for runner in self.stages)
 
     def __call__(self, buffers: dict[Buffer, Tensor]) -> list[Tensor]:
+        buffers.update({buffer: compat.in_memory(x) for buffer, x in buffers.items()})
         for runner in self.stages:
             outputs = (output.buffer for output in runner.stage.program.outputs)
             buffers.update(zip(outputs, runner(buffers), strict=True))

@@ -42,8 +42,8 @@ class RegionCall:
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
         RegionCall.calls += 1
         device = self.region.device
-        # PyTorch lets a CPU scalar meet tensors of any device, and negates lazily.
-        tensors = [x if x.device == device and not x.is_neg() else x.to(device).resolve_neg() for x in tensors]
+        # PyTorch lets a CPU scalar meet tensors of any device.
+        tensors = [x if x.device == device else x.to(device) for x in tensors]
         symbols = dict(zip(self.symbols, numbers, strict=True))
         recording.note(self, tensors, symbols, torch.is_grad_enabled())
         return self.region(tensors, symbols)

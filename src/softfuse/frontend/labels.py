@@ -71,7 +71,7 @@ def target_name(node: fx.Node) -> str:
 def _name(node: fx.Node) -> str | None:
     """Dynamo names a node after the variable that it is assigned to, or else after its op."""
     if node.op == "placeholder":
-        name = re.sub(r"^[lg]_|(.*_(parameters|buffers)_)", "", node.name).strip("_")
+        name = re.sub(r"^[lg]_(arguments_)?|(.*_(parameters|buffers)_)", "", node.name).strip("_")
         return re.sub(r".*_(parameters|buffers)_", "", name) or None
     stem = re.sub(r"_\d+$", "", node.name)
     op = target_name(node)

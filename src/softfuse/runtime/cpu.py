@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from softfuse.emit.arguments import Binding
-from softfuse.emit.cpp.printer import Printed, prelude, print_kernel
+from softfuse.emit.cpp.frame import prelude
+from softfuse.emit.cpp.printer import Printed, print_kernel
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.nodes import INT
 from softfuse.plan.sweep import FEW_ROWS, SCAN_BLOCK, Sweep
@@ -84,9 +85,9 @@ class CppBackend:
 
         def launch(buffers: Buffers) -> None:
             buffers, scratch = summarised(buffers), _scratch.at_least(scratch_bytes)
-            given = memory.from_buffer_copy(
-                head.pack(0, 0, scratch, *[buffers[x].data_ptr() for x in pointers]) + numbers
-            )
+            if not all(addresses := [buffers[x].data_ptr() for x in pointers]):
+                raise RuntimeError("A tensor that a fused kernel needs has had its memory freed.")
+            given = memory.from_buffer_copy(head.pack(0, 0, scratch, *addresses) + numbers)
             if threads > 1:
                 _pool(worker, given, threads, 0)
             else:

@@ -72,7 +72,7 @@ class Variant:
         return self._backward[used]
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
-        return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
+        return self._forward(dict(zip(self.region.inputs, map(compat.in_memory, tensors), strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
         by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
@@ -95,6 +95,7 @@ class Variant:
         elif saved is None:
             terms = backward.region([buffers[buffer] for buffer in backward.region.inputs], symbols)
         else:
+            buffers = {buffer: compat.in_memory(x) for buffer, x in buffers.items()}
             buffers.update(zip(self.derived.saved, saved, strict=True))
             is_last = self.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph()
             terms = (backward.in_place if is_last else backward.traceable)(buffers, symbols)

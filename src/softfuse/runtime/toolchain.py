@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from softfuse import compat
-from softfuse.emit.cpp.printer import prelude
+from softfuse.emit.cpp.frame import prelude
 from softfuse.errors import Unavailable
 from softfuse.runtime import cache
 from softfuse.runtime.progress import log

@@ -53,7 +53,23 @@ template <int PITCH> static __attribute__((noinline)) void pair_lanes(i32* to, c
 }
 #endif
 
-template <class Done> constexpr bool requires_prefetch = false;
+enum Keep { NOTHING, ALL, SCALED, BY_LINE };  // what becomes of the old `to`; the last two multiply it by keep[]
+
+template <int PITCH, Keep KEEP, class T> struct Into {
+  T* to;
+  const T* keep;
+  typedef Register<T> R;
+  __attribute__((always_inline)) void operator()(int line, int at, typename R::Value x) const {
+    T* place = to + line * PITCH + at;
+    if constexpr (KEEP == SCALED) x = fma(R::at(place), R::at(keep + at), x);
+    if constexpr (KEEP == BY_LINE) x = fma(R::at(place), keep[line] - typename R::Value{}, x);
+    if constexpr (KEEP == ALL) x += R::at(place);
+    *(typename R::Loose*)place = x;
+  }
+};
+
+template <class Done> constexpr Keep keeps = NOTHING;
+template <int PITCH, Keep KEEP, class T> constexpr Keep keeps<Into<PITCH, KEEP, T>> = KEEP;
 
 template <int LINES, int VECTORS, int PITCH, int A_LINE, int A_STEP, class T, class Done>
 INLINE void micro_kernel(int line, int at, const T* a, const T* b, int depth, Done done) {
@@ -61,7 +77,7 @@ INLINE void micro_kernel(int line, int at, const T* a, const T* b, int depth, Do
   typename R::Sum total[LINES][VECTORS];
   UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = typename R::Sum{};
   a += line * A_LINE;
-  if constexpr (requires_prefetch<Done>)
+  if constexpr (keeps<Done> == ALL)
     UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS * LANES; v += 16)
       __builtin_prefetch(done.to + (line + i) * PITCH + at + v * 4 / sizeof(T), 1);
   // One cache line a step of what `a` will be next: the following lines, or the following tile.
@@ -69,6 +85,8 @@ INLINE void micro_kernel(int line, int at, const T* a, const T* b, int depth, Do
   const T* end = b + depth * PITCH;
   do {
     __builtin_prefetch(ahead, 0, A_STEP == 1 ? 3 : 2);
+    if constexpr (keeps<Done> == BY_LINE)  // few rows, so `b` is read once
+      UNROLL for (int v = 0; v < VECTORS * R::COUNT; v += 64 / sizeof(T)) __builtin_prefetch(b + depth * PITCH + v, 0, 2);
     ahead += A_STEP == 1 ? LINES : A_STEP;
     UNROLL for (int i = 0; i < LINES; i++) {
       auto x = a[i * A_LINE] - typename R::Value{};
@@ -117,23 +135,6 @@ INLINE void product(const T* a, const T* b, int lines, int depth, Done done) {
     if constexpr (WHOLE < PITCH) panel<(PITCH - WHOLE) / COUNT, PITCH, A_LINE, A_STEP>(WHOLE, a, b + WHOLE, lines, depth, done);
   }
 }
-
-enum Keep { NOTHING, ALL, SCALED, BY_LINE };  // what becomes of the old `to`; the last two multiply it by keep[]
-
-template <int PITCH, Keep KEEP, class T> struct Into {
-  T* to;
-  const T* keep;
-  typedef Register<T> R;
-  __attribute__((always_inline)) void operator()(int line, int at, typename R::Value x) const {
-    T* place = to + line * PITCH + at;
-    if constexpr (KEEP == SCALED) x = fma(R::at(place), R::at(keep + at), x);
-    if constexpr (KEEP == BY_LINE) x = fma(R::at(place), keep[line] - typename R::Value{}, x);
-    if constexpr (KEEP == ALL) x += R::at(place);
-    *(typename R::Loose*)place = x;
-  }
-};
-
-template <int PITCH, class T> constexpr bool requires_prefetch<Into<PITCH, ALL, T>> = true;
 
 // Adds a product to a piece of a tensor: where it lies if that is laid out like a tile, and else by way of `tile`.
 template <int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T>
