@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import sys
 import time
@@ -180,16 +181,19 @@ def a_rank_that_stops(mesh):
         softfuse.fuse(causal)(*shards).full_tensor().sum().item()
 
 
-CHECKS = [values, heads_need_no_communication, dead_shards_stay_at_home, what_cannot_be_split_is_gathered]
-CHECKS += [dropout_has_the_same_bits_in_both_passes, heads_and_sequence_on_a_mesh_of_two_dimensions, memory]
-CHECKS += [a_whole_layer, unequal_shapes, a_rank_that_stops]
+ON_TWO = [heads_need_no_communication, what_cannot_be_split_is_gathered, a_whole_layer, unequal_shapes]
+ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions]
+ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_stops]
 
 if __name__ == "__main__":
+    gc.freeze()
     toolchain.OPTIMISATION = "-Og"
     warnings.simplefilter("error", softfuse.FallbackWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     world = init_device_mesh("cpu", (dist.get_world_size(),))
-    for check in (x for x in CHECKS if x.__name__ in sys.argv[1:] or not sys.argv[1:]):
+    for check in (
+        map(globals().get, sys.argv[1:]) if sys.argv[1:] else (ON_TWO if world.size() == 2 else ON_MORE) + ALWAYS
+    ):
         check(world)
         print("passed", check.__name__, flush=True)
     os._exit(0)

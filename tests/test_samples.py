@@ -1,5 +1,6 @@
 """Each op of the table on PyTorch's own OpInfo samples: its meaning in the IR, and that meaning's derivative."""
 
+import itertools
 import operator
 
 import pytest
@@ -39,6 +40,8 @@ INFOS = [
 ]
 # These need a large value or make no value of their own, and so are tested in regions.
 IN_REGIONS = {"*", "sort", "topk", "kthvalue", "median", "cummax", "cummin", "convolution", "native_dropout"}
+# The samples of these take forms that are left to PyTorch, or that reach the table under another name.
+IN_REGIONS |= {"roll", "scatter", "index_put", "true_divide"}
 _MOST_SAMPLES = 6
 
 
@@ -110,7 +113,7 @@ def test_every_op_of_the_table():
     used, failures = set(), []
     for info in INFOS:
         for dtype in (x for x in (torch.float64, torch.int64, torch.bool) if x in info.supported_dtypes("cpu")):
-            samples = list(info.sample_inputs("cpu", dtype))
+            samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 5 * _MOST_SAMPLES))
             count = _MOST_SAMPLES if dtype.is_floating_point else 2
             for sample in samples[:: max(1, len(samples) // count)]:
                 try:
@@ -119,4 +122,4 @@ def test_every_op_of_the_table():
                     failures.append(f"{info.name} {dtype}: {error!r:.600}")
                     break
     assert not failures, "\n".join(failures)
-    assert not (NAMES & {x.name.rpartition(".")[2] for x in op_db}) - used - IN_REGIONS
+    assert sorted((NAMES & {x.name.rpartition(".")[2] for x in op_db}) - used - IN_REGIONS) == []

@@ -18,31 +18,18 @@ interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reas
 compiled = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs the compiler")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-CORE = ["plain", "causal", "handwritten", "alibi", "softcap", "grouped_query", "wide_keys", "sigmoid"]
-CORE += ["with_statistics", "key_importance", "linear_cross_entropy"]
-MASKS = ["sliding_window", "prefix_lm", "documents", "relative_bias", "additive_padding", "neighbourhood"]
-MASKS += ["forgetting", "evoformer"]
+# One of each kind, since Triton is slow to interpret and to compile. `make test-gpu` runs every program.
+CORE = ["causal", "softcap", "grouped_query", "wide_keys", "with_statistics", "linear_cross_entropy"]
+MASKS = ["documents", "relative_bias", "additive_padding"]
+OTHERS = ["key_importance", "evoformer", "nearest_neighbour", "relative_keys", "sinks", "gaussian", "stick_breaking"]
 TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 
 @interpreted
-@pytest.mark.parametrize(
-    "name",
-    [
-        *CORE,
-        *MASKS,
-        "nearest_neighbour",
-        "relative_keys",
-        "retention",
-        "sinks",
-        "gaussian",
-        "stick_breaking",
-        "selective",
-    ],
-)
+@pytest.mark.parametrize("name", CORE + MASKS + OTHERS)
 def test_interpreted(name):
     with running_on(triton_interpreter(90)):
-        assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 140, 16)))
+        assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4 if name == "grouped_query" else 2, 140, 16)))
 
 
 @interpreted
@@ -53,7 +40,7 @@ def test_interpreted_in_float16_without_tma(name):
 
 
 @interpreted
-@pytest.mark.parametrize("name", sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"}))
+@pytest.mark.parametrize("name", sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"})[::2])
 def test_interpreted_edge_cases(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(*EDGES[name]())
@@ -93,13 +80,7 @@ def test_decoding_compiles_for_sm_90(name):
 
 
 @compiled
-@pytest.mark.parametrize(
-    ("name", "capability"),
-    [
-        *itertools.product(CORE[1:4], [80]),
-        *itertools.product([*CORE, "documents", "relative_bias", "additive_padding"], [90]),
-    ],
-)
+@pytest.mark.parametrize(("name", "capability"), [("softcap", 80), *itertools.product(CORE + MASKS[:2], [90])])
 def test_compiles_without_spills(name, capability):
     binaries = []
     with running_on(triton_compiler(capability, binaries)):

@@ -54,7 +54,8 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and not result.is_meta:
+        is_idle = function is Tensor.to and result is args[0]
+        if isinstance(result, Tensor) and not result.is_meta and not is_idle:
             given = [*map(self.text, args), *(f"{name}={self.text(x)}" for name, x in (kwargs or {}).items())]
             name = self.names[result] = f"t{len(self.lines)}"
             self.last_use[name] = len(self.lines)
