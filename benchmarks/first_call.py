@@ -40,7 +40,7 @@ def report(names: Sequence[str], shape: Shape) -> bool:
 
 
 def _files(cache: Path) -> set[tuple[Path, int]]:
-    return {(path, path.stat().st_mtime_ns) for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"}
+    return {(path, path.stat().st_mtime_ns) for path in cache.rglob("*") if path.suffix in (".so", ".py", ".cubin")}
 
 
 def _in_new_process(name: str, shape: Shape, cache: Path) -> list[float]:

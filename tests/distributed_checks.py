@@ -153,7 +153,7 @@ def memory(mesh):
     work()
     shares = peak_bytes(work, "cpu") / shards[0].to_local().nbytes
     print(f"peak memory: {shares:.1f} shards of the queries")
-    assert shares < 16
+    assert shares < 14
 
 
 def unequal_shapes(mesh):

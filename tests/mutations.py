@@ -14,7 +14,7 @@ ALGEBRA, SKIPPING, TIES = "test_algebra.py", "test_skipping.py", "test_spellings
 MUTATIONS = [
     ("rescaling", "algebra/online.py", "state[shift] - moved[shift]", "moved[shift] - moved[shift]", ALGEBRA),
     ("binomial weights", "algebra/online.py", "math.comb(moment.degree, degree)", "1", ALGEBRA),
-    ("merging means", "algebra/online.py", "(b - a) * y if theirs", "(b - a) * x if theirs", ALGEBRA),
+    ("merging", "algebra/online.py", "states.rebased(node, states.theirs, moved)", "states.theirs[node]", ALGEBRA),
     ("row factors", "algebra/sums.py", "* numerator / denominator", "* numerator * denominator", ALGEBRA),
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),

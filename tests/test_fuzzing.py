@@ -8,6 +8,8 @@ from fuzzing.check import check
 from fuzzing.programs import cases
 from oracle import assert_agrees, qkv
 
+import softfuse
+
 
 @pytest.mark.parametrize(("backend", "programs"), [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cpp", 5)])
 def test_random_regions(backend, programs):
@@ -34,3 +36,16 @@ def test_a_score_that_pytorch_computes_again_still_equals_its_maximum(dtype):
 
     with running_on(Chunks):
         assert_agrees(function, (torch.randn(2, 15, 3, dtype=dtype), *qkv(2, 129, 3, dtype=dtype)[1:]))
+
+
+def test_a_compiler_that_fails_between_the_passes_leaves_ties_whole(monkeypatch):
+    def function(q, k, v):
+        return (q @ k.mT * 0.3).amax(-1)
+
+    def then_failing(*args):
+        result = softfuse.fuse(function)(*args)
+        monkeypatch.setenv("CXX", "no-compiler-for-the-backward-pass")
+        return result
+
+    with pytest.warns(softfuse.FallbackWarning, match="no C"):
+        assert_agrees(function, qkv(2, 70, 16), then_failing)

@@ -104,7 +104,7 @@ def check(case, backend):
     kind = BACKENDS[backend]()
     with warnings.catch_warnings(), running_on(kind) if backend == "cpp" else _quickly_on(kind):
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", ".*(failed to build|could not)")
+        warnings.filterwarnings("error", ".*(failed to build|could not|gave up on /)")
         got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args)
     fault = _disagreement(got, eager, exact, nearby, torch.finfo(case.dtype).eps)
     assert fault is None, fault

@@ -19,12 +19,13 @@ from softfuse.distributed.tasks import Task, rounds
 from softfuse.ir.axes import Axis, hinted_extent
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Output, Program
+from softfuse.ir.program import Program
 from softfuse.runtime.executable import Executable
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.merging import merged
 
 Spans = Mapping[Axis, range]
+Totals = list[list[Tensor]]
 
 
 class Pass:
@@ -67,7 +68,7 @@ class _Local:
             {self.sharding.axes.get(x) for x in axes} for axes in (states.recurrence.over, states.outputs[0].axes)
         )
         for mesh_dim in sorted(x for x in reduced - kept if x is not None):
-            if all(output.value.op in ("sum", "scatter") for output in states.outputs):
+            if states.adds:
                 tensors = [self.mesh.summed(x, mesh_dim) for x in tensors]
                 continue
             first, *others = zip(*(self.mesh.gathered(x, mesh_dim) for x in tensors), strict=True)
@@ -127,12 +128,12 @@ class _Ring(_Local):
         like = allocate(buffer, self.block.symbols(spans), torch.device("meta"))
         return torch.empty(like.shape, dtype=like.dtype, device=self.device)
 
-    def absorb(self, totals: list[list[Tensor]], found: Mapping[int, list[Tensor]], spans: Spans) -> None:
+    def absorb(self, totals: Totals, found: Mapping[int, list[Tensor]], spans: Spans) -> None:
         for at, tensors in found.items():
             states = self.stage.states[at]
             places = [self.part(x, enumerate(y.axes), spans) for x, y in zip(totals[at], states.outputs, strict=True)]
-            for place, value in zip(places, self.join(states, places, tensors), strict=True):
-                place.copy_(value)
+            for place, x in zip(places, tensors if states.adds else self.join(states, places, tensors), strict=True):
+                (place.add_ if states.adds else place.copy_)(x)
 
     def travelling(self, task: Task) -> list[int]:
         return [at for at, x in enumerate(self.stage.states) if self.pair[task.away] in x.outputs[0].axes]
@@ -162,35 +163,35 @@ class _Ring(_Local):
                 moves += [(dist.irecv, x, task.worker) for tensors in returns[-1][0].values() for x in tensors]
         return self.mesh.start(moves, self.mesh_dim), operands, returns
 
-    def work(
-        self, task: Task, buffers: Mapping, operands: Mapping, totals: list[list[Tensor]]
-    ) -> dict[int, list[Tensor]]:
+    def work(self, task: Task, buffers: Mapping, operands: Mapping, totals: Totals) -> dict[int, list[Tensor]]:
         """Returns the states that belong to the other rank."""
-        spans = self.spans(task)
-        results = self.compute(
-            spans, lambda x: operands[x] if x in operands else self.part(buffers[x.buffer], x.axes, spans)
-        )
-        found, leaving = (
-            dict(enumerate(self.by_states(results))),
-            self.travelling(task) if len({*task.owners}) > 1 else [],
-        )
+        spans, leaving = self.spans(task), self.travelling(task)
+
+        def fetch(source: Source) -> Tensor:
+            return operands[source] if source in operands else self.part(buffers[source.buffer], source.axes, spans)
+
+        found = dict(enumerate(self.by_states(self.compute(spans, fetch))))
         self.absorb(totals, {at: x for at, x in found.items() if at not in leaving}, spans)
         return {at: found[at] for at in leaving}
 
+    def at_home(self, buffers: Mapping[Buffer, Tensor], is_live: bool) -> Totals:
+        """The states of this rank's own block, which every other then joins."""
+        if is_live:
+            return self.by_states(self.compute(self.own, lambda source: buffers[source.buffer]))
+        starts = (start.number for states in self.stage.states for start in states.recurrence.init.values())
+        blanks = (self.blank(output.buffer, self.own) for output in self.block.program.outputs)
+        return self.by_states(map(Tensor.fill_, blanks, starts))
+
     def __call__(self, buffers: Mapping[Buffer, Tensor]) -> list[Tensor]:
         is_live, plan = self.fixed or self.plan(buffers)
-        starts = (start.number for states in self.stage.states for start in states.recurrence.init.values())
-        outputs: Sequence[Output] = self.block.program.outputs
-        totals = self.by_states(
-            self.blank(x.buffer, self.own).fill_(start) for x, start in zip(outputs, starts, strict=True)
-        )
-        home = Task(self.rank, (self.rank, self.rank), (self.own[self.pair[0]], self.own[self.pair[1]]))
-        task, operands, results = home if is_live else None, dict[Source, Tensor](), dict[int, list[Tensor]]()
+        totals: Totals = []
+        task, operands, results = None, dict[Source, Tensor](), dict[int, list[Tensor]]()
         for coming, done in zip([*plan, [], []], [[], [], *plan], strict=True):
             wait, arriving, returns = self.exchange(buffers, coming, done, results)
+            totals = totals or self.at_home(buffers, is_live)
             results = self.work(task, buffers, operands, totals) if task else {}
             wait()
-            for found, spans in returns:
-                self.absorb(totals, found, spans)
+            while returns:
+                self.absorb(totals, *returns.pop(0))
             task, operands = next((x for x in coming if x.worker == self.rank), None), arriving
         return [x for pair in zip(self.stage.states, totals, strict=True) for x in self.across_ranks(*pair)]

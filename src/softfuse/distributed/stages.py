@@ -21,6 +21,10 @@ class States(NamedTuple):
     recurrence: Recurrence
     outputs: tuple[Output, ...]
 
+    @property
+    def adds(self) -> bool:
+        return all(output.value.op in ("sum", "scatter") for output in self.outputs)
+
 
 class Stage(NamedTuple):
     """The `local` outputs need no other rank. With a `pair`, there are none, and shards travel."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Collection, MutableMapping
 from typing import Any, TypeAlias
 
@@ -57,6 +58,7 @@ class Executable:
         except Unsupported as cause:
             setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]
+        self.in_pytorch = setting.in_pytorch or threading.Event()
         last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
         needed = {*program.inputs, *(output.buffer for output in program.outputs)}.difference(donated)
         self.spent = [
@@ -81,12 +83,14 @@ class Executable:
         """Adds the outputs to `buffers`."""
         if self.is_meta:
             return [allocate(output.buffer, symbols, self.device) for output in self.program.outputs]
-        symbols = dict(symbols)
+        symbols, was_in_pytorch = dict(symbols), self.in_pytorch.is_set()
         with compat.profiled(self.name), compat.no_autocast():  # it had its say when the graph was captured
             for run, spent in self.schedule:
                 run(buffers, symbols)
                 for buffer in spent:
                     del buffers[buffer]
+        if self.in_pytorch.is_set() != was_in_pytorch:
+            return self(buffers, symbols)
         results = [buffers[output.buffer] for output in self.program.outputs]
         if self.check:
             self.check(results)

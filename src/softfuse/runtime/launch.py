@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -45,13 +46,18 @@ def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: i
 
 
 class Setting(NamedTuple):
-    """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel."""
+    """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel.
+
+    A kernel and PyTorch round a score differently. So if a sweep that compares scores gets no kernel, `in_pytorch` is
+    set, and then holds for every sweep of its region.
+    """
 
     device: torch.device
     name: str
     on_fallback: Callable[[str], None]
     builds_kernels: bool = True
     deterministic: bool = False
+    in_pytorch: threading.Event | None = None
 
     def of_pass(self, name: str) -> Setting:
         return self._replace(name=f"{self.name} {name}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ class Region:
     """Takes a tensor for each of the program's inputs, and returns one for each of its outputs."""
 
     def __init__(self, program: Program, setting: Setting, check: Check | None = None) -> None:
-        self.program, self.inputs, self.device, self.setting = program, program.inputs, setting.device, setting
+        self.program, self.inputs, self.device = program, program.inputs, setting.device
+        self.in_pytorch = threading.Event()
+        self.setting = setting._replace(in_pytorch=self.in_pytorch)
         self.check, self.normal = check, normalise(program)
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
@@ -99,6 +102,9 @@ class Variant:
             buffers.update(zip(self.derived.saved, saved, strict=True))
             is_last = self.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph()
             terms = (backward.in_place if is_last else backward.traceable)(buffers, symbols)
+            if self.region.in_pytorch.is_set():  # perhaps since the forward pass
+                buffers.update(zip(self.derived.saved, self.saved(self.run(tensors, symbols)), strict=True))
+                terms = backward.traceable(buffers, symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
         for buffer, term in zip(backward.of, terms, strict=True):
             totals[buffer] = totals[buffer] + term if buffer in totals else term

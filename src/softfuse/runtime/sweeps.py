@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from softfuse.emit.arguments import Binding
 from softfuse.errors import Unavailable
-from softfuse.ir.interpret import allocate
+from softfuse.ir.interpret import allocate, finds_ties
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.plan.splitting import can_split, split_columns
@@ -31,11 +32,18 @@ class SweepRunner:
         self.sweep, self.device, self.setting, self.kind = sweep, setting.device, setting, backend
         self.wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
         self.backend = backend(sweep, self.device) if backend and self.wants_kernel else None
+        self.in_pytorch = setting.in_pytorch or threading.Event()
         self.calls: dict[tuple, Call] = {}
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
         layouts = [((x := buffers[buffer]).stride(), x.data_ptr() % 16) for buffer in self.sweep.inputs]
-        key = (*symbols.values(), *layouts, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        key = (
+            *symbols.values(),
+            *layouts,
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+            self.in_pytorch.is_set(),
+        )
         if (call := self.calls.get(key)) is None:
             if len(self.calls) >= _REMEMBERED_CALLS:
                 self.calls.clear()
@@ -80,7 +88,12 @@ class SweepRunner:
         return [SweepRunner(sweep, self.setting, self.kind) for sweep in split_columns(self.sweep)]
 
     def split(self, buffers: Buffers, symbols: dict) -> Call | None:
-        if not self.backend or not can_split(self.sweep) or (count := self.backend.splits(symbols)) < 2:
+        if (
+            not self.backend
+            or self.in_pytorch.is_set()
+            or not can_split(self.sweep)
+            or (count := self.backend.splits(symbols)) < 2
+        ):
             return None
         try:
             first, second = self.halves
@@ -110,11 +123,13 @@ class SweepRunner:
 
     def launcher(self, binding: Binding, buffers: Buffers) -> Launch:
         try:
-            if self.wants_kernel:
+            if self.wants_kernel and not self.in_pytorch.is_set():
                 return self.kernel(binding, buffers)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a fault of ours must not stop the user's program either
             cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
             self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
+            if finds_ties(self.sweep.nodes):
+                self.in_pytorch.set()
         return in_chunks(self.sweep, self.device, binding)
