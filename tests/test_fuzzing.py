@@ -49,3 +49,11 @@ def test_a_compiler_that_fails_between_the_passes_leaves_ties_whole(monkeypatch)
 
     with pytest.warns(softfuse.FallbackWarning, match="no C"):
         assert_agrees(function, qkv(2, 70, 16), then_failing)
+
+
+def test_chunks_find_the_same_huge_scores_in_both_passes():
+    def function(q, k, v):
+        return (30 * q @ k.mT).abs().softmax(-1).square() @ v
+
+    with running_on(Chunks):
+        assert_agrees(function, qkv(2, 65, 17))

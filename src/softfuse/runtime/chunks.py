@@ -10,6 +10,7 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
 from softfuse.ir.interpret import Interpreter, Recipe, finds_ties
+from softfuse.ir.nodes import DOUBLE
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 from softfuse.runtime.launch import Buffers, Launch
@@ -39,11 +40,13 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
         windows.append([(axis, range(start, min(start + step, size))) for start in range(0, size, step)])
         room //= size
 
-    recipe, has_ties = Recipe(sweep.program.values), finds_ties(sweep.nodes)
+    # The backward pass must find the scores that the forward pass did. On a CPU, in float32, that costs little.
+    is_cheap = device.type == "cpu" and not sweep.needs_pytorch and all(x.dtype != DOUBLE for x in sweep.nodes)
+    recipe, repeatable = Recipe(sweep.program.values), is_cheap or finds_ties(sweep.nodes)
 
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):
-            interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)}, has_ties)
+            interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)}, repeatable)
             for output, value in zip(sweep.program.outputs, interpreter.follow(recipe), strict=True):
                 place, tensor = interpreter.destination(output), value.along(output.axes)
                 place.add_(tensor) if output in sweep.shared else place.copy_(tensor)
