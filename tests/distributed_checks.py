@@ -21,10 +21,17 @@ from torch.testing import assert_close
 
 import softfuse
 from softfuse.distributed.mesh import Mesh
+from softfuse.errors import Unavailable
 from softfuse.observe.measure import peak_bytes
 from softfuse.runtime import toolchain
+from softfuse.runtime.sweeps import SweepRunner
 
 NAMED = ["causal", "sliding_window", "documents", "relative_bias", "sinks", "differential", "with_statistics"]
+
+
+def largest_scores(q, k):
+    """Balancing the mask moves some blocks to another rank in one pass only."""
+    return (q @ k.mT * 0.3).tril().amax(-1)
 
 
 def inputs(name, length, heads=2):
@@ -89,8 +96,9 @@ def values(mesh):
 def heads_need_no_communication(mesh):
     args = inputs("causal", 50, heads=12)
     shards, refuse = along(mesh, args, 12), mock.Mock(side_effect=AssertionError)
-    with mock.patch.multiple(Mesh, start=refuse, summed=refuse, gathered=refuse, require_agreement=refuse):
+    with mock.patch.multiple(Mesh, start=refuse, summed=refuse, gathered=refuse, agrees=refuse):
         agrees(causal, args, shards)
+        agrees(largest_scores, args[:2], shards[:2])
         assert softfuse.fuse(causal)(*shards).placements == (Shard(1),)
 
 
@@ -122,6 +130,39 @@ def dropout_has_the_same_bits_in_both_passes(mesh):
     torch.manual_seed(mesh.get_local_rank())
     out = softfuse.fuse(function, strict=True)(q, k, v).full_tensor().sum()
     assert_close((torch.autograd.grad(out, v)[0] * v).full_tensor().sum(), out, atol=1e-3, rtol=1e-4)
+
+
+def ties_stay_whole_when_one_rank_falls_back(mesh):
+    args, kernel = inputs("causal", 70)[:2], SweepRunner.kernel
+    heads, sequence, whole = (along(mesh, args, size) for size in (2, 70, 0))
+    queries = [sequence[0], whole[1]]  # only the backward pass communicates
+    for shards, failing in [(heads, "backward"), (queries, "backward"), (sequence, "backward"), (sequence, "forward")]:
+
+        def or_none(self, *given, failing=failing):
+            if mesh.get_local_rank() == 1 and self.setting.name.endswith(failing):
+                raise Unavailable("has no compiler")
+            return kernel(self, *given)
+
+        torch.compiler.reset()  # a region remembers that it fell back
+        with mock.patch.object(SweepRunner, "kernel", or_none), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", softfuse.FallbackWarning)
+            with mock.patch("softfuse.frontend.backend._machine_faults_reported", set()):
+                agrees(largest_scores, args, shards, strict=False)
+        assert any("no compiler" in str(x.message) for x in caught) == (mesh.get_local_rank() == 1)
+
+
+def a_gradient_behind_a_step_is_zero(mesh):
+    def function(q, k, v):
+        return (q @ k.mT).sign() @ v, (q @ k.mT.detach()).floor().sum(-1)
+
+    def kinds(result, args):
+        gradients = torch.autograd.grad(result.sum(), args, retain_graph=True, allow_unused=True)
+        return [x if x is None else bool((x.full_tensor() if isinstance(x, DTensor) else x).any()) for x in gradients]
+
+    args = leaves(inputs("causal", 50))
+    shards = along(mesh, args, 50)
+    for ours, eager in zip(softfuse.fuse(function, strict=True)(*shards), function(*args), strict=True):
+        assert kinds(ours.full_tensor(), shards) == kinds(eager, args)
 
 
 def heads_and_sequence_on_a_mesh_of_two_dimensions(mesh):
@@ -182,6 +223,7 @@ def a_rank_that_stops(mesh):
 
 
 ON_TWO = [heads_need_no_communication, what_cannot_be_split_is_gathered, a_whole_layer, unequal_shapes]
+ON_TWO += [ties_stay_whole_when_one_rank_falls_back, a_gradient_behind_a_step_is_zero]
 ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions]
 ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_stops]
 

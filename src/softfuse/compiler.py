@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from softfuse.algebra.derivatives import differentiate
+from softfuse.algebra.derivatives import differentiable, differentiate
 from softfuse.algebra.normal import finalise
-from softfuse.ir.nodes import Buffer, cast, const, load
+from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
+from softfuse.ir.transform import walk
 from softfuse.plan.saving import choose_saved
 from softfuse.plan.target import Target
 from softfuse.plan.wide import in_row_batches
@@ -26,6 +27,12 @@ class Backward(NamedTuple):
     of: tuple[Buffer, ...]
     program: Program
     unsaved: Program
+
+
+def reached_from(values: Sequence[Node], wanted: Collection[Buffer]) -> set[Buffer]:
+    """The buffers to which eager gives a gradient. Behind a step function that is zero, not missing."""
+    active = differentiable(values, wanted)
+    return {x.attr for x in active.intersection(walk(values, active.__contains__)) if x.op == "load"}
 
 
 class Derived:

@@ -77,13 +77,17 @@ class Mesh:
         if list(local.shape) != wanted:
             raise RuntimeError(f"A DTensor of shape {list(shape)} has {list(local.shape)} on this rank, not {wanted}.")
 
-    def require_agreement(self, claim: Any, device: torch.device) -> None:
-        """Messages of unequal sizes would hang one transport, and abort another."""
+    def agrees(self, claim: Any, device: torch.device) -> bool:
+        """Whether every rank makes the same claim."""
         digest = int.from_bytes(hashlib.sha256(repr(claim).encode()).digest()[:7])
         extremes = torch.tensor([digest, -digest], device=device)
         for mesh_dim in range(len(self.shape)):
             dist.all_reduce(extremes, dist.ReduceOp.MAX, self.mesh.get_group(mesh_dim))
-        if extremes.sum():
+        return not extremes.sum()
+
+    def require_agreement(self, claim: Any, device: torch.device) -> None:
+        """Messages of unequal sizes would hang one transport, and abort another."""
+        if not self.agrees(claim, device):
             raise RuntimeError(
                 f"The ranks disagree on the shapes, dtypes or placements of a fused call. Rank {dist.get_rank()} has"
                 f" {claim}. For uneven shards, give DTensor.from_local the global `shape` and `stride`."

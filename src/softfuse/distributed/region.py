@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from softfuse.algebra.derivatives import differentiable
-from softfuse.compiler import Derived
+from softfuse.compiler import Derived, reached_from
 from softfuse.distributed.mesh import Mesh, layout_of, placements
 from softfuse.distributed.passes import Pass
 from softfuse.distributed.sharding import CannotSplit, Layout, Sharding
 from softfuse.ir.axes import Symbols
+from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import Buffer
+from softfuse.ir.transform import walk
 from softfuse.runtime.region import Region
+
+
+class _Backward(NamedTuple):
+    """`run` gives a term of a gradient for each input in `of`. The gradients of those in `zero` have no terms."""
+
+    of: tuple[Buffer, ...]
+    run: Pass
+    zero: set[Buffer]
 
 
 class ShardedRegion:
@@ -24,21 +34,23 @@ class ShardedRegion:
 
     def __init__(self, region: Region, tensors: Sequence[DTensor], learns: Sequence[bool], symbols: Symbols) -> None:
         self.region, self.mesh, outputs = region, Mesh(tensors[0].device_mesh), region.program.outputs
-        wanted = [buffer for buffer, x in zip(region.inputs, learns, strict=True) if x]
-        active = differentiable(region.program.values, wanted)
+        self.wanted = [buffer for buffer, x in zip(region.inputs, learns, strict=True) if x]
+        active = differentiable(region.program.values, self.wanted)
         self.cotangents = {
             at: Buffer(f"d_{x.buffer.name}", x.buffer.shape, x.buffer.dtype)
             for at, x in enumerate(outputs)
             if x.value in active
         }
-        self.derived = Derived(region.normal, self.cotangents, wanted, None)
+        self.derived = Derived(region.normal, self.cotangents, self.wanted, None)
+        self.gradients = self.derived.backward(tuple(self.cotangents)).program
+        self.finds_ties = finds_ties(walk([*self.derived.forward.values, *self.gradients.values]))
         self.gathered: list[str] = []
         layouts = dict(zip(region.inputs, map(layout_of, tensors), strict=True))
         while (sharding := self.attempt(layouts, symbols)) is None:
             pass
         self.sharding = sharding
         self.forward = Pass(self.derived.forward, sharding, self.mesh, region.setting.of_pass("forward"))
-        self.backwards: dict[tuple[int, ...], tuple[tuple[Buffer, ...], Pass]] = {}
+        self.backwards: dict[tuple[int, ...], _Backward] = {}
 
     def attempt(self, layouts: dict[Buffer, Layout], symbols: Symbols) -> Sharding | None:
         sharding = Sharding(layouts, self.mesh.shape, symbols)
@@ -49,7 +61,7 @@ class ShardedRegion:
             sharding.admit(self.derived.forward)
             for at, buffer in self.cotangents.items():
                 sharding.like(buffer, self.region.program.outputs[at].buffer)
-            sharding.admit(self.derived.backward(tuple(self.cotangents)).program)
+            sharding.admit(self.gradients)
             sharding.admit(self.derived.forward)  # with every axis that the backward pass has found
         except CannotSplit as cause:
             sharded = [x for x, layout in layouts.items() if layout[cause.mesh_dim] is not None]
@@ -60,12 +72,27 @@ class ShardedRegion:
             return None
         return sharding
 
-    def backward(self, used: tuple[int, ...]) -> tuple[tuple[Buffer, ...], Pass]:
+    def backward(self, used: tuple[int, ...]) -> _Backward:
         if used not in self.backwards:
             of, program, _ = self.derived.backward(used)
             self.sharding.admit(program)
-            self.backwards[used] = of, Pass(program, self.sharding, self.mesh, self.region.setting.of_pass("backward"))
+            run = Pass(program, self.sharding, self.mesh, self.region.setting.of_pass("backward"))
+            reached = reached_from([self.region.program.values[at] for at in used], self.wanted)
+            self.backwards[used] = _Backward(of, run, reached.difference(of))
         return self.backwards[used]
+
+    def must_repeat(self, was_in_pytorch: bool, *passes: Pass) -> bool:
+        """Whether these passes compared scores from kernels with PyTorch's. If so, PyTorch runs them from now on.
+
+        Ranks that communicate decide together: a block may run on another rank in the next pass.
+        """
+        if not self.finds_ties:
+            return False
+        ways = was_in_pytorch, self.region.in_pytorch.is_set()
+        ranks_differ = any(x.communicates for x in passes) and not self.mesh.agrees(ways, self.region.device)
+        if is_mixed := ranks_differ or ways[0] != ways[1]:
+            self.region.in_pytorch.set()
+        return is_mixed
 
     def __call__(self, tensors: Sequence[DTensor]) -> list[DTensor]:
         if self.forward.communicates or self.gathered:
@@ -84,7 +111,11 @@ class _OnShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sharded: ShardedRegion, *shards: Tensor) -> tuple[Tensor, ...]:
         buffers = dict(zip(sharded.region.inputs, shards, strict=True))
-        outputs = sharded.forward(buffers)[: len(sharded.region.program.outputs)]
+        ctx.in_pytorch = sharded.region.in_pytorch.is_set()
+        results = sharded.forward(buffers)
+        if sharded.must_repeat(ctx.in_pytorch, sharded.forward):
+            ctx.in_pytorch, results = True, sharded.forward(buffers)
+        outputs = results[: len(sharded.region.program.outputs)]
         if sharded.region.check:
             sharded.region.check(outputs)
         ctx.save_for_backward(*shards, *(buffers[buffer] for buffer in sharded.derived.saved))
@@ -100,9 +131,13 @@ class _OnShards(torch.autograd.Function):
         inputs, sharding = sharded.region.inputs, sharded.sharding
         buffers = dict(zip((*inputs, *sharded.derived.saved), ctx.saved_tensors, strict=True))
         used = tuple(at for at in sharded.cotangents if given[at] is not None)
-        of, backward = sharded.backward(used)
-        terms = backward(buffers | {sharded.cotangents[at]: given[at] for at in used})
-        totals: dict[Buffer, Tensor] = {}
+        buffers |= {sharded.cotangents[at]: given[at] for at in used}
+        of, backward, zero = sharded.backward(used)
+        terms = backward(dict(buffers))
+        if sharded.must_repeat(ctx.in_pytorch, sharded.forward, backward):
+            sharded.forward(buffers)  # which replaces what was saved
+            terms = backward(buffers)
+        totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in zero}
         for buffer, output, term in zip(of, backward.program.outputs, terms, strict=True):
             if (wanted := sharding.layouts[buffer]) != sharding.layouts[output.buffer]:
                 joined = sharded.mesh.joined(term, output.buffer, sharding)
