@@ -117,6 +117,21 @@ def causal(q, k, v):
     return weights @ v
 
 
+def test_a_part_has_the_ties_of_the_whole():
+    def function(q, k):
+        s = q @ k.mT * 0.3
+        gap = s - s.amax(-1, keepdim=True)
+        equal, floored = gap == 0, gap.floor().clamp(min=-1) + 1
+        return (equal + floored).sum(-1)
+
+    torch.manual_seed(0)
+    q, k, _ = qkv(2, 70, 16)
+    seen, largest = softfuse.inspect(function, q, k), F.one_hot((q @ k.mT).argmax(-1), 70)
+    for name in ("equal", "floored"):
+        for columns in (3, slice(5), slice(40)):
+            assert torch.equal(seen[name][..., columns].long(), largest[..., columns])
+
+
 def test_one_row_of_60_000_takes_megabytes():
     (q, k, v), found = qkv(1, 2, 60_000, 64), []
     seen = softfuse.inspect(causal, q, k, v)

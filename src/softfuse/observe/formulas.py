@@ -92,7 +92,12 @@ class Formula:
 def _compares_along(root: Node, dim: Dim) -> bool:
     """A score that is computed again on its own may round differently, and then no longer equal its row's maximum."""
     nodes = transform.walk([root])
-    tests = (x for x in nodes if x.op in OPS and OPS[x.op].predicate and all(arg.inexact for arg in x.args))
+    tests = [x for x in nodes if x.op in OPS and OPS[x.op].predicate and all(arg.inexact for arg in x.args)]
+    gaps = {x for x in nodes if x.op == "max" and x.inexact and x.over.intersection(dim)}
+    for node in nodes:  # `s - top == 0` compares them too
+        if not (gaps.isdisjoint(node.args) or node.over or (node.op in OPS and OPS[node.op].approximate)):
+            gaps.add(node)
+    tests += (x for x in gaps if x.op in OPS and OPS[x.op].stepwise)
     return any(x.over.intersection(dim) for x in nodes) and any(x.axes.intersection(dim) for x in tests)
 
 
