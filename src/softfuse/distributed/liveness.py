@@ -24,7 +24,7 @@ class Liveness:
     """Masks may read small tensors such as document ids, which are then gathered. Features never are."""
 
     def __init__(self, program: Program, pair: tuple[Axis, ...], sharding: Sharding, device: torch.device) -> None:
-        self.pair, self.symbols, self.device = pair, sharding.symbols, device
+        self.symbols, self.device = sharding.symbols, device
         steps = {axis: len(sharding.span(axis, 0)) for axis in pair}
         self.blocks = {axis: step // math.gcd(step, 4) for axis, step in steps.items()}
         self.tiles, dead, summaries = surely_dead(list(filter(needs_sweep, program.values)), pair, self.blocks)

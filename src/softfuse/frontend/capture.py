@@ -83,7 +83,7 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
         raise Unsupported(f"stops gradients at {label_of(stop).place} under a transform", "Use `detach` for that.")
     with compat.without_transforms():
-        return _capture(module, opaque, [], is_transformed)
+        return _capture(module, opaque, is_transformed)
 
 
 def _stops_gradients(node: fx.Node) -> bool:
@@ -91,9 +91,8 @@ def _stops_gradients(node: fx.Node) -> bool:
     return node.target is compat.SET_GRAD_ENABLED or target_name(node) == "_get_data_attr"
 
 
-def _capture(
-    module: fx.GraphModule, opaque: Collection[fx.Node], calls: list[OpaqueCall], is_transformed: bool
-) -> Captured:
+def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed: bool) -> Captured:
+    calls: list[OpaqueCall] = []
     layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, _stands_alone)
     tracer = _Tracer(module, opaque, calls, layers, is_transformed)
     traced, scalars = _trace(module, tracer)

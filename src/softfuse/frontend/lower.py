@@ -194,9 +194,7 @@ class _Lowerer:
             return paged
         for base in reversed(range(1, len(chain))):
             try:
-                value = self.read(chain[base])
-                for view in reversed(chain[:base]):
-                    value = self.apply(view, ((value, *_mapped(view.args[1:], self.untracked)), view.kwargs))
+                value = self.read_through(chain[base], chain[:base])
             except Unsupported:
                 continue
             if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
@@ -210,10 +208,7 @@ class _Lowerer:
             return None
         required = len(self.requirements)
         try:
-            pool = self.read(lookup.all_input_nodes[0])
-            value = self.apply(lookup, ((pool, *_mapped(lookup.args[1:], self.untracked)), lookup.kwargs))
-            for view in reversed(chain[:-1]):
-                value = self.apply(view, ((value, *_mapped(view.args[1:], self.untracked)), view.kwargs))
+            value = self.read_through(lookup.all_input_nodes[0], chain)
         except (Unsupported, RefusedByEager):
             del self.requirements[required:]
             return None
@@ -221,6 +216,13 @@ class _Lowerer:
             if len(value.dims[at]) > 1:  # page and slot become one position
                 dim = self.shapes.dim(extent(value.dims[at]))
                 value = Value(self.shapes.at(value, {at: position(dim)}), replaced(value, at, dim), value.dtype)
+        return value
+
+    def read_through(self, stored: fx.Node, chain: list[fx.Node]) -> Value:
+        """The first op of `chain`. Each acts on the next, and the last on `stored`."""
+        value = self.read(stored)
+        for node in reversed(chain):
+            value = self.apply(node, ((value, *_mapped(node.args[1:], self.untracked)), node.kwargs))
         return value
 
     def untracked(self, node: fx.Node, pair: int | None = None) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
-from softfuse.frontend.aten.moves import is_long, pick
+from softfuse.frontend.aten.moves import is_long, pick, replaced
 from softfuse.frontend.aten.products import lengthened
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
@@ -64,7 +64,7 @@ class Formula:
 
     def at(self, dim: int, place: Node, axes: Sequence[Axis]) -> Formula:
         """With one dimension read at `place`, which varies along these new axes."""
-        dims = (*self.value.dims[:dim], tuple(axes), *self.value.dims[dim + 1 :])
+        dims = replaced(self.value, dim, tuple(axes))
         if not _compares_along(self.value.expr, self.value.dims[dim]):
             expr = without_flat(Shapes({}, None).at(self.value, {dim: place}))
         elif hinted_extent(axes) <= _MOST_PICKED:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from softfuse.ir.text import dtype_name
 from softfuse.observe.formulas import summed
 from softfuse.observe.gradients import formula_of, gradient_of
 from softfuse.observe.lazy import LazyTensor
@@ -114,7 +115,7 @@ class Inspection(Report, Mapping[str, LazyTensor]):
         for name, (_, node) in self._places.items():
             example, label = node.meta["val"], node.meta["label"]
             where = "" if node.op == "placeholder" else label.place
-            rows.append([name, str(list(example.shape)), str(example.dtype).removeprefix("torch."), where])
+            rows.append([name, str(list(example.shape)), dtype_name(example.dtype), where])
         return [Table(["name", "shape", "dtype", "line"], rows) if rows else Code(["No tensors have names here."])]
 
 

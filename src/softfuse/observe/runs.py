@@ -39,7 +39,7 @@ _current: contextvars.ContextVar[Observation] = contextvars.ContextVar("observat
 class ObservedGraph(CompiledGraph):
     """`splicer` is None where the graph could not be analysed."""
 
-    def __init__(self, original: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, original: fx.GraphModule) -> None:
         self.splicer: Splicer | None = None
         self.code, self.is_cut = compat.root_code(), compat.ends_in_graph_break(original) is not None
         super().__init__(original, Options())
@@ -60,7 +60,7 @@ class ObservedGraph(CompiledGraph):
 
 
 def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
-    return ObservedGraph(module, inputs)
+    return ObservedGraph(module)
 
 
 class _Stopped(BaseException):
