@@ -8,7 +8,7 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import torch
@@ -25,8 +25,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 # A side effect inside a checkpoint would break the graph there, and leave all of its layers unfused.
-configure = compat.config_setter(recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-_AS_USUAL = contextlib.nullcontext()
+configure = compat.config_setter(
+    recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True, record_runtime_overhead=False
+)
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
 SKIPPED = (
@@ -93,6 +94,8 @@ def _has_shards(args: tuple, kwargs: dict[str, Any]) -> bool:
     """Looks no deeper than into the lists and dictionaries among the arguments, since every call pays for it."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     for x in (*args, *kwargs.values()) if kind else ():
+        if type(x) is torch.Tensor:
+            continue
         items = x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
         if type(x) is kind or (items and any(type(item) is kind for item in items)):
             return True
@@ -106,46 +109,51 @@ def _backend(options: Options) -> Callable:
 
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic) = unfused(function), options
-    compiled = torch.compile(function if is_users(function) else own_frame(function), backend=_backend(options))
+    traced, frames_skipped = function if is_users(function) else own_frame(function), 0
 
-    has_skipped = False
+    @contextlib.contextmanager
+    def compiling() -> Iterator[None]:
+        nonlocal frames_skipped
+        restore, before = configure(), compat.frames_skipped()
+        try:
+            yield
+        finally:
+            restore()
+            frames_skipped += compat.frames_skipped() > before
+
+    compiled = compat.compiled(traced, _backend(options), compiling)
 
     @functools.cache
     def sharded() -> Callable:
         from softfuse.distributed.calls import on_shards
 
-        return on_shards(function if is_users(function) else own_frame(function), options)
+        return on_shards(traced, options)
 
-    @torch.compiler.disable  # an outer torch.compile would otherwise take the code for its own backend
-    def run(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_skipped
+    def run(args: tuple, kwargs: dict[str, Any]) -> Any:
         if is_disabled() or recording.is_observing():
             return function(*args, **kwargs)
         if _has_shards(args, kwargs):
             return sharded()(*args, **kwargs)
-        restore, skipped, calls, cause = configure(), compat.frames_skipped(), RegionCall.calls, None
+        skipped, calls, cause = frames_skipped, RegionCall.calls, None
         try:
-            with compat.compiling_under_transforms() if compat.is_transformed() else _AS_USUAL:
-                result = compiled(*args, **kwargs)
+            result = compiled(args, kwargs)
         except compat.TorchRuntimeError as error:
             cause = str(error).splitlines()[0]
-        finally:
-            restore()
         if cause:
             result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
             report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
-        just_skipped = compat.frames_skipped() > skipped
-        has_skipped |= just_skipped
-        unseen = has_skipped and RegionCall.calls == calls and not recording.note(Unfused(SKIPPED, True))
-        if unseen and (strict or just_skipped):
+        unseen = frames_skipped and RegionCall.calls == calls and not recording.note(Unfused(SKIPPED, True))
+        if unseen and (strict or frames_skipped > skipped):
             report_fallback(SKIPPED, strict)
         return result
 
+    run_apart = torch.compiler.disable(run)  # an outer torch.compile would take the code for its own backend
+
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _joins_outer_graph(strict, deterministic):
-            return function(*args, **kwargs)
-        return run(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return run(args, kwargs) if compat.dynamo_callback() is None else run_apart(args, kwargs)
+        return function(*args, **kwargs) if _joins_outer_graph(strict, deterministic) else run_apart(args, kwargs)
 
     _originals[fused] = function
     return fused

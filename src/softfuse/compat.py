@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo.exc import RestartAnalysis, SkipFrame, TorchRuntimeError
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import eval_frame
+from torch._dynamo.exc import RestartAnalysis, ShortenTraceback, SkipFrame, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -21,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, unset_fak
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.interp import sympy_interp
@@ -49,6 +52,9 @@ DYNAMO_RESTARTS = (RestartAnalysis,)
 CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
 without_transforms = temporarily_clear_interpreter_stack
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, unless a compiled function is running
+_AS_USUAL = contextlib.nullcontext()
+_HAS_MPS = torch.backends.mps.is_built()  # whose autocast is not among "any"
 profiled = torch._C._profiler._RecordFunctionFast
 
 
@@ -143,12 +149,66 @@ def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
     return torch._dynamo.config._make_closure_patcher(**changes)  # type: ignore[attr-defined]
 
 
+def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]) -> Callable[[tuple, dict], Any]:
+    """`torch.compile`, as a function of `args` and `kwargs`. Each frame is compiled within the context `compiling()`.
+
+    PyTorch's wrapper takes longer than a small kernel, for the sake of stances, tracers and transforms. Where none is
+    at work, this only hands Dynamo's callback to the interpreter. Guards are checked there, as ever.
+    """
+    context: Any = torch._dynamo.optimize(backend)
+    if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE
+        return lambda args, kwargs: function(*args, **kwargs)
+    convert = context.callback
+
+    def callback(*args: Any, **kwargs: Any) -> Any:
+        with compiling():
+            return convert(*args, **kwargs)
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    wrapper, has_hooks = context(function), torch._dynamo.config.compiled_autograd
+    inner, usual = wrapper._torchdynamo_orig_callable, eval_frame.DynamoStance()
+
+    def call(args: tuple, kwargs: dict) -> Any:
+        if is_transformed():
+            with compiling_under_transforms():
+                return wrapper(*args, **kwargs)
+        if has_hooks or vars(eval_frame._stance) != vars(usual) or _is_captured():
+            return wrapper(*args, **kwargs)
+        with torch._C._PreserveDispatchKeyGuard():  # type: ignore[attr-defined]
+            prior = set_eval_frame(callback)
+            try:
+                return inner(*args, **kwargs)
+            except BaseException as error:
+                set_eval_frame(None)
+                torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)  # a graph has no `finally`
+                if isinstance(error, ShortenTraceback):
+                    raise error.remove_dynamo_frames() from None
+                raise
+            finally:
+                set_eval_frame(prior)
+
+    return call
+
+
+def _is_captured() -> bool:
+    return bool(TracingContext.try_get() or is_fx_symbolic_tracing() or torch._C._is_tracing())
+
+
+def allocator(device: torch.device) -> Callable[[tuple, tuple, torch.dtype], torch.Tensor]:
+    """`empty_strided`. On a CPU it is Inductor's, which takes half the time."""
+    if device.type == "cpu":
+        return torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def no_autocast() -> Any:
-    return torch._C._DisableAutocast()
+    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() or _HAS_MPS else _AS_USUAL
 
 
 def is_tracing() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    has_modes = torch._C._len_torch_dispatch_stack() > 0  # which is quicker to ask
+    return has_modes and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def evaluate_symbolically(expr: Any, symbols: Mapping[Any, Any]) -> Any:
@@ -275,6 +335,11 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     """PyTorch has tensors that are negated lazily, and zeros that have no memory at all."""
-    if torch._C._functorch.is_legacy_batchedtensor(tensor):
-        raise RuntimeError("softfuse takes no `is_grads_batched` or `vectorize=True`. Use torch.func.jacrev or vmap.")
+    try:
+        if tensor.data_ptr() and not tensor.is_neg():
+            return tensor
+    except RuntimeError:
+        if torch._C._functorch.is_legacy_batchedtensor(tensor):
+            message = "softfuse takes no `is_grads_batched` or `vectorize=True`. Use torch.func.jacrev or vmap."
+            raise RuntimeError(message) from None
     return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
 from softfuse.ir.nodes import Buffer, Node
 from softfuse.ir.program import Output, Program
 from softfuse.plan.wide import RowBatches
+from softfuse.runtime.launch import Buffers, Call
 
 # A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
 _BATCHES = 32
@@ -32,7 +34,10 @@ class BatchRunner:
         rows = max(evaluate(plan.rows.size, symbols) / _BATCHES, _FEWEST_ROWS.get(self.device.type, 256) / beside)
         return math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
 
-    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+    def prepare(self, buffers: Buffers, symbols: dict) -> Call:
+        return functools.partial(self.run, dict(symbols))
+
+    def run(self, symbols: dict, buffers: MutableMapping[Buffer, Tensor]) -> None:
         plan, step = self.plan, self.rows_at_once(symbols)
         for output in plan.outputs:
             buffers[output.buffer] = allocate(output.buffer, symbols, self.device).zero_()

@@ -1,11 +1,11 @@
-"""Runs a program on a device, step by step."""
+"""Runs a program on a device, step by step. All that does not depend on the data is decided once, and remembered."""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Collection, MutableMapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,12 +23,14 @@ from softfuse.plan.target import CPU, Target
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
 from softfuse.runtime.cpu import CppBackend
-from softfuse.runtime.launch import Backend, Setting
+from softfuse.runtime.launch import Backend, Buffers, Call, Setting
 from softfuse.runtime.sweeps import SweepRunner
 from softfuse.runtime.tapes import Taped
 
 # Looks at the results, and raises if eager would have.
 Check: TypeAlias = Callable[[list[Tensor]], None]
+
+_REMEMBERED_CALLS = 64
 
 
 def backend_for(device: torch.device) -> type[Backend] | None:
@@ -43,6 +45,20 @@ def backend_for(device: torch.device) -> type[Backend] | None:
 def target_for(device: torch.device) -> Target:
     backend = backend_for(device)
     return backend.target if backend else CPU
+
+
+class SmallStep:
+    """Runs a step in PyTorch."""
+
+    def __init__(self, step: Program, spent: Collection[Buffer], device: torch.device) -> None:
+        self.inputs, self.outputs = step.inputs, [output.buffer for output in step.outputs]
+        self.run = functools.partial(run_program, step, device=device, recipe=Recipe(step.values, donated=spent))
+        self.can_tape = not any(x.op in BY_PYTORCH or (x.is_large and x.inexact) for x in walk(step.values))
+
+    def prepare(self, buffers: Buffers, symbols: dict) -> Call:
+        run: Callable = functools.partial(self.run, symbols=dict(symbols))
+        run, outputs = Taped(self.inputs, run) if self.can_tape else run, self.outputs
+        return lambda buffers: buffers.update(zip(outputs, run(buffers), strict=True))
 
 
 class Executable:
@@ -66,32 +82,46 @@ class Executable:
         ]
         self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
         self.runners = [self.runner(step, spent, setting) for step, spent in zip(self.steps, self.spent, strict=True)]
-        self.schedule = list(zip(self.runners, self.spent, strict=True))
+        self.read = [buffer for buffer in program.inputs if buffer in last_reader]
+        self.outputs = [output.buffer for output in program.outputs]
+        self.prepared: dict[tuple, list[tuple[Call, list[Buffer]]]] = {}
 
-    def runner(self, step: Step, spent: list[Buffer], setting: Setting) -> Callable[[Any, dict], object]:
+    def runner(self, step: Step, spent: list[Buffer], setting: Setting) -> SweepRunner | BatchRunner | SmallStep:
         if isinstance(step, Sweep):
             return self.sweeps[step]
         if isinstance(step, RowBatches):
             return BatchRunner(step, self.device, lambda inner: Executable(inner, setting))
-        run = functools.partial(run_program, step, device=self.device, recipe=Recipe(step.values, donated=spent))
-        if any(node.op in BY_PYTORCH or (node.is_large and node.inexact) for node in walk(step.values)):
-            return run
-        taped, outputs = Taped(step.inputs, run), [output.buffer for output in step.outputs]
-        return lambda buffers, symbols: buffers.update(zip(outputs, taped(buffers, symbols), strict=True))
+        return SmallStep(step, spent, self.device)
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
         """Adds the outputs to `buffers`."""
         if self.is_meta:
-            return [allocate(output.buffer, symbols, self.device) for output in self.program.outputs]
-        symbols, was_in_pytorch = dict(symbols), self.in_pytorch.is_set()
+            return [allocate(buffer, symbols, self.device) for buffer in self.outputs]
+        in_pytorch = self.in_pytorch.is_set()
+        # All that a prepared step may depend on. The layouts of the values between steps follow from it.
+        key: tuple = (in_pytorch, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        key += tuple(symbols.values())
+        for buffer in self.read:
+            tensor = buffers[buffer] = compat.in_memory(buffers[buffer])
+            key += tensor.stride(), tensor.data_ptr() % 16
         with compat.profiled(self.name), compat.no_autocast():  # it had its say when the graph was captured
-            for run, spent in self.schedule:
-                run(buffers, symbols)
+            for call, spent in self.prepared.get(key) or self.prepare(key, buffers, dict(symbols)):
+                call(buffers)
                 for buffer in spent:
                     del buffers[buffer]
-        if self.in_pytorch.is_set() != was_in_pytorch:
+        if self.in_pytorch.is_set() != in_pytorch:
             return self(buffers, symbols)
-        results = [buffers[output.buffer] for output in self.program.outputs]
+        results = [buffers[buffer] for buffer in self.outputs]
         if self.check:
             self.check(results)
         return results
+
+    def prepare(self, key: tuple, buffers: Buffers, symbols: dict) -> Iterator[tuple[Call, list[Buffer]]]:
+        """Each step must be run before the next is asked for, which is prepared for its results."""
+        calls = []
+        for runner, spent in zip(self.runners, self.spent, strict=True):
+            calls.append((runner.prepare(buffers, symbols), spent))
+            yield calls[-1]
+        if len(self.prepared) >= _REMEMBERED_CALLS:
+            self.prepared.clear()
+        self.prepared[key] = calls

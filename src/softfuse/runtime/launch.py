@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -18,6 +18,8 @@ from softfuse.plan.target import Target
 
 Buffers: TypeAlias = Mapping[Buffer, Tensor]
 Launch: TypeAlias = Callable[[Buffers], None]
+# A step of a program, prepared for one set of symbols and layouts. It adds its outputs to the buffers.
+Call: TypeAlias = Callable[[MutableMapping[Buffer, Tensor]], None]
 
 _SMALLEST_LIMIT = 2**20
 

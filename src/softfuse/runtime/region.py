@@ -66,6 +66,11 @@ class Variant:
         self.forward = Executable(self.derived.forward, region.setting.of_pass("forward"), region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
+        # Positions among the forward pass's results, of which the first are the region's.
+        self.count, self.empty = len(region.program.outputs), compat.allocator(region.device)
+        self.saved_at = [self.forward.outputs.index(buffer) for buffer in self.derived.saved]
+        self.exposed = [at for at in self.saved_at if at < self.count]
+        self.constant = [at for at in range(self.count) if at not in self.cotangents]
 
     def backward(self, used: tuple[int, ...] | None = None) -> BackwardPass:
         """For cotangents of the outputs at these positions, by default all."""
@@ -75,11 +80,10 @@ class Variant:
         return self._backward[used]
 
     def run(self, tensors: Sequence[Tensor], symbols: Symbols) -> list[Tensor]:
-        return self._forward(dict(zip(self.region.inputs, map(compat.in_memory, tensors), strict=True)), symbols)
+        return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
-        by_buffer = dict(zip((output.buffer for output in self.derived.forward.outputs), results, strict=True))
-        return [by_buffer[buffer] for buffer in self.derived.saved]
+        return [results[at] for at in self.saved_at]
 
     def gradients(
         self,
@@ -91,14 +95,14 @@ class Variant:
         """Without what the forward pass `saved`, they come from a region, and so can be differentiated in turn."""
         buffers = dict(zip(self.region.inputs, tensors, strict=True))
         used = tuple([at for at in self.cotangents if given[at] is not None])
-        buffers.update({self.cotangents[at]: given[at] for at in used})
+        for at in used:
+            buffers[self.cotangents[at]] = given[at]
         backward = self.backward(used)
         if not backward.of:
             terms: Sequence[Tensor] = ()
         elif saved is None:
             terms = backward.region([buffers[buffer] for buffer in backward.region.inputs], symbols)
         else:
-            buffers = {buffer: compat.in_memory(x) for buffer, x in buffers.items()}
             buffers.update(zip(self.derived.saved, saved, strict=True))
             is_last = self.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph()
             terms = (backward.in_place if is_last else backward.traceable)(buffers, symbols)
@@ -141,26 +145,23 @@ class BackwardPass:
         return Region(self._unsaved, self._setting)
 
 
-def _witness(tensor: Tensor) -> tuple[Tensor, int]:
-    """Something that shares the tensor's version counter without keeping its memory alive."""
-    witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
-    return witness, witness._version
-
-
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, variant: Variant, symbols: Symbols, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = variant.run(tensors, symbols)
-        outputs, saved = results[: len(variant.region.program.outputs)], variant.saved(results)
-        # Eager lets the caller edit a result in place. `.data` permits that too, and the witnesses notice it.
-        exposed = [] if compat.is_tracing() else [x for x in outputs if any(x is tensor for tensor in saved)]
-        ctx.save_for_backward(*tensors, *(tensor.data if exposed else tensor for tensor in saved))
-        ctx.witnesses = list(map(_witness, exposed))
+        outputs, ctx.witnesses = tuple(results[: variant.count]), []
+        # Eager lets the caller edit a result in place. `.data` permits that too, and a witness notices it: that
+        # shares the result's version counter, without keeping its memory alive.
+        for at in () if compat.is_tracing() else variant.exposed:
+            witness, results[at] = results[at].detach(), results[at].data
+            witness.data = variant.empty((0,), (1,), witness.dtype)
+            ctx.witnesses.append((witness, witness._version))
+        ctx.save_for_backward(*tensors, *variant.saved(results))
         ctx.variant, ctx.symbols = variant, symbols
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in variant.cotangents))
-        return tuple(outputs)
+        if variant.constant:
+            ctx.mark_non_differentiable(*(outputs[at] for at in variant.constant))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:

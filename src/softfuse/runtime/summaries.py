@@ -26,12 +26,12 @@ def with_summaries(kernel: Kernel, binding: Binding) -> Binding:
 def summariser(
     summaries: Sequence[Summary], blocks: Mapping[Axis, int], symbols: Symbols, device: torch.device
 ) -> Callable[[Mapping[Buffer, Tensor]], Mapping[Buffer, Tensor]]:
-    """A function that gives the buffers, and the summaries beside them."""
+    """A function that gives the buffers, and the summaries beside them. Their strides must be the same at each call."""
     if not summaries:
         return lambda buffers: buffers
     recipe = Recipe([as_stored(summary.value) for summary in summaries])
 
-    def compute(buffers: Mapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
+    def compute(buffers: Mapping[Buffer, Tensor]) -> list[Tensor]:
         results = []
         for summary, value in zip(summaries, Interpreter(buffers, symbols, device).follow(recipe), strict=True):
             axes = ordered(summary.value.axes)
@@ -43,7 +43,7 @@ def summariser(
         return results
 
     taped = Taped(list(dict.fromkeys(x.attr for x in walk(recipe.roots) if x.op == "load")), compute)
-    return lambda buffers: {**buffers, **dict(zip((x.buffer for x in summaries), taped(buffers, symbols), strict=True))}
+    return lambda buffers: {**buffers, **dict(zip((x.buffer for x in summaries), taped(buffers), strict=True))}
 
 
 def _pooled(tensor: Tensor, dim: int, block: int, greatest: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, MutableMapping
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.emit.arguments import Binding
 from softfuse.errors import Unavailable
 from softfuse.ir.interpret import allocate, finds_ties
@@ -18,13 +20,19 @@ from softfuse.ir.program import Program
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
 from softfuse.runtime.chunks import in_chunks
-from softfuse.runtime.launch import Backend, Buffers, Launch, Setting
+from softfuse.runtime.launch import Backend, Buffers, Call, Launch, Setting
 from softfuse.runtime.merging import merged
 from softfuse.runtime.progress import log, working_on
 
-_REMEMBERED_CALLS = 64
+# Beyond this, PyTorch's threads fill a buffer faster than one `memset`.
+_MEMSET_BYTES = 2**18
 
-Call = Callable[[MutableMapping[Buffer, Tensor], dict], None]
+
+def _filler(like: Tensor, number: Any) -> Callable[[Tensor], object]:
+    """For new tensors of this size. Dispatching an op takes longer than clearing a small one."""
+    if like.is_cpu and number == 0 and (size := like.nbytes) <= _MEMSET_BYTES:
+        return lambda tensor: ctypes.memset(tensor.data_ptr(), 0, size)
+    return lambda tensor: tensor.fill_(number)
 
 
 class SweepRunner:
@@ -33,45 +41,33 @@ class SweepRunner:
         self.wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
         self.backend = backend(sweep, self.device) if backend and self.wants_kernel else None
         self.in_pytorch = setting.in_pytorch or threading.Event()
-        self.calls: dict[tuple, Call] = {}
 
-    def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
-        layouts = [((x := buffers[buffer]).stride(), x.data_ptr() % 16) for buffer in self.sweep.inputs]
-        key = (
-            *symbols.values(),
-            *layouts,
-            torch.get_num_threads(),
-            torch.are_deterministic_algorithms_enabled(),
-            self.in_pytorch.is_set(),
-        )
-        if (call := self.calls.get(key)) is None:
-            if len(self.calls) >= _REMEMBERED_CALLS:
-                self.calls.clear()
-            call = self.calls[key] = self.split(buffers, symbols) or self.whole(buffers, symbols, self.launcher)
-        call(buffers, symbols)
+    def prepare(self, buffers: Buffers, symbols: dict) -> Call:
+        """Adds the size of the sweep's `part` axis to `symbols`."""
+        return self.split(buffers, symbols) or self.whole(buffers, symbols, self.launcher)
 
     def whole(self, buffers: Buffers, symbols: dict, launcher: Callable[[Binding, Buffers], Launch]) -> Call:
         sweep, device = self.sweep, self.device
-        parts = self.backend.parts(symbols) if self.backend else 1
-        known = {**symbols, sweep.part.size: parts}
+        symbols[sweep.part.size] = self.backend.parts(symbols) if self.backend else 1
+        known, empty = dict(symbols), compat.allocator(device)
         updated = Program(sweep.owned).inputs  # an owned output that is read too is updated in place
         blanks = {buffer: allocate(buffer, known, device) for buffer in sweep.outputs if buffer not in updated}
         buffers = {**buffers, **blanks}
         launch = launcher(Binding(known, {buffer: x.stride() for buffer, x in buffers.items()}), buffers)
-        shapes = [(buffer, tuple(x.shape), x.stride()) for buffer, x in blanks.items()]
+        shapes = [(buffer, tuple(x.shape), x.stride(), x.dtype) for buffer, x in blanks.items()]
         fills: dict[Buffer, Any] = {output.buffer: 0 for output in sweep.shared}
         starts = sweep.down.init.values() if sweep.down else ()
         fills |= {output.buffer: start.number for output, start in zip(sweep.crossing, starts, strict=True)}
+        fillers = [(buffer, _filler(blanks[buffer], number)) for buffer, number in fills.items()]
 
-        def call(buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
-            symbols[sweep.part.size] = parts
-            for buffer, shape, strides in shapes:
-                buffers[buffer] = torch.empty_strided(shape, strides, dtype=buffer.dtype, device=device)
-            for buffer, number in fills.items():
-                buffers[buffer].fill_(number)
+        def call(buffers: MutableMapping[Buffer, Tensor]) -> None:
+            for buffer, shape, strides, dtype in shapes:
+                buffers[buffer] = empty(shape, strides, dtype)
+            for buffer, fill in fillers:
+                fill(buffers[buffer])
             launch(buffers)
             if sweep.crossing:
-                self.merge_parts(buffers, symbols)
+                self.merge_parts(buffers, known)
 
         return call
 
@@ -104,9 +100,9 @@ class SweepRunner:
             log.debug("The columns of %s are not split.", self.setting.name, exc_info=True)
             return None
 
-        def call(buffers: MutableMapping[Buffer, Tensor], symbols: dict) -> None:
+        def call(buffers: MutableMapping[Buffer, Tensor]) -> None:
             for half in calls:
-                half(buffers, symbols)
+                half(buffers)
             for buffer in first.sweep.outputs:
                 del buffers[buffer]
 
