@@ -284,6 +284,12 @@ def has_bfloat16_dot() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
+def apply(function: type[torch.autograd.Function], constants: tuple, tensors: Sequence[torch.Tensor]) -> Any:
+    """`function.apply`, where no transform is at work and it has no `setup_context`."""
+    alive = map(torch._C._functorch.unwrap_if_dead, tensors)
+    return super(torch.autograd.Function, function).apply(*constants, *alive)  # type: ignore[misc]
+
+
 def keeps_graph() -> bool:
     """In a backward pass: whether it may be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]

@@ -27,12 +27,14 @@ from softfuse.options import Options
 from softfuse.runtime.progress import log, working_on
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
+# Every call looks for the switch, and `os.environ` raises two exceptions to say that a name is missing.
+_SWITCH, _environment = os.environ.encodekey("SOFTFUSE_DISABLE"), os.environ._data  # type: ignore[attr-defined]
 _machine_faults_reported: set[str] = set()
 _checkpoints_reported = compat.checkpoints_skipped()
 
 
 def is_disabled() -> bool:
-    return os.environ.get("SOFTFUSE_DISABLE", "") not in ("", "0")
+    return _SWITCH in _environment and os.environ.get("SOFTFUSE_DISABLE", "") not in ("", "0")
 
 
 def backend(
@@ -149,7 +151,8 @@ class CompiledGraph:
             result = self.eager(*args)
             self.report()
             return result
-        self.report()
+        if self.unfused:
+            self.report()
         return self.run(args)
 
     def report(self) -> None:
@@ -168,7 +171,7 @@ class CompiledGraph:
             )
             return self.eager(*args)
         captured, module = self.fused
-        scalars = [args[at].item() for at in captured.scalars]
+        scalars = [args[at].item() for at in captured.scalars] if captured.scalars else ()
         # The graph has its casts and detaches written out, so neither autocast nor no_grad may act again.
         try:
             compat.SET_GRAD_ENABLED(captured.enables_grad)

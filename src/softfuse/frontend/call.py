@@ -26,6 +26,7 @@ class RegionCall:
     """
 
     calls = 0
+    moves = False  # whether some input may be on another device: PyTorch lets a CPU scalar meet any tensor
 
     def __init__(
         self,
@@ -41,10 +42,9 @@ class RegionCall:
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
         RegionCall.calls += 1
-        device = self.region.device
-        # PyTorch lets a CPU scalar meet tensors of any device.
-        tensors = [x if x.device == device else x.to(device) for x in tensors]
-        symbols = dict(zip(self.symbols, numbers, strict=True))
+        if self.moves:
+            tensors = [x.to(self.region.device) for x in tensors]
+        symbols = dict(zip(self.symbols, numbers, strict=True)) if self.symbols else {}
         recording.note(self, tensors, symbols, torch.is_grad_enabled())
         return self.region(tensors, symbols)
 

@@ -206,6 +206,7 @@ class Splicer:
                 device, name, lambda cause: report(f"softfuse {cause}."), deterministic=self.deterministic
             )
             self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
+        self.regions[key].moves |= any(self.node_of[x].meta["val"].device != device for x in program.inputs)
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
         call = self.call(self.regions[key], tensors, [self.number(symbol) for symbol in symbols])
         for at, node in enumerate(nodes):

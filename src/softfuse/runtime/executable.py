@@ -111,7 +111,7 @@ class Executable:
                     del buffers[buffer]
         if self.in_pytorch.is_set() != in_pytorch:
             return self(buffers, symbols)
-        results = [buffers[buffer] for buffer in self.outputs]
+        results = list(map(buffers.__getitem__, self.outputs))
         if self.check:
             self.check(results)
         return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
 from softfuse.runtime.transforms import Transformed
+
+_requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
 
 
 class Region:
@@ -43,10 +46,10 @@ class Region:
     def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
         if compat.is_transformed():
             return Transformed.apply(self, symbols, *tensors)
-        recording = torch.is_grad_enabled()
-        variant = self.variant(tuple([recording and tensor.requires_grad for tensor in tensors]))
+        learns = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else (False,) * len(tensors)
+        variant = self._variants.get(learns) or self.variant(learns)
         if variant.cotangents:
-            return _Differentiable.apply(variant, symbols, *tensors)
+            return compat.apply(_Differentiable, (variant, symbols), tensors)
         return variant.run([x.detach() for x in tensors] if variant.wanted else tensors, symbols)
 
 
@@ -83,7 +86,7 @@ class Variant:
         return self._forward(dict(zip(self.region.inputs, tensors, strict=True)), symbols)
 
     def saved(self, results: Sequence[Tensor]) -> list[Tensor]:
-        return [results[at] for at in self.saved_at]
+        return list(map(results.__getitem__, self.saved_at))
 
     def gradients(
         self,
@@ -155,7 +158,8 @@ class _Differentiable(torch.autograd.Function):
         for at in () if compat.is_tracing() else variant.exposed:
             witness, results[at] = results[at].detach(), results[at].data
             witness.data = variant.empty((0,), (1,), witness.dtype)
-            ctx.witnesses.append((witness, witness._version))
+            ctx.witnesses.append(witness)
+        ctx.versions = list(map(_version, ctx.witnesses))
         ctx.save_for_backward(*tensors, *variant.saved(results))
         ctx.variant, ctx.symbols = variant, symbols
         ctx.set_materialize_grads(False)
@@ -170,6 +174,6 @@ class _Differentiable(torch.autograd.Function):
         tensors, saved = stored[:count], stored[count:]
         if torch.is_grad_enabled() or compat.is_transformed():
             saved = None
-        elif any(witness._version != version for witness, version in ctx.witnesses):
+        elif ctx.versions != list(map(_version, ctx.witnesses)):
             saved = variant.saved(variant.run(tensors, ctx.symbols))
         return None, None, *variant.gradients(tensors, given, ctx.symbols, saved)

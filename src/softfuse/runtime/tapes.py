@@ -70,17 +70,19 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if not isinstance(result, Tensor) or result.is_meta:
             return result
-        if _only_views(function, args, result):
+        if _only_views(function, args, result) and self.bases[args[0]].name not in self.scalars:
             self.bases[result] = self.bases[args[0]]
             return result
         given = [*map(self.text, args), *(f"{name}={self.text(x)}" for name, x in (kwargs or {}).items())]
         name = f"t{len(self.lines)}"
         operands = [self.bases[x].name for x in compat.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if args and result is args[0]:
+        if args and result is args[0] and function is not Tensor.to:
             self.edited.add(compat.storage(result))
-        elif result.is_cpu and result.ndim == 0 and all(x in self.scalars for x in operands):
-            self.scalars[name] = result
-        self.bases[result], self.last_use[name] = _Base.of(name, result), len(self.lines)
+        else:
+            self.bases[result] = _Base.of(name, result)
+            if result.is_cpu and result.numel() == 1 and all(x in self.scalars for x in operands):
+                self.scalars[name] = result
+        self.last_use[name] = len(self.lines)
         self.lines.append(f"{name} = {self.text(function)}({', '.join(given)})")
         return result
 
