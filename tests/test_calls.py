@@ -20,13 +20,13 @@ from softfuse.runtime.tapes import Taped
 REPEATS = 4  # the last replays tapes
 
 
-def padded(q, k, v, keep):
+def padded(q, k, v, hidden):
     """It has summaries of its mask, partial sums and small steps."""
-    return (q @ k.mT / 4).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+    return (q @ k.mT / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
 def arguments(length=150):
-    return *qkv(2, length, 8), torch.arange(length) < torch.randint(1, length, (2, 1, 1))
+    return *qkv(2, length, 8), torch.arange(length) >= torch.randint(1, length, (2, 1, 1))
 
 
 def shifted(x, by):
@@ -94,8 +94,8 @@ def test_the_grad_mode_may_change(region):
 
 def test_arguments_may_be_one_tensor_and_then_not(region):
     for is_same in [True] * REPEATS + [False, True]:
-        q, k, v, keep = arguments()
-        check(region, (q, q, q, keep) if is_same else (q, k, v, keep))
+        q, k, v, hidden = arguments()
+        check(region, (q, q, q, hidden) if is_same else (q, k, v, hidden))
 
 
 def test_threads_share_what_is_prepared(region):
@@ -123,9 +123,9 @@ def test_a_call_is_prepared_once_for_each_key(region):
 
 
 def test_lengths_may_change_within_the_same_strides():
-    fused, (*whole, keep) = softfuse.fuse(padded, strict=True), arguments()
+    fused, (*whole, hidden) = softfuse.fuse(padded, strict=True), arguments()
     for length in [70, 130, 64, 149] * REPEATS:
-        check(fused, [*(x[:, :length] for x in whole), keep[..., :length]])
+        check(fused, [*(x[:, :length] for x in whole), hidden[..., :length]])
 
 
 def test_results_outlive_later_calls(region):
@@ -169,6 +169,9 @@ def test_stances_hold():
         assert regions_run(fused, *args) == 1
         with pytest.raises(RuntimeError, match="Detected recompile"):
             fused(*qkv(2, 71, 16))
+    torch.compiler.reset()
+    with torch.compiler.set_stance("eager_then_compile"):
+        assert [regions_run(fused, *args) for _ in range(2)] == [0, 1]
 
 
 def test_more_graphs_than_dynamo_allows_by_default():
@@ -184,7 +187,7 @@ def test_an_error_leaves_no_state_behind():
         with torch.autocast("cpu"):
             return torch.vmap(lambda row: row.index_select(0, at))(x)
 
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
+    with pytest.raises(RuntimeError, match=r"out of bounds|dynamicLayerStack"):  # the latter is PyTorch 2.11's fault
         softfuse.fuse(function)(torch.ones(2, 3), torch.tensor([7]))
     assert not torch._C._are_functorch_transforms_active() and not torch.is_autocast_enabled("cpu")
     assert torch._C._dynamo.eval_frame.get_eval_frame_callback() is None

@@ -164,17 +164,14 @@ def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]
         with compiling():
             return convert(*args, **kwargs)
 
-    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
-    context.callback = callback
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]  # the cache's key
     wrapper, has_hooks = context(function), torch._dynamo.config.compiled_autograd
     inner, usual = wrapper._torchdynamo_orig_callable, eval_frame.DynamoStance()
 
     def call(args: tuple, kwargs: dict) -> Any:
-        if is_transformed():
-            with compiling_under_transforms():
+        if has_hooks or is_transformed() or vars(eval_frame._stance) != vars(usual) or _is_captured():
+            with compiling(), compiling_under_transforms() if is_transformed() else _AS_USUAL:
                 return wrapper(*args, **kwargs)
-        if has_hooks or vars(eval_frame._stance) != vars(usual) or _is_captured():
-            return wrapper(*args, **kwargs)
         with torch._C._PreserveDispatchKeyGuard():  # type: ignore[attr-defined]
             prior = set_eval_frame(callback)
             try:
