@@ -85,7 +85,7 @@ class CppBackend:
 
         def launch(buffers: Buffers) -> None:
             buffers, scratch = summarised(buffers), _scratch.at_least(scratch_bytes)
-            if 0 in (addresses := tuple(map(torch.Tensor.data_ptr, map(buffers.__getitem__, pointers)))):
+            if not all(addresses := [buffers[x].data_ptr() for x in pointers]):
                 raise RuntimeError("A tensor that a fused kernel needs has had its memory freed.")
             given = memory.from_buffer_copy(head.pack(0, 0, scratch, *addresses) + numbers)
             if threads > 1:
