@@ -168,3 +168,16 @@ def test_any_number_of_threads(threads):
         assert_agrees(PROGRAMS["causal"].fn, qkv(1, 1, 600, 16))
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("name", "l2_kib", "columns"), [("plain", 1024, 128), ("plain", 256, 64), ("causal", 1024, 64)]
+)
+def test_tiles_follow_the_cache(name, l2_kib, columns):
+    function, args = PROGRAMS[name].fn, qkv(1, 1, 200, 64)
+    with mock.patch.object(torch.cpu, "get_capabilities", lambda: {"l2_cache_size": l2_kib * 1024}):
+        assert_agrees(function, args)
+        with mock.patch.object(toolchain, "load", wraps=toolchain.load) as load:
+            torch.compiler.reset()
+            softfuse.fuse(function, strict=True)(*args)
+    assert f"count_j = least({columns}," in load.call_args.args[0]

@@ -1,6 +1,7 @@
 """Dead tiles: which are skipped, and that skipping never changes a result."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from programs import PROGRAMS, Shape, positions, scores
 import softfuse
 from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import toolchain
+from softfuse.tile import interpret
 
 LOWEST = torch.finfo(torch.float32).min
 HIDE = {
@@ -158,7 +160,7 @@ masks = st.recursive(
 
 
 @settings(max_examples=40)
-@given(mask=masks, hide=st.sampled_from(sorted(HIDE)), target=st.sampled_from([CPU, GPU]))
+@given(mask=masks, hide=st.sampled_from(sorted(HIDE)), target=st.sampled_from([replace(CPU, strip=4), GPU]))
 def test_skipping_never_changes_a_result(mask, hide, target):
     source = f"lambda q, k, v, ids, limit, i, j: HIDE[{hide!r}](scores(q, k), {mask}) @ v"
     inner = eval(source, {"HIDE": HIDE, "scores": scores})
@@ -207,3 +209,22 @@ def test_explain_draws_the_tiles():
         "##+.",
         "###+",
     ]
+
+
+@pytest.mark.parametrize("hide", ["masked_fill", "-1e9", "product"])
+def test_partial_tiles_are_cut_to_their_live_columns(hide):
+    def function(q, k, v, ids):
+        s = scores(q, k)
+        i, j = positions(s)
+        return HIDE[hide](s, (j <= i) & (ids[:, None] == ids)) @ v
+
+    def counting(a, b, axes):
+        products.append(result := multiply(a, b, axes))
+        return result
+
+    args, products, multiply = (*qkv(1, 1, 128, 16), torch.arange(128) // 48), [], interpret.contract_repeatably
+    with running_on(tile_interpreter(CPU, 64)), mock.patch.object(interpret, "contract_repeatably", counting):
+        torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args))
+    if hide != "-1e9":  # which may skip only beside a real score
+        assert sum(x.tensor.numel() for x in products) == 16 * 16 * (2 * (1 + 2 + 3) + 1 + 2)
+    assert_agrees(function, args)

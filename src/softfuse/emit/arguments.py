@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from softfuse.algebra.exponents import LOG2E
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Symbols, evaluate
 from softfuse.ir.nodes import DOUBLE, INT, Buffer, Label, Node
@@ -102,7 +103,7 @@ class Arguments:
         number, floating = node.number, node.dtype.is_floating_point
         if number is not None and (not floating or not math.isfinite(number) or not 1e-30 < abs(number) < 1e30):
             return None
-        if number is not None and float(f"{number:.5g}") == number:
+        if number is not None and number in (LOG2E, float(f"{number:.5g}")):
             return None
         key = ("constant", node.attr, floating)
         return self.number(key, "constant", lambda b: evaluate(node.attr, b.symbols), DOUBLE if floating else INT)

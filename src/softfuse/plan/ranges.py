@@ -10,7 +10,7 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
 from softfuse.ir.nodes import Buffer, Node, index, load, reduce, size_of
-from softfuse.ir.transform import walk
+from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep
 
 # Covers the rounding of a product and of its bound, in half precision too.
@@ -98,3 +98,34 @@ class Ranges:
                 ends.append(load(buffer, (places.get(axis) or index(axis) for axis in axes)))
             self._summarised[node] = Interval(*ends)
         return self._summarised[node]
+
+
+class StripRanges(Ranges):
+    """Bounds for each column of one tile, over the `height` rows that `strips` picks from its block."""
+
+    def __init__(self, coarse: Ranges, strips: Axis, height: int) -> None:
+        sweep, blocks = coarse.sweep, coarse.blocks
+        super().__init__(sweep, blocks, sweep.columns)
+        self.coarse = coarse
+        self.inside = (
+            index(sweep.rows).apply("mod", blocks[sweep.rows]).apply("floordiv", height).apply("eq", index(strips))
+        )
+        self.tile = reduce("max", index(sweep.columns), [sweep.columns]).apply("floordiv", blocks[sweep.columns])
+
+    def over_rows(self, node: Node) -> Interval:
+        low, high = self.coarse.over_rows(node)
+        assert low and high
+        return Interval(*(self.coarse.over_rows(self.inside.where(node, x))[at] for at, x in enumerate((high, low))))
+
+    def _given(self, node: Node) -> Interval | None:
+        is_of_columns = self.sweep.columns in node.axes and not node.is_large
+        return (
+            Interval(node, node)
+            if is_of_columns and all(x.is_elementwise for x in walk([node]))
+            else super()._given(node)
+        )
+
+    def _summary(self, node: Node) -> Interval:
+        return Interval(
+            *(end and substitute(end, {self.coarse.tiles: self.tile}) for end in self.coarse._summary(node))
+        )

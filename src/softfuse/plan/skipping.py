@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import derive_recurrence
@@ -15,11 +16,19 @@ from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
-from softfuse.plan.ranges import Ranges, Summary, block_count
+from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
 from softfuse.plan.sweep import Sweep
 
 DEAD, PARTIAL, FULL = range(3)
 SPLIT_RUN = 512  # columns
+
+
+class Strips(NamedTuple):
+    """`live` says which columns of a partial tile count for each strip of `height` rows."""
+
+    axis: Axis
+    height: int
+    live: Node
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,10 @@ class Skipping:
     kind: Node
     when_full: Mapping[Node, Node]
     summaries: tuple[Summary, ...]
+    strips: Strips | None
 
 
-def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
+def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = None) -> Skipping | None:
     if sweep.crossing or sweep.merges:
         return None
     tiles = block_count(sweep.columns, blocks[sweep.columns])
@@ -61,8 +71,21 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int]) -> Skipping | None:
         run = index(tiles).apply("floordiv", max(1, SPLIT_RUN // blocks[sweep.columns]))
         skip |= run.apply("mod", size_of(sweep.split)).apply("ne", index(sweep.split))
     kind = skip.where(const(DEAD), full.where(const(FULL), const(PARTIAL)))
-    used = {node.attr for node in walk([kind]) if node.op == "load"}
-    return Skipping(tiles, passes, kind, when_full, tuple(x for x in ranges.summaries.values() if x.buffer in used))
+    strips = _strips(sweep, ranges, maxima, strip) if strip and when_full else None
+    used = {node.attr for node in walk([kind, *([strips.live] if strips else [])]) if node.op == "load"}
+    summaries = tuple(x for x in ranges.summaries.values() if x.buffer in used)
+    return Skipping(tiles, passes, kind, when_full, summaries, strips)
+
+
+def _strips(sweep: Sweep, coarse: Ranges, maxima: Mapping[Node, Node], height: int) -> Strips | None:
+    count = coarse.blocks[sweep.rows] // height
+    if count < 2 or sweep.has_numbered_blocks or any(sweep.rows not in x.axes for x in sweep.recurrence.init):
+        return None
+    axis = Axis(count, count)
+    ranges = StripRanges(coarse, axis, height)
+    ranges.floors = {x: ranges.over_rows(state).low or state for x, state in maxima.items()}
+    live = ~_dead(sweep, Constants(ranges))
+    return Strips(axis, height, live) if sweep.columns in live.axes else None
 
 
 def surely_dead(updates: list[Node], pair: Dim, blocks: Mapping[Axis, int]) -> tuple[Axis, Node, tuple[Summary, ...]]:

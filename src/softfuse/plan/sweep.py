@@ -59,7 +59,12 @@ class Sweep:
     @property
     def has_few_rows(self) -> bool:
         """As in decoding. Every other operand is then read only once."""
-        return are_few(self.rows) and not self.block_numbers and not any(x.across for x in self.products)
+        return are_few(self.rows) and not self.has_numbered_blocks
+
+    @property
+    def has_numbered_blocks(self) -> bool:
+        """Running sums and bands depend on where their blocks begin."""
+        return bool(self.block_numbers) or any(x.across for x in self.products)
 
     @cached_property
     def owned_batch(self) -> Dim:

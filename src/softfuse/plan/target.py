@@ -19,7 +19,9 @@ class Target:
     rows_last: bool
     # The half-precision dtypes in which the vendor's GEMM is fast.
     gemm_halves: tuple[torch.dtype, ...]
+    # Partial tiles are run in strips of this many rows, each cut to its live columns.
+    strip: int | None = None
 
 
-CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()))
+CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
 GPU = Target(False, True, False, (torch.bfloat16, torch.float16))

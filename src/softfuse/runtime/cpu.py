@@ -17,7 +17,8 @@ from softfuse.emit.cpp.frame import prelude
 from softfuse.emit.cpp.printer import Printed, print_kernel
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.nodes import INT
-from softfuse.plan.sweep import FEW_ROWS, SCAN_BLOCK, Sweep
+from softfuse.plan.cpu_tiles import BLOCK, cpu_blocks
+from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU
 from softfuse.runtime import toolchain
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
@@ -25,8 +26,6 @@ from softfuse.runtime.summaries import summariser, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel
 
-# A float32 tile of 64 x 64 is 16 KiB, so that it and one operand fit the smallest L1 cache.
-_BLOCK = SCAN_BLOCK
 # Past this, more copies of the shared outputs cost more than the threads that they keep busy.
 _PARTIAL_BYTES = 256 * 2**20
 _CACHE_LINE = 64
@@ -34,8 +33,8 @@ _WORTH_A_THREAD = 2**18  # multiplications
 
 
 def tiled(sweep: Sweep, shape: Shape) -> Kernel:
-    sizes, rows = shape.sizes(sweep), FEW_ROWS if sweep.has_few_rows else _BLOCK
-    return build_kernel(sweep, CPU, {sweep.rows: rows, sweep.columns: _BLOCK, **sizes}, sizes, shape.limit)
+    sizes, l2_bytes = shape.sizes(sweep), torch.cpu.get_capabilities().get("l2_cache_size", 0)
+    return build_kernel(sweep, CPU, cpu_blocks(sweep, sizes, l2_bytes), sizes, shape.limit)
 
 
 class CppBackend:
@@ -48,7 +47,7 @@ class CppBackend:
     def parts(self, symbols: Symbols) -> int:
         sweep = self.sweep
         items = evaluate(extent(set(sweep.batch) - set(sweep.owned_batch)), symbols)
-        items *= -(-evaluate(sweep.rows.size, symbols) // _BLOCK)
+        items *= -(-evaluate(sweep.rows.size, symbols) // BLOCK)
         if not sweep.by_parts:
             return items
         threads, tasks = torch.get_num_threads(), evaluate(extent(sweep.owned_batch), symbols)
@@ -57,7 +56,7 @@ class CppBackend:
         return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
 
     def splits(self, symbols: Symbols) -> int:
-        return splits_to_fill(self.sweep, symbols, _BLOCK, torch.get_num_threads())
+        return splits_to_fill(self.sweep, symbols, BLOCK, torch.get_num_threads())
 
     def listing(self, symbols: Symbols) -> Listing:
         source = print_kernel(tiled(self.sweep, shape_of(self.sweep, symbols))).source

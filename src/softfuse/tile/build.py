@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
@@ -17,12 +18,12 @@ from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
 from softfuse.plan.ranges import block_count
-from softfuse.plan.skipping import plan_skipping
+from softfuse.plan.skipping import Strips, plan_skipping
 from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
@@ -68,7 +69,7 @@ class _Builder:
         self.scopes = [_Scope(None)]
         self.users: Counter[Node] = Counter()
         self.varies: dict[Node, bool] = {}
-        self.skipping = plan_skipping(sweep, blocks)
+        self.skipping = plan_skipping(sweep, blocks, target.strip)
         if self.skipping:
             self.blocks[self.skipping.tiles] = _TILES_AT_ONCE
 
@@ -88,7 +89,8 @@ class _Builder:
                 kind = self.variable(skipping.kind, [skipping.tiles])
                 self.scopes[-1].known.clear()  # the state moves on from here
                 full = self.tile(state, skipping.when_full) if skipping.when_full else ()
-                self.emit(Visit(sweep.columns, kind, self.tile(state, {}), full))
+                partial = self.strips(state, skipping.strips) if skipping.strips else self.tile(state, {})
+                self.emit(Visit(sweep.columns, kind, partial, full))
         self.scopes[0].known.update({node: state[old] for node, old in sweep.recurrence.finish.items()})
         self.count_users(output.value for output in sweep.owned)
         for output in sweep.owned:
@@ -135,6 +137,14 @@ class _Builder:
             self.emit(Store(output.read(), value))
         self.advance(state, steps)
         return tuple(self.scopes.pop().statements)
+
+    def strips(self, state: Mapping[Node, Node], strips: Strips) -> tuple[Statement, ...]:
+        self.count_users([strips.live])
+        self.scopes += [_Scope(strips.axis), _Scope(self.sweep.columns, known=dict(state.items()))]
+        live = self.variable(strips.live)
+        survey = self.scopes.pop().statements  # and forgotten, since the strip has other columns
+        strip = Strip(self.sweep.rows, strips.height, strips.axis, live, self.tile(state, {}))
+        return (Loop(strips.axis, (*self.scopes.pop().statements, *survey, strip)),)
 
     def advance(self, state: Mapping[Node, Node], steps: Mapping[Node, Node]) -> None:
         """One step of the recurrence. Products accumulate in place, so they wait for all readers of the state."""
@@ -268,6 +278,8 @@ class _Builder:
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
+        if cheaper := in_base_two(node):
+            return self.derived(cheaper)
         args = [self.argument(arg, node) for arg in node.args]
         if node.op == "cast":
             return cast(args[0], self.widths.dtype(node))

@@ -12,7 +12,7 @@ from softfuse.ir.axes import Axis, Symbols, evaluate
 from softfuse.ir.interpret import Interpreter, Named, contract, contract_repeatably
 from softfuse.ir.nodes import Buffer, Node
 from softfuse.plan.skipping import DEAD, FULL
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout, writes
 
 
 def run_kernel(kernel: Kernel, buffers: Mapping[Buffer, Tensor], symbols: Symbols, device: torch.device) -> None:
@@ -71,6 +71,25 @@ class _Block:
                     for at, found in zip(self.windows[layout(kind)[0]], kinds, strict=True):
                         self.windows[axis] = blocks[at]
                         self.run(() if found == DEAD else full if found == FULL and full else partial)
+                case Strip():
+                    self.strip(statement)
+
+    def strip(self, strip: Strip) -> None:
+        (columns,), first = layout(strip.live), self.windows[strip.number].start * strip.height
+        live = self.variables[strip.live].tensor.nonzero().flatten().tolist()
+        rows = slice(first, first + strip.height)
+        if not live or not self.windows[strip.rows][rows]:
+            return
+        cut = {strip.rows: self.windows[strip.rows][rows], columns: self.windows[columns][live[0] : live[-1] + 1]}
+        inner = _Block(
+            self.kernel, self.interpreter.buffers, self.interpreter.symbols, self.interpreter.device, self.windows | cut
+        )
+        parts = {x: tuple(rows if axis is strip.rows else slice(None) for axis in layout(x)) for x in self.variables}
+        inner.variables = {x: Named(whole.tensor[parts[x]], whole.axes) for x, whole in self.variables.items()}
+        inner.run(strip.body)
+        for x in parts.keys() & writes(strip):
+            self.variables[x] = Named(self.variables[x].tensor.clone(), layout(x))
+            self.variables[x].tensor[parts[x]] = inner.variables[x].tensor
 
     def tile(self, node: Node, axes: tuple[Axis, ...]) -> Tensor:
         (value,) = self.interpreter.run([node], self.variables)

@@ -68,7 +68,18 @@ class Visit:
         return self.partial + self.full
 
 
-Statement: TypeAlias = Let | Product | Store | Loop | Visit
+@dataclass(frozen=True, eq=False)
+class Strip:
+    """Run `body` on the `height` rows of the block that `number` picks, from their first `live` column to the last."""
+
+    rows: Axis
+    height: int
+    number: Axis
+    live: Node
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Let | Product | Store | Loop | Visit | Strip
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +111,7 @@ def layout(variable: Node) -> Dim:
 def every_statement(body: Iterable[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | Visit):
+        if isinstance(statement, Loop | Visit | Strip):
             yield from every_statement(statement.body)
 
 
@@ -114,6 +125,8 @@ def expressions(statement: Statement) -> tuple[Node, ...]:
             return (statement.place, statement.value)
         case Visit():
             return (statement.kind,)
+        case Strip():
+            return (statement.live,)
     return ()
 
 

@@ -37,7 +37,11 @@ class Elementwise(Frame):
         self.out.cite(product.label)
         lines, lanes = layout(product.target)
         a, b = (product.left, product.right) if lanes in product.right.axes else (product.right, product.left)
-        options = [self.pitch(layout(b)), *[self.pitch(layout(a)), "1"][:: 1 if layout(a)[0] is lines else -1]]
+        options = [
+            self.width(layout(b)),
+            self.pitch(layout(b)),
+            *[self.pitch(layout(a)), "1"][:: 1 if layout(a)[0] is lines else -1],
+        ]
         small = [x for x in (a, b) if not x.is_large]
         blocks = [self.kernel.blocks[axis] for axis in (product.depth, lines, lanes)]
         if self.bfloat16s.issuperset(small) and small and self.kernel.rows_last and max(blocks) <= _WIDEST_PAIRED:
@@ -57,16 +61,16 @@ class Elementwise(Frame):
         for let in reductions:
             if let not in along_lanes:
                 start = f"write({self.name(let.target)} + at, {self.identity(let.value)})"
-                self.out.add(f"for (int at = 0; at < {self.pitch(nest.axes)}; at += LANES) {start};")
+                self.out.add(f"for (int at = 0; at < {self.width(nest.axes)}; at += LANES) {start};")
         places = [x.place if isinstance(x, Store) else x.value for x in nest.statements]
         held = [place for place in dict.fromkeys(places) if self.neighbours(place, nest.axes) == "down"]
         for place in held:
             self.holders[place] = self.names.of((place, len(self.out.lines)), "held")
             self.out.add(f"Held {self.holders[place]}[{self.pitch(nest.axes)} / LANES];")
-        with self.epilogue(nest.product) if nest.product else self.loops(nest, along_lanes):
+        with self.epilogue(nest.product, reductions) if nest.product else self.loops(nest, along_lanes):
             for statement in nest.statements:
                 if isinstance(statement, Let):
-                    self.let(statement, nest.axes)
+                    self.let(statement, nest)
                 else:
                     self.scatter(statement, nest.axes)
         for place in dict.fromkeys(x.place for x in nest.statements if isinstance(x, Store) and x.place in held):
@@ -90,15 +94,21 @@ class Elementwise(Frame):
         return f"{function}_{direction}({f'{self.holders[place]}[at / LANES], ' if direction == 'down' else ''}"
 
     @contextlib.contextmanager
-    def epilogue(self, product: Product) -> Iterator[None]:
+    def epilogue(self, product: Product, reductions: list[Let]) -> Iterator[None]:
         (options, operands), target = self.multiplication(product), product.target
         counts = f"{self.count(layout(target)[0])}, {self.count(product.depth)}"
         given = self.name(target) if target in self.in_register else self.names.of((target, "sum"), "result")
-        function = f"[=](int line, int at, vf {given}) LAMBDA {{"
+        function = "[=](int line, int at, const auto& results) LAMBDA {"
         with self.out.block(f"product<{options}>({operands}, {counts}, {function}", "});"):
-            if target not in self.in_register:
-                self.out.add(f"write({self.address(target)}, {given});")
-            yield
+            for let in reductions:
+                self.out.add(f"auto {self.lanes_of(let)} = read({self.address(let.target)});")
+            with self.out.block(f"UNROLL for (const vf {given} : results) {{", "}"):
+                if target not in self.in_register:
+                    self.out.add(f"write({self.address(target)}, {given});")
+                yield
+                self.out.add("line++;")
+            for let in reductions:
+                self.out.add(f"write({self.address(let.target)}, {self.lanes_of(let)});")
 
     @contextlib.contextmanager
     def loops(self, nest: Nest, along_lanes: list[Let]) -> Iterator[None]:
@@ -114,7 +124,7 @@ class Elementwise(Frame):
         ):
             for let in along_lanes:
                 self.out.add(f"{VECTOR[let.target.dtype]} {self.lanes_of(let)} = {self.identity(let.value)};")
-            with self.out.block(f"{'FOUR ' * is_short}for (int at = 0; at < {self.pitch(axes)}; at += LANES) {{", "}"):
+            with self.out.block(f"{'FOUR ' * is_short}for (int at = 0; at < {self.width(axes)}; at += LANES) {{", "}"):
                 yield
             for let in along_lanes:
                 join = f"[](auto a, auto b) {{ return {_joined(let.value, 'a', 'b')}; }}"
@@ -128,13 +138,15 @@ class Elementwise(Frame):
         start = const(0, reduction.dtype) if reduction.op == "sum" else lowest(reduction.dtype)
         return f"splat({literal(start)})"
 
-    def let(self, let: Let, axes: Dim) -> None:
+    def let(self, let: Let, nest: Nest) -> None:
         self.out.cite(let.label)
-        name, value = self.name(let.target), let.value
+        name, value, axes = self.name(let.target), let.value, nest.axes
         text = self.expression(value.args[0] if value.over else value, axes)
         if value.over and axes[-1] in value.over:
             inside = f"where(lt(lane_numbers(), splat({self.count(axes[-1])} - at)), {text}, {self.identity(value)})"
             self.out.add(f"{self.lanes_of(let)} = {_joined(value, inside, self.lanes_of(let))};")
+        elif value.over and nest.product:
+            self.out.add(f"{self.lanes_of(let)} = {_joined(value, text, self.lanes_of(let))};")
         elif value.over:
             self.out.add(f"write({name} + at, {_joined(value, text, f'read({name} + at)')});")
         elif let.target in self.in_register:

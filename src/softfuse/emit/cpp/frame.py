@@ -6,6 +6,7 @@ import functools
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 from importlib import resources
 
 import torch
@@ -19,6 +20,7 @@ from softfuse.tile.statements import (
     Kernel,
     Let,
     Loop,
+    Strip,
     Visit,
     every_statement,
     layout,
@@ -34,7 +36,8 @@ default delete do double dynamic_cast else enum explicit export extern false flo
 mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
 reinterpret_cast requires return short signed sizeof static static_assert static_cast struct switch template this
 thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while
-xor xor_eq linux unix given scratch thread task item rest tasks items line at tile flush kernel run Given"""
+xor xor_eq linux unix given scratch thread task item rest tasks items line at tile results
+strip_rows strip_columns flush kernel run Given"""
 
 
 @functools.cache
@@ -58,13 +61,15 @@ class Frame:
         self.names = self.arguments.names
         self.out = Lines("  ", "//", depth=3)
         statements = [x for x in every_statement(kernel.body) if not isinstance(x, Loop)]
-        statements = [Visit(x.axis, x.kind, (), ()) if isinstance(x, Visit) else x for x in statements]
+        statements = [replace(x, partial=(), full=()) if isinstance(x, Visit) else x for x in statements]
+        statements = [replace(x, body=()) if isinstance(x, Strip) else x for x in statements]
         self.uses = Counter(x for statement in statements for x in {*reads(statement), *writes(statement)})
         self.declared: set[Node] = set()
         self.in_register: set[Node] = set()
         loads = (x for x in statements if isinstance(x, Let) and x.value.op == "load")
         self.bfloat16s = {x.target for x in loads if x.value.attr.dtype == torch.bfloat16}
         self.holders: dict[Node, str] = {}
+        self.narrowed: dict[Axis, int] = {}
         self.scratch_bytes = 0
         self.slots: dict[Node, tuple[int, int]] = {}
         self.free_slots: list[tuple[int, int]] = []
@@ -100,6 +105,10 @@ class Frame:
     def pitch(self, axes: Dim) -> str:
         block = self.kernel.blocks[axes[-1]]
         return str(block) if block % _WIDEST_VECTOR == 0 else f"padded({block})"
+
+    def width(self, axes: Dim) -> str:
+        """How many lanes of a line are worked on."""
+        return str(self.narrowed.get(axes[-1]) or self.pitch(axes))
 
     def name(self, variable: Node) -> str:
         return self.names.of(variable, variable.attr.name)

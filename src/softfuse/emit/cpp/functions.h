@@ -32,19 +32,26 @@ INLINE Reduced reduced(vf x) {
   return {fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x)), (vf)((vu)shifted << 23)};
 }
 INLINE vf clamped(vf x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
-INLINE vf twice_exp(vf rest) {
-  return polynomial(rest, 0.0165804586f, 0.0837967802f, 0.333352802f, 0.999982922f, 1.99999941f, 2.f);
-}
 
 INLINE vf exp(vf x) {
   Reduced r = reduced(clamped(x, -87.3f, 88.9f));
-  return twice_exp(r.rest) * r.power;
+  return polynomial(r.rest, 0.0165804586f, 0.0837967802f, 0.333352802f, 0.999982922f, 1.99999941f, 2.f) * r.power;
 }
 
 INLINE vf exp2(vf x) {
+#if defined(__AVX512DQ__) && LANES == 16
+  // These split x at its floor, and see to infinities themselves.
+  vf rest, y;
+  asm("vreduceps $9, %1, %0" : "=v"(rest) : "v"(x));
+  rest = polynomial(rest, 0.00186713057f, 0.00901702925f, 0.0557999139f, 0.24016445f, 0.693151312f, 1.f);
+  asm("vscalefps %2, %1, %0" : "=v"(y) : "v"(rest), "v"(x));
+  return y;
+#else
   x = clamped(x, -126.f, 128.25f);
-  vf shifted = x + ROUNDER;
-  return twice_exp((x - (shifted - ROUNDER)) * 0.693147181f) * (vf)((vu)shifted << 23);
+  vf shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
+  vf twice = polynomial(rest, 0.00265294544f, 0.0193430256f, 0.111014675f, 0.480444842f, 1.38629396f, 2.f);
+  return twice * (vf)((vu)shifted << 23);
+#endif
 }
 
 INLINE vf expm1(vf x) {

@@ -25,6 +25,7 @@ from softfuse.tile.statements import (
     Product,
     Statement,
     Store,
+    Strip,
     Visit,
     layout,
     reads,
@@ -107,6 +108,8 @@ class _Printer(Elementwise):
                     self.loop(item)
                 case Visit():
                     self.visit(item)
+                case Strip():
+                    self.strip(item)
             finished = [x for x in self.slots if last_use.get(x) == at and x not in outer]
             self.free_slots += map(self.slots.pop, finished)
 
@@ -133,6 +136,26 @@ class _Printer(Elementwise):
                     self.body(visit.full)
                     self.out.add("continue;")
             self.body(visit.partial, is_rare=bool(visit.full))
+
+    def strip(self, strip: Strip) -> None:
+        """The body is a function, whose parameters hide the whole tile's names."""
+        rows, (columns,) = strip.rows, layout(strip.live)
+        first = f"{self.names.axis(strip.number)} * {strip.height}"
+        self.out.add(f"const Span strip_rows = {{{first}, least({strip.height}, {self.count(rows)} - {first})}};")
+        self.out.add(f"const Span strip_columns = true_span({self.name(strip.live)}, {self.count(columns)});")
+        hidden: dict[str, str] = {}
+        for axis, span in ((rows, "strip_rows"), (columns, "strip_columns")):
+            hidden[f"i64 {self.names.axis(axis)}"] = f"{self.names.axis(axis)} + {span}.first"
+            hidden[f"int {self.count(axis)}"] = f"{span}.count"
+        for x in dict.fromkeys(reads(strip) + writes(strip)):
+            if x in self.declared and rows in layout(x):
+                step = "" if layout(x)[-1] is rows else f" * {self.pitch(layout(x))}"
+                hidden[f"auto {self.name(x)}"] = f"{self.name(x)} + strip_rows.first{step}"
+        self.out.add("if (strip_rows.count <= 0 || strip_columns.count <= 0) continue;")
+        self.narrowed[rows] = strip.height
+        with self.out.block(f"[&]({', '.join(hidden)}) LAMBDA {{", f"}}({', '.join(hidden.values())});"):
+            self.body(strip.body, is_rare=True)
+        del self.narrowed[rows]
 
     def stage(self, target: Node, place: Node) -> None:
         self.declared.add(target)

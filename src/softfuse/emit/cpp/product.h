@@ -1,5 +1,5 @@
 // The one matrix product: sum over t of a[line * A_LINE + t * A_STEP] * b[t][:]. `a` is only ever broadcast, so it
-// needs no packing. Each vector of the result goes to done(line, at, vector) straight from its register.
+// needs no packing. Results go to done(line, at, vectors) straight from their registers, one vector of each line.
 
 // Accumulators take 24 of 32 registers, or 12 of AVX2's 16.
 constexpr int PANEL = LANES == 8 ? 2 : 4;
@@ -39,9 +39,9 @@ INLINE vi interleaved(vf even, vf odd) {
   asm("vpermw %2, %1, %0" : "=v"(x) : "v"(order), "v"(side_by_side(even, odd)));
   return x;
 }
-template <int PITCH> static __attribute__((noinline)) void pair_lines(i32* to, const float* from, int depth) {
+template <int WIDTH, int PITCH> static __attribute__((noinline)) void pair_lines(i32* to, const float* from, int depth) {
   for (int t = 0; t < depth; t += 2, to += PITCH, from += 2 * PITCH)
-    UNROLL for (int at = 0; at < PITCH; at += LANES)
+    UNROLL for (int at = 0; at < WIDTH; at += LANES)
       write(to + at, interleaved(read(from + at), t + 1 < depth ? read(from + PITCH + at) : vf{}));
 }
 template <int PITCH> static __attribute__((noinline)) void pair_lanes(i32* to, const float* from, int lines, int depth) {
@@ -59,12 +59,16 @@ template <int PITCH, Keep KEEP, class T> struct Into {
   T* to;
   const T* keep;
   typedef Register<T> R;
-  __attribute__((always_inline)) void operator()(int line, int at, typename R::Value x) const {
-    T* place = to + line * PITCH + at;
-    if constexpr (KEEP == SCALED) x = fma(R::at(place), R::at(keep + at), x);
-    if constexpr (KEEP == BY_LINE) x = fma(R::at(place), keep[line] - typename R::Value{}, x);
-    if constexpr (KEEP == ALL) x += R::at(place);
-    *(typename R::Loose*)place = x;
+  template <int LINES> __attribute__((always_inline)) void operator()(int line, int at, typename R::Value (&results)[LINES]) const {
+    typename R::Value factor;
+    if constexpr (KEEP == SCALED) factor = R::at(keep + at);
+    UNROLL for (int i = 0; i < LINES; i++) {
+      T* place = to + (line + i) * PITCH + at;
+      if constexpr (KEEP == BY_LINE) factor = keep[line + i] - typename R::Value{};
+      if constexpr (KEEP == SCALED || KEEP == BY_LINE) results[i] = fma(R::at(place), factor, results[i]);
+      if constexpr (KEEP == ALL) results[i] += R::at(place);
+      *(typename R::Loose*)place = results[i];
+    }
   }
 };
 
@@ -74,73 +78,81 @@ template <int PITCH, Keep KEEP, class T> constexpr Keep keeps<Into<PITCH, KEEP, 
 template <int LINES, int VECTORS, int PITCH, int A_LINE, int A_STEP, class T, class Done>
 INLINE void micro_kernel(int line, int at, const T* a, const T* b, int depth, Done done) {
   typedef Register<T> R;
-  typename R::Sum total[LINES][VECTORS];
-  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = typename R::Sum{};
+  typename R::Sum total[VECTORS][LINES];
+  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++) total[v][i] = typename R::Sum{};
   a += line * A_LINE;
   if constexpr (keeps<Done> == ALL)
     UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS * LANES; v += 16)
       __builtin_prefetch(done.to + (line + i) * PITCH + at + v * 4 / sizeof(T), 1);
-  // One cache line a step of what `a` will be next: the following lines, or the following tile.
+  // What `a` will be next: the following lines, or the following tile. Narrow steps have no room for a prefetch each.
+  constexpr int LEVEL = A_STEP == 1 ? 3 : 2;
   const T* ahead = a + (A_STEP == 1 ? LINES * A_LINE : depth * A_STEP);
+  if (LANES < 16 && at == 0)
+    FOUR for (int n = 0; n < LINES * depth; n += 16) __builtin_prefetch(ahead + (A_STEP > 1) * line * (depth - 1) + n, 0, LEVEL);
   const T* end = b + depth * PITCH;
+#if LANES < 16
+#pragma GCC unroll 2
+#endif
   do {
-    __builtin_prefetch(ahead, 0, A_STEP == 1 ? 3 : 2);
+    if constexpr (LANES == 16) __builtin_prefetch(ahead, 0, LEVEL);
     if constexpr (keeps<Done> == BY_LINE)  // few rows, so `b` is read once
       UNROLL for (int v = 0; v < VECTORS * R::COUNT; v += 64 / sizeof(T)) __builtin_prefetch(b + depth * PITCH + v, 0, 2);
     ahead += A_STEP == 1 ? LINES : A_STEP;
     UNROLL for (int i = 0; i < LINES; i++) {
       auto x = a[i * A_LINE] - typename R::Value{};
-      UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = fma(x, R::at(b + v * R::COUNT), total[i][v]);
+      UNROLL for (int v = 0; v < VECTORS; v++) total[v][i] = fma(x, R::at(b + v * R::COUNT), total[v][i]);
     }
     a += A_STEP, b += PITCH;
   } while (b != end);
-  UNROLL for (int i = 0; i < LINES; i++) UNROLL for (int v = 0; v < VECTORS; v++)
-    done(line + i, at + v * R::COUNT, total[i][v]);
+  UNROLL for (int v = 0; v < VECTORS; v++) done(line, at + v * R::COUNT, total[v]);
 }
 
 // Tails take four lines at a time where they can: fewer accumulators would not hide the latency of an FMA.
 template <int VECTORS, int PITCH, int A_LINE, int A_STEP, class T, class Done>
 static __attribute__((noinline)) void panel(int at, const T* a, const T* b, int lines, int depth, Done done) {
   int i = 0;
+  if constexpr (VECTORS == 1)
+    for (; lines - i >= 12; i += 12) micro_kernel<12, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
   for (; lines - i >= 6 && lines - i != 8; i += 6) micro_kernel<6, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
   for (; lines - i >= 4; i += 4) micro_kernel<4, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
   for (; i < lines; i++) micro_kernel<1, VECTORS, PITCH, A_LINE, A_STEP>(i, at, a, b, depth, done);
 }
 
-// `b` has this PITCH, and at most 128 lines if that is 256 or more. With IN_BFLOAT16, which then bounds `depth`, the operands may be rounded to that.
-template <int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T, class Done>
+// WIDTH lanes of `b` are used. It has this PITCH, and at most 128 lines if that is 256 or more.
+// With IN_BFLOAT16, which then bounds `depth`, the operands may be rounded to that.
+template <int WIDTH, int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T, class Done>
 INLINE void product(const T* a, const T* b, int lines, int depth, Done done) {
 #ifdef BFLOAT16_DOT
   if constexpr (IN_BFLOAT16 > 0) {
     constexpr int PAIRS = (IN_BFLOAT16 + 1) / 2, A_PITCH = A_STEP == 1 ? padded(A_LINE / 2) : A_STEP;
     alignas(64) i32 a_pairs[(A_STEP == 1 ? MOST_LINES : PAIRS) * A_PITCH], b_pairs[PAIRS * PITCH];
     if constexpr (A_STEP == 1) pair_lanes<A_LINE>(a_pairs, a, lines, depth);
-    else pair_lines<A_STEP>(a_pairs, a, depth);
-    pair_lines<PITCH>(b_pairs, b, depth);
-    return product<PITCH, A_STEP == 1 ? A_PITCH : 1, A_STEP>(a_pairs, b_pairs, lines, (depth + 1) / 2, done);
+    else pair_lines<A_STEP, A_STEP>(a_pairs, a, depth);
+    pair_lines<WIDTH, PITCH>(b_pairs, b, depth);
+    return product<WIDTH, PITCH, A_STEP == 1 ? A_PITCH : 1, A_STEP>(a_pairs, b_pairs, lines, (depth + 1) / 2, done);
   } else
 #endif
   {
-    constexpr int COUNT = Register<T>::COUNT, WIDTH = PANEL * COUNT, WHOLE = PITCH / WIDTH * WIDTH;
-    for (int at = 0; at < WHOLE; at += WIDTH) {
+    constexpr int COUNT = Register<T>::COUNT, SPAN = PANEL * COUNT, WHOLE = WIDTH / SPAN * SPAN;
+    for (int at = 0; at < WHOLE; at += SPAN) {
       // Lines that lie a large power of two apart would crowd a few sets of the cache.
       if constexpr (PITCH >= 256 && WHOLE == PITCH) {
-        alignas(64) T packed[128 * WIDTH];
-        for (int t = 0; t < depth; t++) __builtin_memcpy(packed + t * WIDTH, b + t * PITCH + at, sizeof(T) * WIDTH);
-        panel<PANEL, WIDTH, A_LINE, A_STEP>(at, a, packed, lines, depth, done);
+        alignas(64) T packed[128 * SPAN];
+        for (int t = 0; t < depth; t++) __builtin_memcpy(packed + t * SPAN, b + t * PITCH + at, sizeof(T) * SPAN);
+        panel<PANEL, SPAN, A_LINE, A_STEP>(at, a, packed, lines, depth, done);
       } else {
         panel<PANEL, PITCH, A_LINE, A_STEP>(at, a, b + at, lines, depth, done);
       }
     }
-    if constexpr (WHOLE < PITCH) panel<(PITCH - WHOLE) / COUNT, PITCH, A_LINE, A_STEP>(WHOLE, a, b + WHOLE, lines, depth, done);
+    if constexpr (WHOLE < WIDTH) panel<(WIDTH - WHOLE) / COUNT, PITCH, A_LINE, A_STEP>(WHOLE, a, b + WHOLE, lines, depth, done);
   }
 }
 
 // Adds a product to a piece of a tensor: where it lies if that is laid out like a tile, and else by way of `tile`.
-template <int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T>
+template <int WIDTH, int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T>
 INLINE void add_product(Piece<T> to, T* tile, const T* a, const T* b, int depth) {
   const bool in_place = to.stride == 1 && to.count == PITCH && to.line_stride == PITCH;
   if (!in_place) __builtin_memset(tile, 0, to.lines * PITCH * sizeof(T));
-  product<PITCH, A_LINE, A_STEP, IN_BFLOAT16, MOST_LINES>(a, b, to.lines, depth, Into<PITCH, ALL, T>{in_place ? to.data : tile});
+  product<WIDTH, PITCH, A_LINE, A_STEP, IN_BFLOAT16, MOST_LINES>(a, b, to.lines, depth, Into<PITCH, ALL, T>{in_place ? to.data : tile});
   if (!in_place) store<PITCH, true>(to, tile);
 }

@@ -39,6 +39,16 @@ INLINE unsigned true_lanes(vi mask) {
 #endif
 }
 
+// From the first flag that is set to the last.
+struct Span { i64 first, count; };
+INLINE Span true_span(const i32* flags, int count) {
+  i64 first = count, stop = 0;
+  for (int at = 0; at < count; at += LANES)
+    if (const unsigned set = true_lanes(read(flags + at) & lt(lane_numbers(), splat(count - at))))
+      first = least(first, at + __builtin_ctz(set)), stop = at + 32 - __builtin_clz(set);
+  return {first, stop - first};
+}
+
 template <class... Subscripts> INLINE vf gather_across(const float* from, Subscripts... by) {
   if (!fits(by...)) return gather<vf>(from, by...);
   const vi at = offsets_of(by...), first = eq(at, splat(at[0]));

@@ -81,9 +81,22 @@ INLINE vi where(vi mask, vi a, vi b) { return mask < 0 ? a : b; }
 INLINE vl where(vi mask, vl a, vl b) { return (as<vl>(mask) & a) | (~as<vl>(mask) & b); }
 INLINE vd where(vi mask, vd a, vd b) { return (vd)where(mask, (vl)a, (vl)b); }
 
-// One instruction each, but a NaN in `a` is lost.
+// One instruction each, but a NaN in `a` is lost. Beside a constant, GCC would compare and blend instead.
+#if (defined(__AVX512F__) && LANES == 16) || (defined(__AVX2__) && LANES == 8)
+INLINE vf larger(vf a, vf b) {
+  vf x;
+  asm("vmaxps %2, %1, %0" : "=v"(x) : "v"(a), "v"(b));
+  return x;
+}
+INLINE vf smaller(vf a, vf b) {
+  vf x;
+  asm("vminps %2, %1, %0" : "=v"(x) : "v"(a), "v"(b));
+  return x;
+}
+#else
 INLINE vf larger(vf a, vf b) { return a > b ? a : b; }
 INLINE vf smaller(vf a, vf b) { return a < b ? a : b; }
+#endif
 INLINE vi larger(vi a, vi b) { return a > b ? a : b; }
 INLINE vi smaller(vi a, vi b) { return a < b ? a : b; }
 template <class V> INLINE V larger(V a, V b) { return where(lt(b, a), a, b); }
