@@ -9,14 +9,15 @@ import subprocess
 import types
 from unittest import mock
 
+import hopper_simulator
 import numpy as np
 import torch
 
 from softfuse.emit.cpp.frame import prelude
 from softfuse.emit.cpp.printer import print_kernel
 from softfuse.plan.sweep import SCAN_BLOCK
-from softfuse.plan.target import CPU, GPU
-from softfuse.runtime import cache, executable, gpu, toolchain
+from softfuse.plan.target import CPU, GPU, HOPPER
+from softfuse.runtime import cache, executable, gpu, hopper, toolchain
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.cpu import CppBackend, tiled
 from softfuse.runtime.launch import shape_of
@@ -106,12 +107,12 @@ def _mend_interpreter():
     interpreter._patch_lang_tensor = patch_more
 
 
-def triton_interpreter(capability=90):
+def triton_interpreter(capability=90, planned_for=GPU):
     """Needs TRITON_INTERPRET=1 from before Triton is imported."""
     _mend_interpreter()
 
     class Interpreted(gpu.TritonBackend):
-        card = CARDS[capability]
+        card, target = CARDS[capability], planned_for
 
         def choose(self, shape, binding, buffers):
             return self.candidates(shape)[1]
@@ -144,6 +145,51 @@ def triton_compiler(capability, binaries):
             binaries.append((self.sweep, chosen[1], self.build(*chosen, binding, buffers).compile(buffers)))
             is_half = self.sweep.split or self.sweep.merges  # which chunks cannot run
             return (lambda buffers: None) if is_half else in_chunks(self.sweep, self.device, binding)
+
+    return Compiled
+
+
+def gluon_simulator(launches=None, choice=0):
+    """Runs pipelines in the simulator, and adds each to `launches`. Other sweeps run in the tile interpreter."""
+    others = tile_interpreter(HOPPER, 64)
+
+    class Simulated(hopper.HopperBackend):
+        card = CARDS[90]
+
+        def first_that_fits(self, shape, choices, binding, buffers):
+            kinds = list({pipeline.reason: pipeline for pipeline in choices}.values())
+            return kinds[min(choice, len(kinds) - 1)]
+
+        def load(self, source):
+            return hopper_simulator.load(source).kernel
+
+        def gluon_descriptor(self, described, block, binding):
+            return gpu.describer(hopper_simulator.TensorDescriptor, described, block, binding)
+
+        def pipeline_launch(self, shape, pipeline, binding, buffers):
+            built = self.build_pipeline(shape, pipeline, binding, buffers)
+            if launches is not None:
+                launches.append((self.sweep, pipeline, built.function))
+            return lambda buffers: built.function[(built.programs,)](*built.arguments(buffers), **built.options)
+
+        def portable(self, binding, buffers):
+            return others(self.sweep, self.device).prepare(binding, buffers)
+
+    return Simulated
+
+
+def gluon_compiler(binaries):
+    """As `triton_compiler`, with the pipeline or else the tiling of each sweep. It computes nothing."""
+
+    class Compiled(hopper.HopperBackend, triton_compiler(90, [])):
+        def pipeline_launch(self, shape, pipeline, binding, buffers):
+            binaries.append((self.sweep, pipeline, self.compile(shape, pipeline, binding, buffers)))
+            return lambda buffers: None
+
+        def portable(self, binding, buffers):
+            chosen = self.choose(shape_of(self.sweep, binding.symbols), binding, buffers)
+            binaries.append((self.sweep, chosen[1], self.build(*chosen, binding, buffers).compile(buffers)))
+            return lambda buffers: None
 
     return Compiled
 

@@ -37,19 +37,20 @@ SKIPPED = (
 
 
 @overload
-def fuse(target: F, *, strict: bool = False, deterministic: bool = False) -> F: ...
+def fuse(target: F, *, strict: bool = False, deterministic: bool = False, tune: bool = False) -> F: ...
 @overload
-def fuse(*, strict: bool = False, deterministic: bool = False) -> Callable[[F], F]: ...
-def fuse(target: Any = None, *, strict: bool = False, deterministic: bool = False) -> Any:
+def fuse(*, strict: bool = False, deterministic: bool = False, tune: bool = False) -> Callable[[F], F]: ...
+def fuse(target: Any = None, *, strict: bool = False, deterministic: bool = False, tune: bool = False) -> Any:
     """Return a function or module that computes the same, with its attention-like regions fused.
 
     A fused module shares its parameters, buffers and attributes with the original. Where a region cannot be
     fused it runs in PyTorch after a `FallbackWarning`; with `strict=True`, `FusionError` is raised instead.
     With `deterministic=True`, no kernel is used whose last bits could vary from run to run.
+    With `tune=True`, a few kernels race on the GPU for each sweep, and the winner is cached.
     """
     if target is None:
-        return functools.partial(fuse, strict=strict, deterministic=deterministic)
-    options = Options(bool(strict), bool(deterministic))
+        return functools.partial(fuse, strict=strict, deterministic=deterministic, tune=tune)
+    options = Options(bool(strict), bool(deterministic), bool(tune))
     if isinstance(target, torch.nn.Module):
         return _fused_module(target, options)
     if not callable(target) or isinstance(target, type):
@@ -108,7 +109,7 @@ def _backend(options: Options) -> Callable:
 
 
 def _fused_function(function: Callable, options: Options) -> Callable:
-    function, (strict, deterministic) = unfused(function), options
+    function, (strict, deterministic, tune) = unfused(function), options
     traced, frames_skipped = function if is_users(function) else own_frame(function), 0
 
     @contextlib.contextmanager
@@ -153,7 +154,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
     def fused(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return run(args, kwargs) if compat.dynamo_callback() is None else run_apart(args, kwargs)
-        return function(*args, **kwargs) if _joins_outer_graph(strict, deterministic) else run_apart(args, kwargs)
+        return function(*args, **kwargs) if _joins_outer_graph(strict, deterministic, tune) else run_apart(args, kwargs)
 
     _originals[fused] = function
     return fused

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from softfuse.algebra.derivatives import differentiable, differentiate
+from softfuse.algebra.exponents import scales_after_pivots
 from softfuse.algebra.normal import finalise
+from softfuse.ir import transform
 from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
@@ -42,9 +44,11 @@ class Derived:
         self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target | None
     ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
-        gradients = self._gradients(cotangents)[1]
+        # Applied after differentiation, which leaves the scale outside the sums of the gradients.
+        self._cheaper = scales_after_pivots(program)
+        program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
         self._ahead = self._gradients_ahead(gradients, target) if target else ()
-        self._passes = choose_saved(self._normal, gradients)
+        self._passes = choose_saved(program, gradients)
         self.forward = finalise(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
         self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())
         self.saves_gradients = bool(self._ahead)
@@ -58,7 +62,11 @@ class Derived:
             return ()
         (given,) = self._cotangents.values()
         ahead = gradients.rewritten(lambda x: const(1, x.dtype) if x.op == "load" and x.attr is given else None).outputs
-        return ahead if ahead and in_row_batches(finalise(Program(self._normal.outputs + ahead)), target) else ()
+        return (
+            ahead
+            if ahead and in_row_batches(finalise(Program(self._cheapened(self._normal).outputs + ahead)), target)
+            else ()
+        )
 
     def backward(self, used: Collection[int]) -> Backward:
         """Only the outputs in `used` count: a cotangent of zeros could meet an infinite slope."""
@@ -71,4 +79,7 @@ class Derived:
 
     def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:
         gradients = differentiate([(self._normal.outputs[at], self._cotangents[at]) for at in used], self._wanted)
-        return tuple(x.of for x in gradients), Program(tuple(x.output for x in gradients))
+        return tuple(x.of for x in gradients), self._cheapened(Program(tuple(x.output for x in gradients)))
+
+    def _cheapened(self, program: Program) -> Program:
+        return program.with_values(transform.replace(program.values, self._cheaper))

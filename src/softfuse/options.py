@@ -8,3 +8,7 @@ from typing import NamedTuple
 class Options(NamedTuple):
     strict: bool = False
     deterministic: bool = False
+    tune: bool = False
+
+
+DEFAULTS = Options()

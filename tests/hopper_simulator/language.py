@@ -145,6 +145,7 @@ PTX = {
 TRANSCENDENTAL = {"exp", "exp2", "ex2", "expm1", "log", "log2", "log1p", "erf", "sin", "cos", "tanh", "atan", "pow"}
 MATH = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "floor", "ceil", "sqrt")} | {
     "erf": lambda x: torch.erf(torch.from_numpy(x.copy())).numpy(),
+    "sigmoid": lambda x: torch.sigmoid(torch.from_numpy(x.copy())).numpy(),
     "sqrt_rn": np.sqrt,
     "div_rn": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),

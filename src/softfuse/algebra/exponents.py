@@ -1,10 +1,12 @@
-"""Exponentials of scores in base 2, which is the one that hardware has."""
+"""Rules that make the exponential of a score cheap: one subtraction, one product, and the hardware's base 2."""
 
 from __future__ import annotations
 
 import math
 
-from softfuse.ir.nodes import FLOAT, Node
+from softfuse.ir.nodes import FLOAT, Node, labelled, rebuild, reduce
+from softfuse.ir.program import Program
+from softfuse.ir.transform import walk
 
 LOG2E = 1 / math.log(2)
 
@@ -13,4 +15,45 @@ def in_base_two(node: Node) -> Node | None:
     """exp(x) = exp2(x * log2(e)), where x comes from a product and so has been rounded many times already."""
     if node.op != "exp" or node.dtype != FLOAT or not (node.is_large and node.inexact):
         return None
-    return (node.args[0] * LOG2E).apply("exp2")
+    x = node.args[0]
+    if x.op == "mul" and 1e-30 < abs(x.args[1].number or 0) < 1e30:
+        return (x.args[0] * (x.args[1].number * LOG2E)).apply("exp2")
+    return (x * LOG2E).apply("exp2")
+
+
+def scales_after_pivots(program: Program) -> dict[Node, Node]:
+    """x * c - pivot(x * c) = (x - pivot(x)) * c for a constant c > 0, which then costs nothing beside log2(e).
+
+    The subtraction stays first. Fused with the scaling, it would not give 0 for the largest of huge scores.
+    """
+    nodes = walk(program.values)
+    table: dict[Node, Node] = {}
+    for difference in (x for x in nodes if x.op == "sub" and x.args[1].op == "pivot"):
+        scores, pivot = difference.args
+        plain, scale = _unscaled(scores)
+        users = {x for x in nodes if scores in x.args or pivot in x.args}
+        is_alone = (
+            users == {difference, pivot} and pivot.args[0] is scores and {scores, pivot}.isdisjoint(program.values)
+        )
+        if (
+            is_alone
+            and scores.is_large
+            and plain is not scores
+            and 1e-6 < scale < 1e6
+            and not table.keys() & walk([scores])
+        ):
+            shift = labelled(reduce("pivot", plain, pivot.over), pivot.label)
+            table[difference] = labelled((plain - shift) * scale, difference.label)
+    return table
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """Looks through masks of -inf, which any scale leaves as they are."""
+    if node.op in ("mul", "div") and (number := node.args[1].number):
+        return node.args[0], number if node.op == "mul" else 1 / number
+    hidden = [x.number == -math.inf for x in node.args[1:]]
+    if node.op != "where" or not any(hidden):
+        return node, 1
+    plain, scale = _unscaled(node.args[1 + hidden[0]])
+    branches = (x if is_hidden else plain for x, is_hidden in zip(node.args[1:], hidden, strict=True))
+    return rebuild(node, (node.args[0], *branches)), scale

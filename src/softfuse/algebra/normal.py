@@ -12,6 +12,7 @@ from softfuse.algebra.sums import (
     merge_nested_sums,
     multiply_by_reciprocal,
     pull_factor_out_of_sum,
+    pull_out_divisor,
     split_scattered_products,
 )
 from softfuse.ir.program import Program
@@ -27,4 +28,4 @@ def finalise(program: Program) -> Program:
     """The form that is run, which need not say where gradients flow."""
     program = program.rewritten(drop_detach, split_scattered_products)
     program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, group_matrix_product)
-    return program.rewritten(multiply_by_reciprocal)
+    return program.rewritten(multiply_by_reciprocal, pull_out_divisor)

@@ -33,6 +33,17 @@ def multiply_by_reciprocal(node: Node) -> Node | None:
     return a * (1 / b) if b.number is None or 1e-30 < abs(b.number) < 1e30 else None
 
 
+def pull_out_divisor(node: Node) -> Node | None:
+    """(a / c + b * (1 / c)) * e = (a + b) * ((1 / c) * e). A softmax's gradient needs the last factor anyway."""
+    if node.op != "mul" or node.args[0].op != "add" or not node.args[1].is_large:
+        return None
+    small, large = sorted(node.args[0].args, key=lambda x: x.is_large)
+    if small.op != "div" or small.is_large or large.op != "mul" or not large.inexact or not large.is_large:
+        return None
+    (a, c), (b, reciprocal) = small.args, large.args
+    return (a + b) * (reciprocal * node.args[1]) if c.axes and reciprocal is 1 / c else None
+
+
 def split_scattered_products(node: Node) -> Node | None:
     """scatter(a + b) = scatter(a) + scatter(b), where those are banded products."""
     if node.op != "scatter" or node.args[0].op != "add":

@@ -91,7 +91,7 @@ class ShardedGraph(CompiledGraph):
         whole = without_checkpoints(self.original)
         for node in whole.graph.nodes:
             node.meta.pop("checkpoints", None)
-        splicer = Splicer(*self.analyse(whole, capture(whole)), self.report_machine_fault, self.deterministic)
+        splicer = Splicer(*self.analyse(whole, capture(whole)), self.report_machine_fault, self.options)
         self.module, self.sites = splicer.module(), {site.call: site for site in splicer.sites}
         self.plans: dict[tuple, ShardedRegion] = {}
         copies = (

@@ -42,7 +42,7 @@ def backend(
 ) -> Callable:
     """For `torch.compile`: regions are fused, and Inductor compiles the rest."""
     if unknown := ", ".join(repr(name) for name in options or () if name not in Options._fields):
-        raise TypeError(f"softfuse has no option {unknown}; its options are 'strict' and 'deterministic'")
+        raise TypeError(f"softfuse has no option {unknown}; its options are 'strict', 'deterministic' and 'tune'")
     if is_disabled():
         raise compat.SkipFrame("SOFTFUSE_DISABLE is set")
     graph = CompiledGraph(module, Options(**{name: bool(x) for name, x in (options or {}).items()}))
@@ -76,7 +76,7 @@ class CompiledGraph:
 
     def __init__(self, original: fx.GraphModule, options: Options, only_marked: bool = False) -> None:
         self.original, self.strict, self.only_marked, self.warned = original, options.strict, only_marked, False
-        self.deterministic = options.deterministic
+        self.options = options
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.optimised: Callable | None = None
@@ -115,7 +115,7 @@ class CompiledGraph:
         if lowered.tracked:
             graph, splicer = (
                 captured.module.graph,
-                Splicer(captured, lowered, self.report_machine_fault, self.deterministic),
+                Splicer(captured, lowered, self.report_machine_fault, self.options),
             )
             edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]

@@ -28,6 +28,7 @@ from softfuse.ir.identity import structure
 from softfuse.ir.nodes import FALSE, Node, reduce, sum_over
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import rename, walk
+from softfuse.options import DEFAULTS, Options
 from softfuse.runtime.launch import Setting
 
 aten = torch.ops.aten
@@ -74,11 +75,11 @@ class Splicer:
         captured: Captured,
         lowered: Lowered,
         on_fallback: Callable[[str], None],
-        deterministic: bool = False,
+        options: Options = DEFAULTS,
         edits_last: bool = False,
     ) -> None:
         self.sites: list[Site] = []
-        self.deterministic = deterministic
+        self.options = options
         self.captured, self.lowered, self.on_fallback = captured, lowered, on_fallback
         self.old, self.new = captured.module.graph, fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
@@ -202,9 +203,7 @@ class Splicer:
         ops = self.ops(nodes, {self.node_of[buffer] for buffer in program.inputs})
         if key not in self.regions:
             name, report = function_name([op for op in ops if op in self.lowered.tracked]), self.on_fallback
-            setting = Setting(
-                device, name, lambda cause: report(f"softfuse {cause}."), deterministic=self.deterministic
-            )
+            setting = Setting(device, name, lambda cause: report(f"softfuse {cause}."), options=self.options)
             self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
         self.regions[key].moves |= any(self.node_of[x].meta["val"].device != device for x in program.inputs)
         tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]

@@ -120,6 +120,8 @@ def _has_switch(node: Node) -> bool:
 
 def has_finite_mask(exponent: Node) -> bool:
     """Whether anything but -inf, and a row's own statistics, could push these scores down out of reach."""
+    if exponent.op == "mul" and (exponent.args[1].number or 0) > 0:
+        exponent = exponent.args[0]
     while exponent.op == "sub" and not exponent.args[1].is_large and _is_statistic(exponent.args[1]):
         exponent, was_shift = exponent.args[0], exponent.args[1].op != "log"
         if was_shift:

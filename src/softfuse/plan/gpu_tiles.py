@@ -39,7 +39,7 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
         del shapes[0]
     if element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice
         shapes = [(128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
-    if sweep.has_few_rows or sweep.merges:  # bound by memory: deep pipelines, and small blocks so that many fit
+    if sweep.has_few_rows or not sweep.has_tiles:  # bound by memory: deep pipelines, and small blocks so that many fit
         shapes = [(_SMALLEST_DOT, 128, 4, 3), (_SMALLEST_DOT, 64, 4, 3), (_SMALLEST_DOT, 32, 4, 2)]
     choices = [(shape, _WIDEST_FEATURE * 2 // max(2, element_bytes)) for shape in shapes]
     choices += [((32, 16, 8, 1), 64), ((16, 16, 8, 1), 32)]

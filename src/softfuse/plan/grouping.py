@@ -12,6 +12,7 @@ from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
+from softfuse.plan.hopper import WIDEST_ACCUMULATORS, padded
 from softfuse.plan.sweep import whole_axes
 from softfuse.plan.target import CPU, Target
 
@@ -118,17 +119,27 @@ def _group(
         return node.op != "scatter" and (product.depth is columns if product else columns in node.over)
 
     def can_share(node: Node) -> bool:
-        return node.op == "scatter" or (target.keeps_partials and node.op == "sum" and columns not in node.over)
+        return node.op == "scatter" or (shares_sums and node.op == "sum" and columns not in node.over)
 
     owned = list(filter(can_own, ready))
+    across = [node for node in ready if as_matrix_product(node) and columns not in node.over]
+    shares_sums = target.keeps_partials or (target.shares_products and len(across) == 1 and bool(owned))
+    if target.is_hopper and sum(map(_width, owned)) > WIDEST_ACCUMULATORS:  # the rest wait for another sweep
+        owned = [node for node in owned if node is next(filter(_width, owned)) or not _width(node)]
     narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))
     streamed = narrowest if all(narrowest <= node.over for node in owned) else frozenset({columns})
     return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
 
 
+def _width(node: Node) -> int:
+    product = as_matrix_product(node)
+    return padded(product.width.hint) if product else 0
+
+
 def _merit(group: Group, target: Target) -> tuple[int, ...]:
     if not target.keeps_partials:
-        return (bool(group.members), sum(group.rows in node.axes for node in group.owned) > 0)
+        merges = target.shares_products and any(x.op == "sum" and as_matrix_product(x) for x in group.shared)
+        return (merges, bool(group.members), sum(group.rows in node.axes for node in group.owned) > 0)
     # Partial sums are kept once per thread, so of two big outputs the smaller should be the shared one.
     batch = group.space - {group.rows} - group.streamed
     partial = max((hinted_extent(x.axes - batch) for x in group.shared), default=0)

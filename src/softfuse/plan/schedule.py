@@ -12,11 +12,13 @@ import torch
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, ordered
+from softfuse.ir.axes import Axis, long_axes, ordered
 from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
+from softfuse.plan.hopper import has_pipeline
+from softfuse.plan.lines import as_line_sweeps
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals
 from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.scans import scan_by_blocks
@@ -31,7 +33,26 @@ Step: TypeAlias = Sweep | Program | RowBatches
 def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target):
         return [*steps]
-    return _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
+    planned = _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
+    if target.shares_products and not all(map(_shares_well, planned)):
+        return schedule(program, dataclasses.replace(target, shares_products=False))
+    return _with_line_sweeps(planned) if target.is_hopper else planned
+
+
+def _with_line_sweeps(steps: list[Step]) -> list[Step]:
+    sweeps = [step for step in steps if isinstance(step, Sweep) and not step.needs_pytorch]
+    features = {x.feature for sweep in sweeps for x in sweep.products}.difference(*(x.batch for x in sweeps))
+    parts = {sweep.part for sweep in sweeps}
+    return [
+        x for step in steps for x in (as_line_sweeps(step, features, parts) if isinstance(step, Program) else [step])
+    ]
+
+
+def _shares_well(step: Step) -> bool:
+    """Without a pipeline, atomics cost more than another sweep."""
+    if not isinstance(step, Sweep) or step.needs_pytorch or not any(x.depth is step.rows for x in step.products):
+        return True
+    return has_pipeline(step)
 
 
 class _Scheduler:
@@ -120,6 +141,8 @@ class _Scheduler:
                 found[node] = node.dtype
             elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
                 found[node] = node.dtype  # or else every tile would compute it again
+            elif self.target.is_hopper and node.op == "div" and long_axes(node.axes) == (group.columns,):
+                found[node] = node.dtype  # an exact division takes more registers than a producer has
             return node not in found
 
         walk(group.members, enter)

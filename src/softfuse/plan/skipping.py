@@ -48,7 +48,7 @@ class Skipping:
 
 
 def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = None) -> Skipping | None:
-    if sweep.crossing or sweep.merges:
+    if sweep.crossing or not sweep.has_tiles:
         return None
     tiles = block_count(sweep.columns, blocks[sweep.columns])
     ranges = Ranges(sweep, blocks, tiles)

@@ -15,7 +15,7 @@ from softfuse.plan.sweep import Sweep
 
 
 def can_split(sweep: Sweep) -> bool:
-    return not (sweep.written or sweep.by_parts or sweep.split or sweep.merges or sweep.needs_pytorch)
+    return sweep.has_tiles and not (sweep.written or sweep.by_parts or sweep.split or sweep.needs_pytorch)
 
 
 def split_columns(sweep: Sweep) -> tuple[Sweep, Sweep]:

@@ -33,6 +33,7 @@ class Sweep:
     crossing  the states of `down`, a recurrence over rows; each part keeps its own, and every tile advances them
 
     With `split`, a batch axis, each position of that takes a share of the tiles. A sweep that `merges` has no tiles.
+    Nor has one with `lanes`, which are the features of its outputs.
     """
 
     batch: Dim
@@ -47,6 +48,7 @@ class Sweep:
     down: Recurrence | None = None
     split: Axis | None = None
     merges: Sweep | None = None
+    lanes: Dim | None = None
 
     @property
     def columns(self) -> Axis:
@@ -55,6 +57,10 @@ class Sweep:
     @property
     def by_parts(self) -> tuple[Output, ...]:
         return self.shared + self.crossing
+
+    @property
+    def has_tiles(self) -> bool:
+        return self.merges is None and self.lanes is None
 
     @property
     def has_few_rows(self) -> bool:
@@ -107,7 +113,9 @@ class Sweep:
         """The short axes that lie along a tile. A kernel is built for their sizes, and for no others."""
         reduced = (axis for node in self.nodes if is_row_reduction(node) for axis in node.over)
         merged = (x for x in (self.merges.features if self.merges else ()) if any(x in y.axes for y in self.nodes))
-        return tuple(dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged]))
+        return tuple(
+            dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged, *(self.lanes or ())])
+        )
 
 
 def are_few(rows: Axis) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,7 +21,12 @@ class Target:
     gemm_halves: tuple[torch.dtype, ...]
     # Partial tiles are run in strips of this many rows, each cut to its live columns.
     strip: int | None = None
+    # Sweeps are planned for the pipelines of `hopper.py`, and may use the hardware's approximations.
+    is_hopper: bool = False
+    # One product of a sweep may be added up with atomics, so that a backward pass finds its scores only once.
+    shares_products: bool = False
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
 GPU = Target(False, True, False, (torch.bfloat16, torch.float16))
+HOPPER = replace(GPU, is_hopper=True, shares_products=True)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import filelock
 import platformdirs
 
-_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|draft\.\w+|(so|py)(\.sum)?)")
+_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|draft\.\w+|(so|py|race)(\.sum)?)")
 _MOST_BYTES = 2**29
 _LONGEST_WAIT = 300  # seconds
 

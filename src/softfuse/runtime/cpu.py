@@ -94,6 +94,8 @@ class CppBackend:
 
         return launch
 
+    tune = prepare  # there is only one kernel
+
 
 def _multiplications(sweep: Sweep, symbols: Symbols) -> int:
     depth = sum(evaluate(axis.size, symbols) for axis in sweep.features)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, MutableMapping
@@ -36,9 +37,9 @@ _REMEMBERED_CALLS = 64
 def backend_for(device: torch.device) -> type[Backend] | None:
     """Meta tensors are planned as those of the best device here would be."""
     if device.type == "cuda" or (device.type == "meta" and torch.cuda.is_available()):
-        from softfuse.runtime.gpu import TritonBackend
+        from softfuse.runtime.hopper import gpu_backend
 
-        return TritonBackend
+        return gpu_backend(device)
     return CppBackend if device.type in ("cpu", "meta") else None
 
 
@@ -69,8 +70,11 @@ class Executable:
     ) -> None:
         self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
         backend, self.is_meta = backend_for(self.device), self.device.type == "meta"
+        target = target_for(self.device)
+        if setting.options.deterministic or torch.are_deterministic_algorithms_enabled():
+            target = dataclasses.replace(target, shares_products=False)
         try:
-            self.steps = schedule(program, target_for(self.device))
+            self.steps = schedule(program, target)
         except Unsupported as cause:
             setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]

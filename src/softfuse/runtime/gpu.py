@@ -6,28 +6,34 @@ import contextlib
 import functools
 import importlib.util
 import math
+import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from softfuse.emit.arguments import Binding, View
-from softfuse.emit.triton.printer import Printed, descriptor_axes, print_kernel
+from softfuse.emit.triton.printer import print_kernel
+from softfuse.emit.triton.signature import Descriptor, Printed, descriptor_axes
 from softfuse.errors import Unavailable
-from softfuse.ir.axes import Symbols, evaluate
+from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.plan.gpu_tiles import Tiling, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
+from softfuse.runtime.hardware import triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.summaries import summariser, with_summaries
+from softfuse.runtime.tuning import fastest, milliseconds_on_card
 from softfuse.tile.build import build_kernel
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
 
 _TMA_ALIGNMENT, _TMA_RANK = 16, 5
+PORTABLE = "Triton (printed for the first tile size that is tried)"
+_RACED = 3
 _BLOCKS_IN_FLIGHT = 2  # on each multiprocessor
 
 
@@ -35,6 +41,12 @@ class Card(NamedTuple):
     capability: int
     shared_bytes: int
     processors: int = 132
+    name: str = ""
+
+
+def card_of(device: torch.device) -> Card:
+    card: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
+    return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count, card.name)
 
 
 class Built(NamedTuple):
@@ -51,6 +63,7 @@ class Built(NamedTuple):
 
 class TritonBackend:
     target, adds_atomically = GPU, True
+    clock = staticmethod(milliseconds_on_card)
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
@@ -59,8 +72,7 @@ class TritonBackend:
 
     @functools.cached_property
     def card(self) -> Card:
-        card: Any = torch.cuda.get_device_properties(self.device)
-        return Card(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+        return card_of(self.device)
 
     def parts(self, symbols: Symbols) -> int:
         return 1
@@ -70,18 +82,50 @@ class TritonBackend:
 
     def listing(self, symbols: Symbols) -> Listing:
         kernel, _ = self.candidates(shape_of(self.sweep, symbols))[0]
-        return Listing("Triton (printed for the first tile size that is tried)", print_kernel(kernel).source)
+        cause = why_not_gluon(self.card.capability) if self.card.capability == 90 else None
+        return Listing(PORTABLE + f", and not Gluon because {cause}" * bool(cause), print_kernel(kernel).source)
 
-    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+    def require_support(self) -> None:
         if importlib.util.find_spec("triton") is None:
             raise Unavailable("needs Triton for CUDA tensors. Install it with `pip install triton`")
         if torch.version.hip or self.card.capability < 80:
             raise Unavailable("needs an NVIDIA GPU of compute capability 8.0 or later")
+
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+        self.require_support()
         shape = shape_of(self.sweep, binding.symbols)
         if shape not in self.chosen:
             with self.on_device():
                 self.chosen[shape] = self.choose(shape, binding, buffers)
-        built = self.build(*self.chosen[shape], binding, buffers)
+        return self.launch(*self.chosen[shape], binding, buffers)
+
+    def tune(self, binding: Binding, buffers: Buffers) -> Launch:
+        """Sizes within a factor of two share a race."""
+        self.require_support()
+        sizes = [
+            evaluate(x, binding.symbols).bit_length()
+            for x in (extent(self.sweep.batch), self.sweep.rows.size, self.sweep.columns.size)
+        ]
+        layouts = [
+            (x.stride()[-1:] == (1,), x.data_ptr() % 16, math.gcd(16, *x.stride()[:-1]))
+            for x in map(buffers.__getitem__, self.sweep.inputs)
+        ]
+
+        def scratch() -> Buffers:  # an output may be a tensor that is updated in place
+            return {**buffers, **{x: buffers[x].clone() for x in self.sweep.outputs}}
+
+        with self.on_device():
+            occasion = repr((self.card, triton_release(), sizes, layouts))
+            return fastest(list(self.rivals(binding, buffers)), occasion, scratch, self.clock)
+
+    def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
+        yield "", functools.partial(TritonBackend.prepare, self, binding, buffers)
+        for kernel, tiling in self.candidates(shape_of(self.sweep, binding.symbols))[:_RACED]:
+            text = f"{print_kernel(kernel).source}{tiling.warps} {tiling.stages}"
+            yield text, functools.partial(self.launch, kernel, tiling, binding, buffers)
+
+    def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
+        built = self.build(kernel, tiling, binding, buffers)
 
         def launch(buffers: Buffers) -> None:
             with self.on_device():
@@ -96,7 +140,9 @@ class TritonBackend:
         sizes = shape.sizes(self.sweep)
         operands = (x.attr.dtype.itemsize for p in self.sweep.products for x in (p.left, p.right) if x.op == "load")
         choices = tilings(self.sweep, sizes, max(operands, default=2))
-        return [(build_kernel(self.sweep, GPU, tiling.blocks, sizes, shape.limit), tiling) for tiling in choices]
+        return [
+            (build_kernel(self.sweep, self.target, tiling.blocks, sizes, shape.limit), tiling) for tiling in choices
+        ]
 
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
         fitting: list[tuple[int, tuple[Kernel, Tiling]]] = []
@@ -119,17 +165,33 @@ class TritonBackend:
 
     def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
         binding = with_summaries(kernel, binding)
-        _require_small_offsets(kernel, binding)
         loads = (x for x in every_statement(kernel.body) if isinstance(x, Let) and x.value.op == "load")
-        described = frozenset(
-            x for x in loads if self.card.capability >= 90 and _suits_tma(kernel, x, binding, buffers)
-        )
+        described = frozenset(x for x in loads if self.card.capability >= 90 and suits_tma(kernel, x, binding, buffers))
         if (kernel, described) not in self.printed:
             self.printed[kernel, described] = print_kernel(kernel, described)
-        printed, symbols = self.printed[kernel, described], binding.symbols
-        numbers = [parameter.value(binding) for parameter in printed.arguments.parameters.values()]
-        descriptors = [_descriptor(kernel, x.view, x.axes, binding) for x in printed.descriptors]
+        printed = self.printed[kernel, described]
+        descriptors = [
+            self.descriptor(x, [kernel.blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
+        ]
+        return self.bind(
+            kernel, printed, descriptors, {"num_warps": tiling.warps, "num_stages": tiling.stages}, binding
+        )
 
+    def descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        return describer(TensorDescriptor, described, block, binding)
+
+    def bind(
+        self,
+        kernel: Kernel,
+        printed: Printed,
+        descriptors: list[Callable[[Buffers], Any]],
+        options: dict[str, Any],
+        binding: Binding,
+    ) -> Built:
+        _require_small_offsets(kernel, binding)
+        symbols, numbers = binding.symbols, [x.value(binding) for x in printed.arguments.parameters.values()]
         summarised = summariser(kernel.summaries, kernel.blocks, symbols, self.device)
 
         def arguments(buffers: Buffers) -> list[Any]:
@@ -142,7 +204,7 @@ class TritonBackend:
 
         grid = (-(-evaluate(x.size, symbols) // kernel.blocks.get(x, 1)) for x in (*kernel.owned, *kernel.grid))
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
+        options = {**options, "enable_fp_fusion": False}
         return Built(self.load(printed.source), arguments, math.prod(grid), options)
 
     def load(self, source: str) -> Any:
@@ -162,14 +224,18 @@ def load_module(source: str) -> Any:
 
 def spilled_bytes(compiled: Any) -> int:
     """Read from the binary, so that it needs no GPU."""
+    return sum(map(int, re.findall(r"STACK:(\d+)", dumped(compiled, "--dump-resource-usage"))))
+
+
+def dumped(compiled: Any, option: str) -> str:
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True).stdout
-    return sum(map(int, re.findall(r"STACK:(\d+)", usage)))
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        beside = os.environ | {"NVDISASM_PATH": os.path.dirname(command[0])}
+        return subprocess.run(command, capture_output=True, text=True, env=beside).stdout
 
 
 def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
@@ -184,7 +250,7 @@ def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
                 raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")
 
 
-def _suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
+def suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
     view, tile = View(let.value), layout(let.target)
     if view.gathered or len(tile) != 2 or tile[1] not in kernel.sizes:
         return False
@@ -196,18 +262,24 @@ def _suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> 
     return aligned and len(axes) <= _TMA_RANK and view.stride(last, binding) == 1
 
 
-def _descriptor(kernel: Kernel, view: View, axes: tuple, binding: Binding) -> Callable[[Buffers], Any]:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
+def describer(
+    kind: type, described: Descriptor, block: list[int], binding: Binding, *rest: Any
+) -> Callable[[Buffers], Any]:
+    """Only the address differs between calls, so the descriptor is checked once, and then copied."""
+    _, view, axes = described
+    fields: dict[str, Any] = {}
     shape = [evaluate(axis.size, binding.symbols) for axis in axes]
     strides = [view.stride(axis, binding) for axis in axes]
     strides = [stride or max(strides) for stride in strides]  # an axis that only pads has one position
-    block, offset = [kernel.blocks.get(axis, 1) for axis in axes], view.offset(binding)
+    offset = view.offset(binding)
 
     def make(buffers: Buffers) -> Any:
         tensor = buffers[view.buffer]
-        return TensorDescriptor(
-            tensor.as_strided(shape, strides, tensor.storage_offset() + offset), shape, strides, block
-        )
+        base = tensor.as_strided((), (), tensor.storage_offset() + offset) if offset else tensor
+        if not fields:
+            fields.update(vars(kind(base, shape, strides, block, *rest)), base=None)
+        descriptor: Any = object.__new__(kind)
+        vars(descriptor).update(fields, base=base)
+        return descriptor
 
     return make

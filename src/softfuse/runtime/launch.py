@@ -12,6 +12,7 @@ from torch import Tensor
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, evaluate, extent
 from softfuse.ir.nodes import INT, Buffer
+from softfuse.options import DEFAULTS, Options
 from softfuse.plan.skipping import SPLIT_RUN
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import Target
@@ -58,7 +59,7 @@ class Setting(NamedTuple):
     name: str
     on_fallback: Callable[[str], None]
     builds_kernels: bool = True
-    deterministic: bool = False
+    options: Options = DEFAULTS
     in_pytorch: threading.Event | None = None
 
     def of_pass(self, name: str) -> Setting:
@@ -95,3 +96,6 @@ class Backend(Protocol):
 
         Raises `Unavailable` where that cannot be done.
         """
+
+    def tune(self, binding: Binding, buffers: Buffers) -> Launch:
+        """As `prepare`, but chooses among kernels by timing them."""

@@ -14,11 +14,10 @@ from torch import Tensor
 from softfuse import compat
 from softfuse.algebra.derivatives import differentiable
 from softfuse.algebra.normal import normalise
-from softfuse.compiler import Derived
+from softfuse.compiler import Derived, reached_from
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
-from softfuse.ir.transform import walk
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
@@ -125,9 +124,7 @@ class BackwardPass:
         self._saved = variant.derived.saved
         values = [variant.region.program.values[at] for at in used]
         # Behind a step function a gradient is zero, not missing.
-        active = differentiable(values, variant.wanted)
-        reached = active.intersection(walk(values, active.__contains__))
-        self.zero = {x.attr for x in reached if x.op == "load"}.difference(self.of)
+        self.zero = reached_from(values, variant.wanted).difference(self.of)
 
     @functools.cached_property
     def executable(self) -> Executable:

@@ -13,7 +13,7 @@ from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
-from softfuse.ir.nodes import INT, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
+from softfuse.ir.nodes import FLOAT, INT, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
@@ -23,7 +23,7 @@ from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
+from softfuse.tile.statements import ROUGH, Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
@@ -57,7 +57,7 @@ class _Builder:
         self.blocks = {axis: block for axis, block in blocks.items() if axis not in scalars}
         self.sizes = {axis: size for axis, size in sizes.items() if axis not in scalars}
         widths = dict.fromkeys(product.width for product in sweep.products if product.depth.long)
-        widths = dict.fromkeys(sizes) if sweep.merges else widths
+        widths = dict.fromkeys(sizes if sweep.merges else sweep.lanes or widths)
         self.rows_last = target.rows_last and not sweep.has_few_rows
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
         counted = (sweep.rows, sweep.columns) if any(x.across for x in sweep.products) else sweep.block_numbers
@@ -71,7 +71,7 @@ class _Builder:
         self.varies: dict[Node, bool] = {}
         self.skipping = plan_skipping(sweep, blocks, target.strip)
         if self.skipping:
-            self.blocks[self.skipping.tiles] = _TILES_AT_ONCE
+            self.blocks[self.skipping.tiles] = _TILES_AT_ONCE // 2 if target.is_hopper else _TILES_AT_ONCE  # one warp
 
     def kernel(self) -> Kernel:
         sweep = self.sweep
@@ -110,6 +110,7 @@ class _Builder:
             summaries,
             self.counters,
             self.rows_last,
+            skipping.passes if skipping else None,
         )
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
@@ -250,7 +251,9 @@ class _Builder:
         with self.outermost_for(node):
             result = self.reduction(node) if node.over else self.elementwise(node)
             named = node.label is not None and node.label.name is not None
-            if result.op != "var" and (node.op == "load" or self.users[node] > 1 or named):
+            # A pipeline may run a slow function ahead of the rest, during a product.
+            is_slow = self.target.is_hopper and node.is_large and node.op in OPS and OPS[node.op].approximate
+            if result.op != "var" and (node.op == "load" or self.users[node] > 1 or named or is_slow):
                 result = self.declare(node, result)
             self.scopes[-1].known[node] = result
         return result
@@ -287,7 +290,8 @@ class _Builder:
         if INT in (self.widths.dtype(node), *(arg.dtype for arg in args)) or node.op.startswith("shift"):
             args = [cast(arg, INT) if arg.dtype == INT32 else arg for arg in args]
         dtype = node.dtype if node.op not in OPS or OPS[node.op].predicate else args[-1].dtype
-        result = make(node.op, tuple(args), args[0].dtype if node.op == "narrow" else dtype, node.attr)
+        attr = ROUGH if self.target.is_hopper and _may_be_rough(node) else node.attr
+        result = make(node.op, tuple(args), args[0].dtype if node.op == "narrow" else dtype, attr)
         return cast(result, self.widths.dtype(node))
 
     # ---- reductions -----------------------------------------------------------------------------
@@ -364,8 +368,9 @@ class _Builder:
                 target, product._replace(left=product.right, right=product.left, width=self.sweep.columns), keep, label
             )
         left = self.variable(product.left)
-        if product.depth in self.like_rows or is_turned:  # vectors then run along the product's width
-            key, axes = (product.right, "by depth"), (product.depth, product.width)
+        key, axes = (product.right, "by depth"), (product.depth, product.width)
+        # Vectors then run along the product's width.
+        if (product.depth in self.like_rows or is_turned) and axes != self.layout(product.right.axes):
             with self.outermost_for(product.right):
                 right = self.scopes[-1].known[key] = self.recall(key) or self.declare(
                     product.right, self.elementwise(product.right), axes
@@ -379,6 +384,15 @@ def _name(node: Node) -> str:
     if node.op in ("var", "load"):
         return node.attr.name
     return node.name_or("t")
+
+
+def _may_be_rough(node: Node) -> bool:
+    """Eager would have rounded these scores to the 8 bits of bfloat16, so the hardware's 11 are enough."""
+    if node.op != "tanh" or node.dtype != FLOAT or not node.is_large:
+        return False
+    products = filter(None, map(as_matrix_product, walk([node], lambda x: x.is_large)))
+    sides = [side for product in products for side in (product.left, product.right)]
+    return bool(sides) and all(x.op == "load" and x.attr.dtype == torch.bfloat16 for x in sides)
 
 
 def _accumulation(old: Node, step: Node) -> tuple[Node, Node, MatrixProduct] | None:

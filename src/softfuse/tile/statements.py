@@ -15,6 +15,9 @@ from softfuse.ir.nodes import Label, Node
 from softfuse.ir.transform import walk
 from softfuse.plan.ranges import Summary
 
+# The `attr` of a function that may be found to 11 bits only.
+ROUGH = "rough"
+
 
 @dataclass(frozen=True, eq=False)
 class Let:
@@ -99,6 +102,7 @@ class Kernel:
     summaries: tuple[Summary, ...]
     counters: Mapping[Axis, Axis]
     rows_last: bool
+    passes: Axis | None  # of the outermost loop, if dead tiles get a second look
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 
 import torch
 
 from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, Node
 from softfuse.ir.text import dtype_name
+from softfuse.tile.statements import ROUGH
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
@@ -55,6 +57,11 @@ def logaddexp(a, b):
     gap = tl.where(a == b, 0.0, a - b)
     return tl.maximum(a, b, tl.PropagateNan.ALL) + libdevice.log1p(tl.exp(-tl.abs(gap)))
 """,
+    "rough_tanh": """
+@triton.jit
+def rough_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+""",
     "sign": """
 @triton.jit
 def sign(x):
@@ -74,8 +81,8 @@ def shift_right(a, n):
 @triton.jit
 def scramble(seed):
     x = seed.to(tl.uint32)
-    x = (x ^ (x >> 16)) * tl.full([], 0x7FEB352D, tl.uint32)
-    x = (x ^ (x >> 15)) * tl.full([], 0x846CA68B, tl.uint32)
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
     return ((x ^ (x >> 16)) >> 2).to(seed.dtype)
 """,
     "max_with_nan": """
@@ -116,8 +123,8 @@ def bare_literal(node: Node) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
-def typed_literal(node: Node) -> str:
-    return f"tl.full([], {bare_literal(node)}, {triton_type(node.dtype)})"
+def helpers_for(body: str) -> list[str]:
+    return [text for name, text in HELPERS.items() if re.search(rf"\b{name}[(,]", body)]
 
 
 def takes_bare_literals(node: Node) -> bool:
@@ -133,5 +140,7 @@ def spell(node: Node, args: list[str]) -> str:
         return f"({args[0]} != 0)" if node.dtype == BOOL else f"{args[0]}.to({triton_type(node.dtype)})"
     if node.op == "narrow":
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
+    if node.attr == ROUGH:
+        return f"rough_{node.op}({args[0]})"
     special = _ON_BOOLEANS if x.dtype == BOOL else _IN_FLOAT64 if x.dtype == DOUBLE else {}
     return special.get(node.op, SPELLING[node.op]).format(*args, all=", ".join(args))

@@ -1,0 +1,248 @@
+"""Prints the warpgroups that multiply the tiles and work on the scores."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from softfuse.emit.gluon.layouts import Tile
+from softfuse.emit.gluon.role import AT_EDGE, END, MASKED, Role
+from softfuse.emit.triton.spelling import triton_type
+from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.nodes import FLOAT, Node
+from softfuse.tile.roles import Work
+from softfuse.tile.statements import Product, Store, layout
+
+
+class Consumer(Role):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        roles = self.roles
+        self.blocks[self.rows] //= self.pipeline.groups
+        self.scores: Dim = (self.rows, self.columns)
+        self.stored_as.update({x.target: self.half for x in roles.resident})
+        self.for_memory: dict[Dim, str] = {}
+        self.resident = {x.target for x in roles.resident}
+        # Sums that multiply the same weights in both kinds of tile are given them once.
+        bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
+        lefts = list(zip(*bodies, strict=True))
+        self.weights = [self.derived_name(roles.sums[lefts.index(pair)].target, "weights") for pair in lefts]
+        self.accumulations = [(x, y) for x, y in zip(roles.sums, self.weights, strict=True) if x.depth is self.columns]
+        self.additions = [(x, y) for x, y in zip(roles.sums, self.weights, strict=True) if x.depth is self.rows]
+
+    # ---- layouts --------------------------------------------------------------------------------
+
+    def tile(self, axes: Dim) -> Tile:
+        return Tile(self.blocks[axes[0]], self.blocks[axes[1]], self.pipeline.warps)
+
+    def layout(self, axes: Dim) -> str:
+        if len(axes) == 2:
+            return self.for_memory.get(axes) or self.layouts.result(self.tile(axes))
+        return self.layout_along(axes[0], self.scores if axes[0].long else (self.rows, axes[0]))
+
+    def positions(self, axis: Axis, axes: Dim) -> str:
+        if axis is not self.columns or self.for_memory:
+            return super().positions(axis, axes)
+        return f"across({self.names.axis(axis)}, {self.lanes(axis, axes)})"
+
+    def inside(self, axis: Axis, axes: Dim) -> str:
+        if axis is not self.columns or self.for_memory:
+            return super().inside(axis, axes)
+        return f"({self.positions(axis, axes)} < {self.arguments.size(axis)})"
+
+    def vector(self, text: str, axis: Axis, axes: Dim) -> str:
+        wanted = self.layout_along(axis, axes)
+        return text if wanted == self.layout((axis,)) else f"gl.convert_layout({text}, {wanted})"
+
+    def reduction(self, value: Node, kept: Dim) -> str:
+        text = super().reduction(value, kept)
+        is_of_features = kept and not all(axis.long for axis in value.over)
+        return f"gl.convert_layout({text}, {self.layout(kept)})" if is_of_features else text
+
+    def name(self, variable: Node) -> str:
+        """What lies in shared memory is read where it is used, so that it takes registers only then."""
+        variable = self.roles.aliases.get(variable, variable)
+        if variable in self.resident:
+            return self.received(variable, f"{self.shared(variable)}.index(GROUP)")
+        if variable in self.roles.staged:
+            return self.received(variable, f"{self.shared(variable)}.index(slot)")
+        return super().name(variable)
+
+    def joined(self, offsets: list[str]) -> str:
+        """Added to the pointer one by one, so that those along a line become constants of the instructions."""
+        return " + ".join(offsets)
+
+    def store(self, store: Store) -> None:
+        axes, width = layout(store.value), store.place.attr.dtype.itemsize
+        if len(axes) < 2 or width not in (2, 4):
+            return super().store(store)
+        value = f"{self.expression(store.value, axes)}.to({triton_type(store.place.attr.dtype)})"
+        self.for_memory[axes] = self.layouts.for_memory(self.tile(axes))
+        self.write(store, f"gl.convert_layout({value}, {self.for_memory[axes]})")
+        del self.for_memory[axes]
+
+    # ---- the loop -------------------------------------------------------------------------------
+
+    def print(self) -> str:
+        roles, passes = self.roles, self.roles.passes
+        self.out.add(f"{self.names.axis(self.rows)} += GROUP * {self.blocks[self.rows]}")
+        self.start()
+        self.out.add("mbarrier.wait(loaded, 0)")
+        self.body(roles.before)
+        for product, _ in self.accumulations if self.late else ():
+            zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(product)})"
+            self.out.add(f"{self.operand(product)} = {zeros}")
+        with self.out.block(self.passes()) if passes else contextlib.nullcontext():
+            self.one_pass()
+        if self.late:
+            self.out.add(f"slot = step % {self.pipeline.stages}")
+            self.accumulate()
+            self.finish_accumulating(0)
+        self.body(roles.after)
+        return str(self.out)
+
+    def one_pass(self) -> None:
+        roles = self.roles
+        if roles.passes:
+            with self.out.block(f"if {self.names.axis(roles.passes)} > 0:"):
+                self.out.add(f"signal(free.index(step % {self.pipeline.stages}))")
+                self.out.add("step += 1")
+        height = self.blocks[self.rows]
+        for variable in roles.published:
+            self.send(variable, f"{self.shared(variable)}.slice(GROUP * {height}, {height})")
+        if roles.published:
+            self.out.add("signal(published)")
+        take = f"ticket = take(ready, tickets, step, {self.pipeline.stages})"
+        self.out.add(take)
+        with self.out.block(f"while ticket != {END}:"):
+            self.one_tile()
+            self.out.add("step += 1")
+            self.out.add(take)
+
+    def one_tile(self) -> None:
+        roles = self.roles
+        self.out.add("# `own` is always GROUP. Were that known, addresses would be kept in registers, and spill.")
+        self.out.add(f"slot, own = step % {self.pipeline.stages}, GROUP + (step >> 30)")
+        for product in roles.scores:
+            a, b = sorted((product.left, product.right), key=lambda side: self.rows not in side.axes)
+            self.multiply(product, self.matrix(a), f"{self.matrix(b)}.permute((1, 0))")
+        if self.late:
+            self.accumulate()
+        self.out.add(f"{self.names.axis(self.columns)} = ticket & -4")
+        for axis in roles.outer:
+            self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
+        whole = {self.columns, *([self.rows] if roles.additions else [])}
+        with self.out.block("if ticket & 3 == 0:  # a full tile"):
+            self.elementwise(roles.full, whole)
+        if roles.has_masks:
+            with self.out.block(f"elif ticket & 3 == {MASKED}:  # under a mask"):
+                self.elementwise(roles.partial, whole)
+        with self.out.block("else:  # at an edge"):
+            self.elementwise(roles.partial, set())
+        if self.late:
+            self.finish_accumulating(0)
+            self.out.add("signal(free.index(slot))")
+            self.prepare_to_accumulate()
+            return
+        self.prepare_to_accumulate()
+        self.sums_at_once()
+        self.out.add("signal(free.index(slot))")
+
+    def elementwise(self, work: Work, whole: set[Axis]) -> None:
+        outside, self.whole = self.whole, self.whole | whole
+        scores, weights, given = [x.target for x in self.roles.scores], iter(self.weights), set()
+        behind = len(self.accumulations) * bool(self.late)
+        if work.carried:
+            first = scores.pop(0)
+            self.finish_scores([first], behind + len(scores))
+            self.out.add(f"{self.name(work.carried)} = {self.name(first)}")
+            with self.out.block("if own == GROUP:  # a branch keeps this work above the next wait"):
+                self.body(work.early)
+            self.out.add(
+                f"{self.names.axis(self.columns)} += own - GROUP  # so that positions are found anew, not kept"
+            )
+        self.finish_scores(scores, behind)
+        for statement in work.rest:
+            if not isinstance(statement, Product):
+                self.body([statement])
+                continue
+            if (keep := statement.keep) is not None and keep.op == "var":
+                self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.expression(keep, layout(keep))}")
+            if (name := next(weights)) not in given:
+                given.add(name)
+                self.out.add(f"{name} = {self.masked(statement.left)}")
+        self.whole = outside
+
+    def finish_scores(self, scores: list[Node], behind: int) -> None:
+        results, pending = ", ".join(map(self.name, scores)), ", ".join(map(self.pending, scores))
+        self.out.add(f"{results} = warpgroup_mma_wait({behind}, deps=[{pending}])")
+
+    def masked(self, weights: Node) -> str:
+        text = self.filled(weights, self.scores)
+        mask = self.mask(self.scores if self.additions else [self.columns], self.scores)
+        return f"tl.where({mask}, {text}, 0.0)" if mask else text
+
+    # ---- products -------------------------------------------------------------------------------
+
+    def pending(self, target: Node) -> str:
+        return self.derived_name(target, "pending")
+
+    def operand(self, product: Product) -> str:
+        return self.derived_name(product.target, "operand")
+
+    def operand_layout(self, product: Product) -> str:
+        return self.layouts.operand(self.layout(layout(product.target)))
+
+    def matrix(self, variable: Node) -> str:
+        return f"{self.shared(variable)}.index({'own' if variable in self.resident else 'slot'})"
+
+    def multiply(self, product: Product, a: str, b: str) -> None:
+        target = product.target
+        start = self.name(target) if product.keep else f"{self.full(layout(target), '0.0', FLOAT)}, use_acc=False"
+        self.out.cite(product.label)
+        self.out.add(f"{self.pending(target)} = warpgroup_mma({a}, {b}, {start}, is_async=True)")
+
+    def prepare_to_accumulate(self) -> None:
+        for product, weights in self.accumulations:
+            rounded = f"{weights}.to({triton_type(self.half)})"
+            self.out.add(f"{self.operand(product)} = gl.convert_layout({rounded}, {self.operand_layout(product)})")
+            if product.keep is not None and product.keep.op == "var":
+                factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
+                for axis in layout(product.keep):
+                    factor = self.spread(self.vector(factor, axis, axes), axis, axes)
+                self.out.add(f"{self.name(product.target)} *= {factor}")
+
+    def accumulate(self, products: list[Product] | None = None) -> None:
+        for product in [x for x, _ in self.accumulations] if products is None else products:
+            self.multiply(product, self.operand(product), self.matrix(product.right))
+
+    def finish_accumulating(self, behind: int, products: list[Product] | None = None) -> None:
+        """A wait must name the operands too, or their registers would be given away while they are read."""
+        products = [x for x, _ in self.accumulations] if products is None else products
+        names = [(self.name(x.target), self.pending(x.target)) for x in products]
+        names += [(self.operand(x),) * 2 for x in products if x.depth is self.columns]
+        if names:
+            results, pending = (", ".join(column) for column in zip(*names, strict=True))
+            self.out.add(f"{results} = warpgroup_mma_wait({behind}, deps=[{pending}])")
+
+    def sums_at_once(self) -> None:
+        """One accumulation hides the trip of the weights through shared memory, and the last hides the atomics."""
+        accumulations = [x for x, _ in self.accumulations]
+        first, last = (accumulations[:-1], accumulations[-1:]) if self.additions else ([], accumulations)
+        self.accumulate(first)
+        for product, weights in self.additions:
+            self.out.add(f"{self.shared(product.target)}.index(own).store({weights}.to({triton_type(self.half)}))")
+            self.out.add("fence_async_shared()")
+            self.out.add("barrier()")
+            turned = f"{self.shared(product.target)}.index(own).permute((1, 0))"
+            self.multiply(product, turned, self.matrix(product.right))
+        self.accumulate(last)
+        self.finish_accumulating(len(last), [*first, *(x for x, _ in self.additions)])
+        if self.additions:  # each masked atomic would be a branch of its own
+            with self.out.block(f"if ticket & {AT_EDGE} == 0:"):
+                self.whole.add(self.columns)
+                self.body(self.roles.additions.values())
+                self.whole.remove(self.columns)
+            with self.out.block("else:"):
+                self.body(self.roles.additions.values())
+        self.finish_accumulating(0, last)

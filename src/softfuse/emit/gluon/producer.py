@@ -1,0 +1,116 @@
+"""Prints the warp that finds the live tiles and loads them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+from softfuse.emit.gluon.role import AT_EDGE, END, Role
+from softfuse.ir.axes import Axis, Dim
+from softfuse.plan.skipping import DEAD, FULL
+from softfuse.tile.roles import Level
+from softfuse.tile.statements import Let, layout
+
+
+class Producer(Role):
+    def layout(self, axes: Dim) -> str:
+        return self.layouts.in_warp(self.blocks[axes[0]])
+
+    def print(self) -> str:
+        roles, rows = self.roles, self.names.axis(self.rows)
+        self.start()
+        self.out.add(f"mbarrier.expect(loaded, {self.bytes(roles.resident)})")
+        for group in range(self.pipeline.groups):
+            first = f"{rows} + {group * self.blocks[self.rows] // self.pipeline.groups}" if group else rows
+            for let in roles.resident:
+                self.copy(let, {self.rows: first}, "loaded", str(group))
+        if self.late:  # past the end, where a load gives zeros
+            self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
+            for axis in roles.outer:
+                self.out.add(f"{self.of_axis(axis, 'before')} = 0")
+        with self.out.block(self.passes()) if roles.passes else contextlib.nullcontext():
+            if roles.published:
+                self.out.add(f"mbarrier.wait(published, {self.names.axis(roles.passes) if roles.passes else 0})")
+            for variable in roles.published:
+                self.out.add(f"{self.name(variable)} = {self.received(variable, self.shared(variable))}")
+            self.body(roles.survey)
+            self.loops(roles.levels)
+            self.fill([x for x in roles.streamed if x.target in self.late])
+            self.hand_over(str(END))
+        return str(self.out)
+
+    def loops(self, levels: list[Level]) -> None:
+        if not levels:
+            return self.live_tiles() if self.roles.kind else self.every_tile()
+        (axis, statements), *inner = levels
+        name, size = self.names.axis(axis), self.arguments.size(axis)
+        count = name if axis in self.blocks else self.of_axis(axis, "count")
+        with self.out.block(f"for {count} in range(0, {size}, {self.blocks.get(axis, 1)}):"):
+            if count != name:
+                self.out.add(f"{name} = tl.cast({count}, tl.int64)")
+            self.body(statements)
+            self.loops(inner)
+
+    def every_tile(self) -> None:
+        name, size, block = self.names.axis(self.columns), self.arguments.size(self.columns), self.blocks[self.columns]
+        with self.out.block(f"for {name} in range(0, {size}, {block}):"):
+            self.tile()
+
+    def live_tiles(self) -> None:
+        assert self.roles.kind
+        kind, (tiles,) = self.name(self.roles.kind), (axes := layout(self.roles.kind))
+        none, live = 2 * self.blocks[tiles], f"({kind} != {DEAD}) & {self.inside(tiles, axes)}"
+        self.out.add("# Twice the number of each live tile, and 1 more if it is partial.")
+        self.out.add(
+            f"queue = tl.where({live}, 2 * {self.lanes(tiles, axes)} + ({kind} != {FULL}).to(tl.int32), {none})"
+        )
+        self.out.add("first = tl.min(queue, 0)")
+        with self.out.block(f"while first < {none}:"):
+            start = f"({self.names.axis(tiles)} + first // 2) * {self.blocks[self.columns]}"
+            self.out.add(f"{self.names.axis(self.columns)} = {start}")
+            self.tile("first % 2" if self.roles.has_masks else None)
+            self.out.add(f"first = tl.min(tl.where(queue > first, queue, {none}), 0)")
+
+    def tile(self, is_masked: str | None = None) -> None:
+        roles, columns = self.roles, self.names.axis(self.columns)
+        self.fill(roles.streamed)
+        self.body(roles.staging)
+        for variable in roles.staged:
+            self.send(variable, f"{self.shared(variable)}.index(slot)")
+        for axis in roles.outer:
+            self.out.add(f"write({self.shared(axis)}.index(slot), {self.of_axis(axis, 'count')})")
+            if self.late:
+                self.out.add(f"{self.of_axis(axis, 'before')} = {self.of_axis(axis, 'count')}")
+        if self.late:
+            self.out.add(f"{self.of_axis(self.columns, 'before')} = {columns}")
+        summed = (self.columns, *[self.rows] * bool(roles.additions))
+        at_edge = " | ".join(f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in summed)
+        self.hand_over(" + ".join(filter(None, [columns, is_masked, f"tl.where({at_edge}, {AT_EDGE}, 0)"])))
+
+    def fill(self, matrices: list[Let]) -> None:
+        stages = self.pipeline.stages
+        self.out.add(f"slot = step % {stages}")
+        self.out.add(f"mbarrier.wait(free.index(slot), step // {stages} & 1 ^ 1)")
+        if not matrices:
+            return self.out.add("mbarrier.arrive(ready.index(slot))")
+        self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
+        for let in matrices:
+            moving = (*self.roles.outer, self.columns) if let.target in self.late else ()
+            self.copy(let, {axis: self.of_axis(axis, "before") for axis in moving}, "ready.index(slot)", "slot")
+
+    def hand_over(self, ticket: str) -> None:
+        self.out.add(f"write(tickets.index(slot), {ticket})")
+        self.out.add("signal(ready.index(slot))")
+        self.out.add("step += 1")
+
+    def bytes(self, matrices: list[Let]) -> int:
+        return sum(self.half.itemsize * math.prod(self.blocks[axis] for axis in layout(x.target)) for x in matrices)
+
+    def copy(self, let: Let, positions: dict[Axis, str], barrier: str, slot: str) -> None:
+        name, _, axes = self.signature.descriptor(let)
+        at = (
+            positions.get(x) or (self.names.axis(x) if x in self.blocks else f"tl.cast({self.names.axis(x)}, tl.int32)")
+            for x in axes
+        )
+        self.out.cite(let.label)
+        self.out.add(f"load_tile({name}, [{', '.join(at)}], {barrier}, {self.shared(let.target)}.index({slot}))")

@@ -1,0 +1,74 @@
+"""What a Triton or Gluon kernel takes."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from softfuse.emit.arguments import Arguments, View
+from softfuse.emit.triton.spelling import HELPERS
+from softfuse.ir.axes import Dim, ordered
+from softfuse.ir.nodes import DOUBLE, Node
+from softfuse.tile.statements import Kernel, Let, layout
+
+_RESERVED = (*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice", "kernel", "task", "first", "stop")
+# Names that Triton's launcher takes for itself.
+_RESERVED += ("grid", "warmup", "options", "params", "specialization", "backend", "num_warps", "num_stages", "debug")
+
+
+class Descriptor(NamedTuple):
+    """A view that is loaded by the tensor memory accelerator. `axes` end with the tile's."""
+
+    name: str
+    view: View
+    axes: Dim
+
+
+class Printed(NamedTuple):
+    """`source` defines `kernel`, which takes the pointers, the descriptors and then the numbers."""
+
+    source: str
+    arguments: Arguments
+    descriptors: tuple[Descriptor, ...]
+
+
+def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
+    """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
+    view, tile = View(let.value), layout(let.target)
+    batch = [axis for axis in (*kernel.owned, *kernel.grid) if axis not in kernel.blocks]
+    others = ordered(view.axes.difference(batch, tile))
+    return (*(axis for axis in batch if axis in view.axes or axis.size == 1), *others, *tile)
+
+
+class Signature:
+    def __init__(self, kernel: Kernel, reserved: Iterable[str] = ()) -> None:
+        self.kernel, self.arguments = kernel, Arguments(kernel, (*_RESERVED, *reserved))
+        self.descriptors: dict[Node, Descriptor] = {}
+        self.aligned: set[str] = set()  # only the alignment of a matrix is worth a kernel of its own
+
+    def descriptor(self, let: Let) -> Descriptor:
+        view = View(let.value)
+        name = self.arguments.names.of(("tiles", let.value), f"{view.buffer.name}_tiles")
+        return self.descriptors.setdefault(let.value, Descriptor(name, view, descriptor_axes(self.kernel, let)))
+
+    @property
+    def parameters(self) -> list[str]:
+        numbers = (x.name for x in self.arguments.parameters.values())
+        return [*self.arguments.pointers.values(), *(x.name for x in self.descriptors.values()), *numbers]
+
+    def printed(self, language: str, body: str, preamble: Iterable[str]) -> Printed:
+        numbers = self.arguments.parameters.values()
+        doubles = {x.name for x in numbers if x.dtype == DOUBLE}
+        varying = [x.name for x in numbers if x.name not in doubles | self.aligned]
+        source = [
+            "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n",
+            *preamble,
+            f"\n@{language}.jit(do_not_specialize={varying!r})",
+            "def kernel(",
+            *(f"    {name}{': tl.float64' * (name in doubles)}," for name in self.parameters),
+            "):",
+            body,
+        ]
+        return Printed("\n".join(source) + "\n", self.arguments, tuple(self.descriptors.values()))

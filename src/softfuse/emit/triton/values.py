@@ -1,0 +1,202 @@
+"""Prints the statements that work in registers, which Triton and Gluon spell alike but for layouts."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable
+
+import torch
+
+from softfuse.emit.arguments import View
+from softfuse.emit.lines import Lines
+from softfuse.emit.triton.signature import Signature
+from softfuse.emit.triton.spelling import bare_literal, spell, takes_bare_literals, triton_type
+from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.nodes import BOOL, Node, const, lowest
+from softfuse.ir.transform import walk
+from softfuse.tile.statements import Kernel, Let, Store, layout
+
+
+class Values(abc.ABC):
+    def __init__(self, kernel: Kernel, signature: Signature) -> None:
+        self.kernel, self.signature, self.arguments = kernel, signature, signature.arguments
+        self.names, self.blocks = self.arguments.names, dict(kernel.blocks)
+        self.out = Lines("    ", "#", depth=1)
+        self.stored_as: dict[Node, torch.dtype] = {}
+        # Tile axes whose current block is known to lie wholly inside.
+        self.whole = {axis for axis, size in kernel.sizes.items() if size % kernel.blocks[axis] == 0}
+
+    @abc.abstractmethod
+    def lanes(self, axis: Axis, axes: Dim) -> str:
+        """The positions within the axis's block, as a vector that a tile over `axes` can use."""
+
+    @abc.abstractmethod
+    def inside(self, axis: Axis, axes: Dim) -> str:
+        """Which of those positions lie inside the axis."""
+
+    def positions(self, axis: Axis, axes: Dim) -> str:
+        return f"({self.names.axis(axis)} + {self.lanes(axis, axes)})"
+
+    def full(self, axes: Dim, number: str, dtype: torch.dtype) -> str:
+        return f"tl.full({self.shape(axes)}, {number}, {triton_type(dtype)})"
+
+    def literal(self, node: Node, axes: Dim = ()) -> str:
+        return self.full(axes, bare_literal(node), node.dtype)
+
+    def spread(self, text: str, axis: Axis, axes: Dim) -> str:
+        return text if len(axes) < 2 else f"{text}[:, None]" if axis is axes[0] else f"{text}[None, :]"
+
+    def vector(self, text: str, axis: Axis, axes: Dim) -> str:
+        """A variable along one axis, in the layout that a tile over `axes` needs."""
+        return text
+
+    def mask(self, over: Iterable[Axis], axes: Dim) -> str:
+        return " & ".join(self.spread(self.inside(axis, axes), axis, axes) for axis in over if axis not in self.whole)
+
+    def shape(self, axes: Dim) -> str:
+        return str([self.blocks[axis] for axis in axes])
+
+    # ---- statements -----------------------------------------------------------------------------
+
+    def name(self, variable: Node) -> str:
+        return self.names.of(variable, variable.attr.name)
+
+    def let(self, let: Let) -> str:
+        value, axes = let.value, layout(let.target)
+        if value.op == "load":
+            self.stored_as[let.target] = value.attr.dtype
+            return self.load(value, axes)
+        if value.op == "scan":
+            return self.scan(value, axes)
+        if value.op == "take":
+            (source, at), (axis,) = value.args, value.over
+            text = self.expression(source, layout(source))
+            return f"tl.gather({text}, {self.name(at)}.to(tl.int32), {layout(source).index(axis)})"
+        if value.over:
+            return self.reduction(value, axes)
+        if value.number is not None:
+            return self.literal(value, axes)
+        return self.filled(value, axes)
+
+    def scan(self, value: Node, axes: Dim) -> str:
+        text, (axis, reverse, _, in_logs) = self.expression(value.args[0], axes), value.attr
+        if mask := self.mask([axis], axes):
+            text = f"tl.where({mask}, {text}, {bare_literal(lowest(value.dtype)) if in_logs else 0})"
+        if in_logs:
+            return f"tl.associative_scan({text}, {axes.index(axis)}, logaddexp, reverse={reverse})"
+        return f"tl.cumsum({text}, {axes.index(axis)}, reverse={reverse})"
+
+    def filled(self, value: Node, axes: Dim) -> str:
+        text = self.expression(value, axes)
+        if value.axes.issuperset(axes):
+            return text
+        is_scalar = value.axes.isdisjoint(axes)
+        return self.full(axes, text, value.dtype) if is_scalar else f"{text}.broadcast_to({self.shape(axes)})"
+
+    def reduction(self, value: Node, kept: Dim) -> str:
+        (axis,), x = value.over, value.args[0]
+        layouts = (layout(y) for y in walk([x]) if y.op == "var" and len(layout(y)) > len(kept))
+        axes = next(layouts, (*kept, axis))
+        text, dim = self.filled(x, axes), axes.index(axis)
+        if mask := self.mask([axis], axes):
+            identity = const(0, x.dtype) if value.op == "sum" else lowest(x.dtype)
+            text = f"tl.where({mask}, {text}, {self.literal(identity)})"
+        if x.dtype == BOOL:
+            return f"tl.max({text}.to(tl.int32), {dim}) > 0"
+        function = (
+            "tl.sum"
+            if value.op == "sum"
+            else "max_with_nan"
+            if value.op == "max" and x.dtype.is_floating_point
+            else "tl.max"
+        )
+        return f"{function}({text}, {dim})"
+
+    # ---- memory ---------------------------------------------------------------------------------
+
+    def corner(self, place: Node, axes: Dim) -> str:
+        """The address of the tile's first element, in 64 bits."""
+        steps = (f"tl.cast({self.names.axis(x)}, tl.int64) * {self.arguments.stride(place, x)}" for x in axes)
+        return " + ".join([*self.arguments.start(place), *steps])
+
+    def joined(self, offsets: list[str]) -> str:
+        return f"({' + '.join(offsets)})"
+
+    def addresses(self, place: Node, axes: Dim) -> str:
+        view = View(place)
+        if not view.gathered:
+            own = tuple(axis for axis in axes if axis in place.axes)
+            offsets = [
+                self.spread(f"({self.lanes(x, axes)} * {self.arguments.stride(place, x)})", x, axes) for x in own
+            ]
+            text = self.corner(place, own) + (f" + {self.joined(offsets)}" if own else "")
+            strides = {self.arguments.stride(place, x) for x in (*self.arguments.batch, *own)}
+            self.signature.aligned |= (
+                strides if len(own) == 2 and not place.is_large else {self.arguments.stride(place, x) for x in own}
+            )
+            return text
+        terms = self.arguments.start(place)
+        for axis in (x for x in axes if x in view.axes):  # the features of a row that is looked up
+            stride = self.arguments.stride(place, axis)
+            terms.append(self.spread(f"(({self.names.axis(axis)} + {self.lanes(axis, axes)}) * {stride})", axis, axes))
+            self.signature.aligned |= {
+                stride,
+                *(self.arguments.dimension(view.buffer, dim)[1] for dim in view.gathered),
+            }
+            self.signature.aligned |= {self.arguments.stride(place, x) for x in self.arguments.batch}
+        for dim, subscript in view.gathered.items():
+            last, stride = self.arguments.dimension(view.buffer, dim)
+            terms.append(
+                f"tl.minimum(tl.maximum({self.expression(subscript, axes)}, 0), {last}).to(tl.int64) * {stride}"
+            )
+        return " + ".join(terms)
+
+    def load(self, place: Node, axes: Dim) -> str:
+        mask = "" if View(place).axes.isdisjoint(axes) else self.mask(axes, axes)
+        return f"tl.load({self.addresses(place, axes)}{f', {mask}, 0' if mask else ''})"
+
+    def store(self, store: Store) -> None:
+        self.write(store, self.expression(store.value, layout(store.value)))
+
+    def write(self, store: Store, value: str) -> None:
+        place, axes = store.place, layout(store.value)
+        mask = self.mask(axes, axes) or "None"
+        view = View(place)
+        if not store.add:
+            self.out.add(
+                f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
+            )
+        elif not view.gathered and len(axes) == 2 and view.is_constant_along_diagonals(*axes):
+            rest = ", ".join(f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes)
+            down, blocks = self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
+            self.out.add(
+                f"add_diagonals({self.corner(place, axes)}, {down}, tl.where({mask}, {value}, 0.0), {rest}, {blocks})"
+            )
+        else:
+            addresses = f"({self.addresses(place, axes)}).broadcast_to({self.shape(axes)})"
+            self.out.add(f'tl.atomic_add({addresses}, {value}, {mask}, sem="relaxed")')
+
+    # ---- expressions ----------------------------------------------------------------------------
+
+    def expression(self, node: Node, axes: Dim) -> str:
+        match node.op:
+            case "var":
+                text = self.name(node) + (
+                    "" if self.stored_as.get(node, node.dtype) == node.dtype else f".to({triton_type(node.dtype)})"
+                )
+                if len(own := layout(node)) == 2:
+                    return text if own == axes else f"tl.trans({text})"
+                return self.spread(self.vector(text, own[0], axes), own[0], axes) if own else text
+            case "const":
+                parameter = self.arguments.constant(node)
+                return self.full((), parameter, node.dtype) if parameter else self.literal(node)
+            case "size":
+                return self.full((), self.arguments.size(node.attr), node.dtype)
+            case "index" if node.attr in axes:
+                text = self.spread(self.positions(node.attr, axes), node.attr, axes)
+                return text if node.dtype == torch.int32 else f"{text}.to(tl.int64)"
+            case "index":
+                return f"tl.cast({self.names.axis(node.attr)}, {triton_type(node.dtype)})"
+        bare = takes_bare_literals(node) and any(x.op != "const" for x in node.args)
+        literals = {x for x in node.args if bare and x.number is not None and not self.arguments.constant(x)}
+        return spell(node, [bare_literal(x) if x in literals else self.expression(x, axes) for x in node.args])

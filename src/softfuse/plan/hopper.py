@@ -1,0 +1,159 @@
+"""Pipelines for Hopper: one warp loads tiles into a ring of shared memory, and others multiply them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from softfuse.algebra.factors import MatrixProduct
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
+from softfuse.ir.transform import substitute
+from softfuse.plan.skipping import plan_skipping
+from softfuse.plan.sweep import Sweep
+
+ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
+WIDEST_ACCUMULATORS = 256  # in all; they then take 128 of a thread's registers
+SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
+
+_SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
+_MOST_STAGES = 4
+# Of a consumer and of the producer. Two consumers and one producer may have 504.
+_REGISTERS = ((232, 40), (224, 56), (240, 24))
+_TIGHT = 200  # from here on, the consumers get all that they can
+_BOOKKEEPING = 24  # registers for addresses, counters and row statistics
+
+
+class Unfit(Exception):
+    """A sweep has no pipeline. The message completes a sentence that starts with "it"."""
+
+
+class Pipeline(NamedTuple):
+    """The skeletons differ in when the products that take the scores run:
+
+    overlapped  one tile late, while the next tile's elementwise work is done
+    in turn     at once, while the other warpgroup does its elementwise work
+    atomic      at once, and one of them sums over the rows of both warpgroups and is added to memory
+    """
+
+    blocks: dict[Axis, int]
+    skeleton: str
+    stages: int
+    registers: tuple[int, int]
+    first_rows_first: bool
+    reason: str
+
+    @property
+    def groups(self) -> int:
+        """How many consumers there are, each with rows of its own."""
+        return 1 if self.skeleton == ATOMIC else 2
+
+    @property
+    def warps(self) -> int:
+        return 8 // self.groups
+
+
+def padded(size: int) -> int:
+    return max(32, 1 << (size - 1).bit_length())
+
+
+def has_pipeline(sweep: Sweep) -> bool:
+    with contextlib.suppress(Unfit):
+        return bool(pipelines(sweep, {axis: axis.hint for axis in sweep.features}))
+    return False
+
+
+def pipelines(sweep: Sweep, sizes: Mapping[Axis, int]) -> list[Pipeline]:
+    """Best first: the longest tile that fits the registers, overlapped if it can be, with as many stages as fit."""
+    if cause := next(_obstacles(sweep, sizes), None):
+        raise Unfit(cause)
+    widths, first_rows_first = {axis: padded(size) for axis, size in sizes.items()}, _first_rows_are_longest(sweep)
+    found = []
+    for columns, skeleton in itertools.product((128, 64, 32), _skeletons(sweep)):
+        needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
+        stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
+        if stages < 2 or (skeleton == ATOMIC and columns < 64):
+            continue
+        reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
+        blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
+        shares = [x for x in (_REGISTERS if needed < _TIGHT else sorted(_REGISTERS)[:0:-1]) if needed <= x[0]]
+        found += [Pipeline(blocks, skeleton, stages, share, first_rows_first, reason) for share in shares]
+    if not found:
+        raise Unfit("needs more registers or shared memory than a multiprocessor has")
+    return found
+
+
+def _operands(product: MatrixProduct) -> list[Node]:
+    return [side for side in (product.left, product.right) if not side.is_large]
+
+
+def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
+    operands = [side for product in sweep.products for side in _operands(product)]
+    if not sweep.has_tiles:
+        yield "has no tiles"
+    if sweep.has_few_rows:
+        yield "has too few rows to keep the tensor cores busy"
+    if all(product.depth.long for product in sweep.products):
+        yield "has no matrix product that gives scores"
+    if sweep.has_numbered_blocks or any(node.op in ("scan", "take") for node in sweep.nodes):
+        yield "moves scores along a tile"
+    if any(output.value.op == "scatter" for output in sweep.shared):
+        yield "adds to a table"
+    if not all(x.op == "load" and all(map(affine, x.args)) for x in operands):
+        yield "multiplies rows that it looks up"
+    if {x.attr.dtype for x in operands} not in ({dtype} for dtype in HALVES):
+        yield "multiplies matrices that are not all bfloat16 or all float16"
+    if any(node.dtype == DOUBLE and node.is_large for node in sweep.nodes):
+        yield "works on scores in float64"
+    if any(size > WIDEST_ACCUMULATORS or size % 8 for size in sizes.values()):
+        yield f"has a head size that is over {WIDEST_ACCUMULATORS}, or no multiple of 8"
+    if any(
+        x.depth not in (sweep.rows, sweep.columns)
+        and not x.left.axes <= {*sweep.batch, *sweep.streamed, sweep.rows, x.depth}
+        for x in sweep.products
+    ):
+        yield "takes its scores from a product over several axes"
+
+
+def _skeletons(sweep: Sweep) -> tuple[str, ...]:
+    if any(product.depth is sweep.rows for product in sweep.products):
+        return (ATOMIC,)
+    late = {product.right for product in sweep.products if product.depth.long}
+    early = {side for product in sweep.products if not product.depth.long for side in _operands(product)}
+    return (OVERLAPPED, IN_TURN) if late and late.isdisjoint(early) else (IN_TURN,)
+
+
+def _registers(sweep: Sweep, widths: Mapping[Axis, int], columns: int, skeleton: str) -> int:
+    """A thread holds 1/128 of each tile of its warpgroup."""
+    accumulators = sum(widths[x.width] // 2 for x in sweep.products if x.depth is sweep.columns)
+    scores = sum(columns // 2 for x in sweep.products if not x.depth.long)
+    weights = len({x.left for x in sweep.products if x.depth.long}) * columns // 4
+    added = sum(columns * widths[x.width] // 256 for x in sweep.products if x.depth is sweep.rows)
+    biases = sum(columns // 2 for x in sweep.nodes if x.op == "load" and x.is_large)
+    in_flight = scores + weights if skeleton == OVERLAPPED else max(scores, weights + added)
+    return accumulators + in_flight + biases + _BOOKKEEPING
+
+
+def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int, int]:
+    """The shared memory for the whole sweep, and for each stage."""
+    operands = {side: widths[product.feature] for product in sweep.products for side in _operands(product)}
+    fixed = sum(ROWS * width for x, width in operands.items() if sweep.rows in x.axes)
+    fixed += sum(ROWS * columns for x in sweep.products if x.depth is sweep.rows)
+    stage = sum(columns * width for x, width in operands.items() if sweep.rows not in x.axes)
+    vectors = (x for x in sweep.nodes if x.op == "load" and sweep.columns in x.axes and not x.is_large)
+    return 2 * fixed, 2 * stage + columns * sum(max(4, x.dtype.itemsize) for x in vectors if x not in operands)
+
+
+def _first_rows_are_longest(sweep: Sweep) -> bool:
+    """Whether a mask hides the corner of last rows and first columns, and not the opposite one."""
+    skipping = plan_skipping(sweep, {sweep.rows: ROWS, sweep.columns: ROWS})
+
+    def is_hidden(row: int, column: int) -> bool:
+        corner = {sweep.rows: const(row), sweep.columns: const(column)}
+        masks = skipping.when_full.items() if skipping else ()
+        return any(substitute(mask, corner).number not in (None, visible.number) for mask, visible in masks)
+
+    return is_hidden(sweep.rows.hint - 1, 0) and not is_hidden(0, sweep.columns.hint - 1)

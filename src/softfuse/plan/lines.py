@@ -1,0 +1,70 @@
+"""Small steps as sweeps without tiles. PyTorch would go through memory once for each op."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import sympy
+
+from softfuse.algebra.online import derive_recurrence
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, Dim, long_axes, ordered
+from softfuse.ir.nodes import Node, const
+from softfuse.ir.ops import OPS
+from softfuse.ir.program import Output, Program
+from softfuse.ir.transform import substitute, walk
+from softfuse.plan.sweep import Sweep, is_row_reduction
+
+_FORMULAS = (*OPS, "const", "index", "size", "load", "cast", "narrow")
+
+
+def as_line_sweeps(step: Program, features: Collection[Axis], parts: Collection[Axis]) -> list[Sweep | Program]:
+    """For the outputs that are made line by line. Each of `parts` has one position."""
+
+    def only_part(node: Node) -> Node | None:
+        is_total = node.op == "sum" and all(axis in parts for axis in node.over)
+        return substitute(node.args[0], dict.fromkeys(node.over, const(0))) if is_total else None
+
+    step = step.rewritten(only_part)
+    by_grid: dict[frozenset[Axis], list[Output]] = defaultdict(list)
+    for output in step.outputs:
+        by_grid[frozenset(output.axes).difference(features) if _is_by_lines(output, features) else frozenset()].append(
+            output
+        )
+    rest = by_grid.pop(frozenset(), [])
+    sweeps = [_sweep(grid, outputs, features) for grid, outputs in by_grid.items()]
+    return [*sweeps, *[Program(tuple(rest))] * bool(rest)]
+
+
+def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
+    nodes, rows = walk([output.value]), long_axes(output.axes)
+
+    def fits(node: Node) -> bool:
+        if node.op == "load" and not all(map(affine, node.args)):
+            return False
+        is_local = node.op in _FORMULAS or (is_row_reduction(node) and _count(node.over, features) == 1)
+        return is_local and {*long_axes(node.axes)} <= {*rows} and _count(node.axes, features) < 2
+
+    return len(rows) == 1 and _count(output.axes, features) < 2 and all(map(fits, nodes))
+
+
+def _count(axes: Collection[Axis], features: Collection[Axis]) -> int:
+    return sum(axis in features for axis in axes)
+
+
+def _sweep(grid: frozenset[Axis], outputs: list[Output], features: Collection[Axis]) -> Sweep:
+    (rows,), nothing = long_axes(grid), derive_recurrence(frozenset(), [], {})
+    lanes: Dim = tuple(dict.fromkeys(axis for output in outputs for axis in output.axes if axis in features))
+    no_columns = (Axis(1, 1, long=True),)
+    return Sweep(
+        ordered(grid - {rows}),
+        rows,
+        no_columns,
+        Axis(sympy.Dummy("parts"), 1),
+        nothing,
+        tuple(outputs),
+        (),
+        (),
+        lanes=lanes,
+    )

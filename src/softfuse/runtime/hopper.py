@@ -1,0 +1,169 @@
+"""Runs a sweep as a Gluon pipeline, or else as portable Triton."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from softfuse.emit.arguments import Binding
+from softfuse.emit.gluon.layouts import swizzle
+from softfuse.emit.gluon.printer import print_kernel
+from softfuse.emit.triton.signature import Descriptor, Printed
+from softfuse.errors import Unavailable
+from softfuse.ir.axes import Symbols
+from softfuse.plan.hopper import Pipeline, Unfit, pipelines
+from softfuse.plan.sweep import Sweep
+from softfuse.plan.target import HOPPER
+from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, spilled_bytes, suits_tma
+from softfuse.runtime.hardware import why_not_gluon
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
+from softfuse.runtime.progress import log
+from softfuse.runtime.summaries import with_summaries
+from softfuse.tile.build import build_kernel
+from softfuse.tile.roles import Roles, assign_roles
+from softfuse.tile.statements import Kernel
+
+_LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
+_ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
+_MOST_COMPILED = 8
+_MOST_SPILLED = 128  # bytes a thread; the portable kernel for such a sweep has far smaller tiles
+_RACED = 4
+
+
+def gpu_backend(device: torch.device) -> type[TritonBackend]:
+    return TritonBackend if torch.version.hip or why_not_gluon(card_of(device).capability) else HopperBackend
+
+
+class HopperBackend(TritonBackend):
+    target = HOPPER
+
+    def __init__(self, sweep: Sweep, device: torch.device) -> None:
+        super().__init__(sweep, device)
+        self.modules: dict[tuple, tuple[Kernel, Roles, Printed]] = {}
+        self.pipelines: dict[Shape, Pipeline | Unfit] = {}
+
+    def module(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles, Printed]:
+        if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers)) not in self.modules:
+            if shape.limit > _LONGEST:
+                raise Unfit("has positions beyond 32 bits")
+            kernel = build_kernel(self.sweep, HOPPER, pipeline.blocks, shape.sizes(self.sweep), shape.limit)
+            roles = assign_roles(kernel)
+            self.modules[key] = kernel, roles, print_kernel(kernel, roles, pipeline)
+        return self.modules[key]
+
+    def listing(self, symbols: Symbols) -> Listing:
+        shape = shape_of(self.sweep, symbols)
+        try:
+            pipeline = self.pipelines.get(shape) or pipelines(self.sweep, shape.sizes(self.sweep))[0]
+            if isinstance(pipeline, Unfit):
+                raise pipeline
+            source = self.module(shape, pipeline)[2].source
+        except Unfit as cause:
+            portable = super().listing(symbols)
+            return portable._replace(backend=f"{PORTABLE}, and not Gluon because the sweep {cause}")
+        caveat = "A smaller tile is taken if this spills, and portable Triton if a matrix is not aligned to 16 bytes"
+        return Listing(f"Gluon for Hopper, {pipeline.reason}, in {pipeline.stages} stages. {caveat}", source)
+
+    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+        shape = shape_of(self.sweep, binding.symbols)
+        try:
+            with self.on_device():
+                pipeline = self.pipeline(shape, binding, buffers)
+                return self.pipeline_launch(shape, pipeline, binding, buffers)
+        except Unfit as cause:
+            log.info("A sweep takes portable Triton because it %s.", cause)
+            return self.portable(binding, buffers)
+
+    def portable(self, binding: Binding, buffers: Buffers) -> Launch:
+        return super().prepare(binding, buffers)
+
+    def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
+        shape = shape_of(self.sweep, binding.symbols)
+        try:
+            # For each tile and skeleton, the first share of the registers that does not spill.
+            kinds: dict[str, list[Pipeline]] = {}
+            for pipeline in pipelines(self.sweep, shape.sizes(self.sweep)):
+                kinds.setdefault(pipeline.reason, []).append(pipeline)
+            for alike in list(kinds.values())[:_RACED]:
+                source = self.module(shape, alike[0])[2].source
+                yield source, functools.partial(self.rival, shape, alike, binding, buffers)
+        except Unfit:
+            pass
+        yield from super().rivals(binding, buffers)
+
+    def rival(self, shape: Shape, alike: list[Pipeline], binding: Binding, buffers: Buffers) -> Launch:
+        with self.on_device():
+            pipeline = self.first_that_fits(shape, alike, binding, buffers)
+            return self.pipeline_launch(shape, pipeline, binding, buffers)
+
+    def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
+        if shape not in self.pipelines:
+            choices = pipelines(self.sweep, shape.sizes(self.sweep))
+            self.build_pipeline(shape, choices[0], binding, buffers)  # which refuses this call's layouts, not all
+            try:
+                self.pipelines[shape] = self.first_that_fits(shape, choices[:_MOST_COMPILED], binding, buffers)
+            except Unfit as cause:
+                self.pipelines[shape] = Unfit(*cause.args)
+        if isinstance(found := self.pipelines[shape], Unfit):
+            raise Unfit(*found.args)
+        return found
+
+    def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
+        """The first that does not spill, or else the one that spills least."""
+        spills = []
+        for pipeline in choices:
+            compiled = self.compile(shape, pipeline, binding, buffers)
+            while compiled.metadata.shared > self.card.shared_bytes and pipeline.stages > 2:
+                pipeline = pipeline._replace(stages=pipeline.stages - 1)
+                compiled = self.compile(shape, pipeline, binding, buffers)
+            if compiled.metadata.shared <= self.card.shared_bytes:
+                spills.append((spilled_bytes(compiled), pipeline))
+                if not spills[-1][0]:
+                    break
+        spilled, best = min(spills, key=lambda found: found[0], default=(math.inf, choices[0]))
+        if spilled > _MOST_SPILLED:
+            raise Unfit("needs more registers or shared memory than a multiprocessor has")
+        return best
+
+    def compile(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Any:
+        built = self.build_pipeline(shape, pipeline, binding, buffers)
+        try:
+            return built.compile(buffers)
+        except (Unavailable, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Unfit(f"made Gluon raise {error!r:.300}") from error
+
+    def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
+        kernel, roles, printed = self.module(shape, pipeline)
+        binding = with_summaries(kernel, binding)
+        if not all(suits_tma(kernel, let, binding, buffers) for let in (*roles.resident, *roles.streamed)):
+            raise Unfit("has a matrix with over five axes, or with rows that are not contiguous and aligned")
+        blocks = {**kernel.blocks, roles.rows: kernel.blocks[roles.rows] // pipeline.groups}
+        descriptors = [
+            self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
+        ]
+        options = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
+        return self.bind(kernel, printed, descriptors, options, binding)
+
+    def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
+        """Later calls have the same layouts, so they skip Triton's search for the compiled kernel."""
+        built = self.build_pipeline(shape, pipeline, binding, buffers)
+        run = built.compile(buffers)[built.programs, 1, 1]
+
+        def launch(buffers: Buffers) -> None:
+            with self.on_device():
+                run(*built.arguments(buffers))
+
+        return launch
+
+    def gluon_descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        layout = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
+        return describer(TensorDescriptor, described, block, binding, layout)

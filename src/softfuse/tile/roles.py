@@ -1,0 +1,265 @@
+"""Deals a kernel's statements out to the producer and the consumers of a pipeline.
+
+The producer finds the live tiles, and hands each over with its matrices and its column terms. A consumer has one flat
+loop, and does what a ticket says: where the tile is, and whether it is full.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import FLOAT, Node, make
+from softfuse.ir.ops import OPS
+from softfuse.ir.transform import walk
+from softfuse.plan.hopper import Unfit
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout, reads, writes
+
+
+class Level(NamedTuple):
+    """One of the loops around the tiles, and what it does before the next."""
+
+    axis: Axis
+    statements: list[Statement]
+
+
+class Work(NamedTuple):
+    """What a consumer does between a tile's products. A product stands in it where its operands are ready.
+
+    `early` turns the first scores into `carried`, while the others are still being multiplied.
+    """
+
+    early: list[Statement]
+    carried: Node | None
+    rest: list[Statement]
+
+
+@dataclass(frozen=True)
+class Roles:
+    rows: Axis
+    columns: Axis
+    passes: Axis | None
+    kind: Node | None
+    has_masks: bool  # which a full tile does without
+    resident: list[Let]  # matrices that are loaded once
+    streamed: list[Let]  # and those that are loaded for each tile
+    staged: list[Node]  # the column terms
+    published: list[Node]  # what the producer must be told about the rows, before each pass
+    aliases: dict[Node, Node]  # for a variable of the full tile, the same in the partial one
+    # The producer:
+    survey: list[Statement]
+    levels: list[Level]
+    staging: list[Statement]
+    # A consumer:
+    before: list[Statement]
+    scores: list[Product]
+    partial: Work
+    full: Work
+    sums: list[Product]
+    additions: dict[Node, Store]  # for the sums that are added to memory
+    after: list[Statement]
+
+    @property
+    def outer(self) -> list[Axis]:
+        """The streamed axes but the columns."""
+        return [level.axis for level in self.levels if not self.kind or level.axis not in layout(self.kind)]
+
+
+def assign_roles(kernel: Kernel) -> Roles:
+    before, levels, innermost, after = _unnested(kernel.body)
+    rows, columns, passes = kernel.grid[-1], innermost.axis, kernel.passes
+    between = [x for level in levels for x in level.statements]
+    if not all(isinstance(x, Let | Store) for x in (*before, *between, *after)):
+        raise Unfit("has a product or a loop outside its tiles")
+    kind, partial, full, aliases = _bodies(innermost)
+    state = {*_written(partial)}.intersection(_written(before))
+    scores, sums, additions = _products(partial, state, columns)
+    resident, streamed = _matrices(before, partial, [*scores, *sums], columns)
+
+    terms = _column_terms([*partial, *(x for x in full if aliases.keys().isdisjoint(writes(x)))], state, rows, columns)
+    given = _with_aliases([*terms, *_written([*resident, *streamed, *scores])], aliases)
+    first, others = (_with_aliases(_written(own), aliases) for own in (scores[:1], scores[1:]))
+    works = [_work([*between, *body], state, given, first, others) for body in (partial, full or partial)]
+    in_tile = {aliases.get(x, x) for work in works for y in (*work.early, *work.rest) for x in _inputs(y)}
+    if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
+        raise Unfit("does elementwise work on the matrices that it streams or adds up")
+
+    staged = [x for x in terms if x in in_tile]
+    staging = _needed([*partial, *full], staged, stores=False)
+    # What needs a whole matrix is left to the consumers, which have the registers for it.
+    heavy = state.union(_written(x for x in before if any(len(layout(y)) == 2 for y in reads(x))))
+    produced = _needed([*before, *between], [*filter(None, [kind]), *_read(staging)], heavy, stores=False)
+    published = [x for x in _read([*produced, *staging]) if x in heavy]
+    if any(layout(x) != (rows,) for x in published) or any(len(layout(x)) == 2 for x in _written(produced)):
+        raise Unfit("needs whole matrices to find its dead tiles")
+
+    after = _needed(after, (), given)
+    return Roles(
+        rows, columns, passes, kind, bool(full), resident, streamed, staged, published, aliases,
+        survey=[x for x in (*before, *(levels[0].statements if passes else ())) if x in produced],
+        levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
+        staging=staging,
+        before=_needed(before, [*in_tile, *state, *published, *_read(after)], given),
+        scores=scores, partial=works[0], full=works[1], sums=sums, additions=additions, after=after,
+    )  # fmt: skip
+
+
+def _read(body: Iterable[Statement]) -> list[Node]:
+    return list(dict.fromkeys(x for statement in body for x in reads(statement)))
+
+
+def _written(body: Iterable[Statement]) -> list[Node]:
+    return [x for statement in body for x in writes(statement)]
+
+
+def _with_aliases(variables: list[Node], aliases: dict[Node, Node]) -> set[Node]:
+    return {*variables, *(x for x, same in aliases.items() if same in variables)}
+
+
+def _bodies(tiles: Loop | Visit) -> tuple[Node | None, list[Statement], list[Statement], dict[Node, Node]]:
+    """The kind of each tile, the bodies for a partial and a full one, and which of their variables are the same."""
+    if not all(isinstance(x, Let | Store | Product) for x in tiles.body):
+        raise Unfit("has a loop within each tile")
+    if isinstance(tiles, Loop):
+        return None, list(tiles.body), [], {}
+    partial, full = list(tiles.partial), list(tiles.full)
+    aliases = _aliases(partial, full)
+    shares_products = _product_keys(full, aliases) == _product_keys(partial, {})
+    return (tiles.kind, partial, full, aliases) if shares_products else (tiles.kind, partial, [], {})
+
+
+def _products(
+    body: list[Statement], state: set[Node], columns: Axis
+) -> tuple[list[Product], list[Product], dict[Node, Store]]:
+    """Those that give scores, with the most work behind them first; the others; and the stores of those."""
+    products = [x for x in body if isinstance(x, Product)]
+    scores = sorted((x for x in products if x.target.is_large), key=lambda x: -len(_downstream(body, {x.target})))
+    sums = [x for x in products if not x.target.is_large]
+    additions = {x.value: x for x in body if isinstance(x, Store) and x.value in _written(sums)}
+    if any(x.target not in (state if x.depth is columns else additions) for x in sums) or any(x.keep for x in scores):
+        raise Unfit("works on the result of a second product in each tile")
+    return scores, sums, additions
+
+
+def _matrices(
+    before: list[Statement], body: list[Statement], products: list[Product], columns: Axis
+) -> tuple[list[Let], list[Let]]:
+    """The loads of the products' operands, before the tiles and in them."""
+    operands = {side for x in products for side in (x.left, x.right) if not side.is_large}
+
+    def loads(statements: list[Statement]) -> list[Let]:
+        lets = [x for x in statements if isinstance(x, Let) and x.target in operands and x.value.op == "load"]
+        return [x for x in lets if all(map(affine, x.value.args)) and layout(x.target)[0].long]
+
+    resident, streamed = loads(before), loads(body)
+    if len(resident) + len(streamed) < len(operands) or any(columns not in x.target.axes for x in streamed):
+        raise Unfit("multiplies a matrix that is not a plain piece of a tensor")
+    return resident, streamed
+
+
+def _unnested(body: Sequence[Statement]) -> tuple[list[Statement], list[Level], Loop | Visit, list[Statement]]:
+    def has_tiles(x: Statement) -> bool:
+        return isinstance(x, Loop | Visit) and (x.axis.long or any(map(has_tiles, x.body)))
+
+    at, loop = next((at, x) for at, x in enumerate(body) if isinstance(x, Loop) and has_tiles(x))
+    levels, innermost = [], loop
+    while not innermost.axis.long:
+        *own, inner = innermost.body
+        assert isinstance(inner, Loop | Visit)
+        levels.append(Level(innermost.axis, own))
+        innermost = inner  # type: ignore[assignment]
+    return list(body[:at]), levels, innermost, list(body[at + 1 :])
+
+
+def _meanings(body: Iterable[Statement]) -> dict[Node, Node]:
+    """Each variable as one expression of what is defined outside."""
+    found: dict[Node, Node] = {}
+
+    def written_out(root: Node) -> Node:
+        new: dict[Node, Node] = {}
+        for node in walk([root]):
+            new[node] = found.get(node) or make(node.op, tuple(map(new.__getitem__, node.args)), node.dtype, node.attr)
+        return new[root]
+
+    for x in body:
+        if isinstance(x, Let):
+            found[x.target] = make("let", (written_out(x.value),), x.target.dtype, layout(x.target))
+        elif isinstance(x, Product) and x.target.is_large:
+            found[x.target] = make("product", (written_out(x.left), written_out(x.right)), x.target.dtype, x.depth)
+    return found
+
+
+def _aliases(partial: list[Statement], full: list[Statement]) -> dict[Node, Node]:
+    first = {meaning: x for x, meaning in reversed(_meanings(partial).items())}
+    own = _written(partial)
+    return {x: first[meaning] for x, meaning in _meanings(full).items() if meaning in first and x not in own}
+
+
+def _product_keys(body: list[Statement], aliases: dict[Node, Node]) -> tuple[set[Node], list[tuple]]:
+    """The two bodies can share their products if these are equal."""
+    products = [x for x in body if isinstance(x, Product)]
+    places = {x.value: x.place for x in body if isinstance(x, Store)}
+    sums = [
+        (places.get(x.target, x.target), aliases.get(x.right, x.right), bool(x.keep and x.keep.op == "var"))
+        for x in products
+        if not x.target.is_large
+    ]
+    return {aliases.get(x.target, x.target) for x in products if x.target.is_large}, sums
+
+
+def _inputs(statement: Statement) -> list[Node]:
+    """What is read from registers."""
+    if not isinstance(statement, Product):
+        return reads(statement)
+    return [x for x in (statement.left, statement.keep) if x and x.op == "var"]
+
+
+def _downstream(body: Iterable[Statement], sources: set[Node]) -> set[Node]:
+    for statement in body:
+        if not sources.isdisjoint(reads(statement)):
+            sources = sources.union(writes(statement))
+    return sources
+
+
+def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: Axis) -> list[Node]:
+    """The vectors along the columns that come from memory, and from nothing that has rows."""
+    lets = [x for x in body if isinstance(x, Let) and layout(x.target) == (columns,)]
+    loaded = _downstream(body, {x.target for x in lets if x.value.op == "load"})
+    with_rows = _downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
+    return [x.target for x in lets if x.target in loaded - with_rows and rows not in x.value.over]
+
+
+def _needed(
+    body: list[Statement], wanted: Iterable[Node], given: Collection[Node] = (), stores: bool = True
+) -> list[Statement]:
+    """The statements that lead to these variables, and to memory."""
+    wanted, kept = set(wanted), []
+    for statement in reversed(body):
+        if stores if isinstance(statement, Store) else any(x in wanted and x not in given for x in writes(statement)):
+            kept.append(statement)
+            wanted.update(_inputs(statement))
+    return kept[::-1]
+
+
+def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[Node], others: set[Node]) -> Work:
+    """`first` and `others` are the variables that hold scores."""
+    sums = {x.target for x in body if isinstance(x, Product) and not x.target.is_large}
+    body = _needed([x for x in body if not (isinstance(x, Store) and x.value in sums)], state | sums, given)
+    reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
+    free = _downstream(body, first) - _downstream(body, others | reduced) if others else set()
+    for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and _is_slow(x)):
+        rest = _needed(body, state | sums, given | {let.target})
+        if first.isdisjoint(x for statement in rest for x in _inputs(statement)):  # or both would take registers
+            return Work(_needed(body, [let.target], given, stores=False), let.target, rest)
+    return Work([], None, body)
+
+
+def _is_slow(let: Let) -> bool:
+    return (
+        let.target.dtype == FLOAT
+        and let.target.is_large
+        and any(x.op in OPS and OPS[x.op].approximate for x in walk([let.value]))
+    )

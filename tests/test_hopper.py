@@ -1,0 +1,191 @@
+"""The Gluon pipelines for Hopper: in the simulator, and on a card where there is one."""
+
+import json
+from unittest import mock
+
+import hopper_record
+import pytest
+import torch
+from backends import CARDS, gluon_simulator, running_on
+from hopper_cases import CASES, program
+from oracle import assert_agrees, leaves, step
+from programs import PROGRAMS, Shape
+
+import softfuse
+from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS
+from softfuse.runtime import gpu, hardware, hopper, tuning
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def simulated(function, args, choice=0, **options):
+    """Each pipeline that ran, and its kernel with the trace."""
+    launches = []
+    with running_on(gluon_simulator(launches, choice)):
+        assert_agrees(function, args, softfuse.fuse(function, strict=True, **options))
+    return [(pipeline, kernel) for _, pipeline, kernel in launches]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_synchronisation(name):
+    assert len(simulated(*CASES[name]())) >= 2
+
+
+@pytest.mark.parametrize("choice", [1, 2, 5])
+@pytest.mark.parametrize("name", ["documents", "empty_rows"])
+def test_later_choices(name, choice):
+    assert simulated(*CASES[name](), choice)
+
+
+def test_more_tiles_than_one_survey_holds():
+    function, args = program("sliding_window", 32, length=1200, heads=1)()
+    (forward, _), *_ = simulated(function, args, choice=5)
+    assert 32 in forward.blocks.values()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_card(name, tune, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_HOPPER", "1")
+    if cause := hardware.why_not_gluon(gpu.card_of(torch.device("cuda")).capability):
+        pytest.skip(cause)
+    function, args = CASES[name]()
+    assert_agrees(function, args, softfuse.fuse(function, strict=True, tune=tune), "cuda")
+
+
+def one_tile(trace):
+    """The products, waits and exponentials of scores between the first two releases of a slot."""
+    releases = [at for at, event in enumerate(trace) if event.kind == "mbarrier_arrive"]
+    events = trace[releases[0] : releases[1]]
+    is_large = lambda x: x.kind == "transcendental" and len(x.detail[1]) == 2  # noqa: E731
+    names = {"wgmma": "product", "transcendental": "exp"}
+    return [names.get(x.kind, x.detail) for x in events if x.kind.startswith("wgmma") or is_large(x)]
+
+
+def test_products_run_during_the_elementwise_work():
+    (first, forward), (second, backward) = simulated(*CASES["plain_128"]())
+    assert (first.skeleton, second.skeleton) == (OVERLAPPED, ATOMIC)
+    # A number is a wait that leaves so many products running.
+    assert one_tile(forward.trace[0][0]) == ["product", "product", 1, "exp", 0]
+    assert one_tile(backward.trace[0][0]) == ["product", "product", 1, "exp", 0, *["product"] * 3, 1, 0]
+
+
+def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
+    (_, forward), (_, backward) = simulated(*program("causal", 128, length=384)())
+
+    def tiles(kernel):
+        return [sum(x.kind == "mbarrier_arrive" for x in consumer) for consumer, *_ in kernel.trace]
+
+    assert tiles(forward) == [3, 3, 2, 2, 1, 1]
+    assert tiles(backward) == [6, 6, 4, 4, 2, 2]
+
+
+def test_the_same_bits_take_two_sweeps_and_no_atomics():
+    launches = simulated(*CASES["causal_128"](), deterministic=True)
+    assert [pipeline.skeleton for pipeline, _ in launches] == [OVERLAPPED, IN_TURN, IN_TURN]
+
+
+def test_a_misaligned_call_takes_portable_triton_and_the_next_one_gluon():
+    function, launches = PROGRAMS["causal"].fn, []
+    flat = torch.randn(3 * 200 * 64 + 8).bfloat16()
+    with running_on(gluon_simulator(launches)):
+        fused = softfuse.fuse(function, strict=True)
+        for start, count in ((1, 0), (8, 1)):
+            args = flat[start:][: 3 * 200 * 64].view(3, 200, 64).unbind()
+            torch.testing.assert_close(fused(*args), function(*args), atol=2e-2, rtol=2e-2)
+            assert len(launches) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "dtype", "words"),
+    [
+        ("causal", 128, torch.bfloat16, "Gluon for Hopper, overlapped: tiles of 128 x 128"),
+        ("causal", 128, torch.float32, "not Gluon because the sweep multiplies matrices that are not all bfloat16"),
+        ("causal", 20, torch.float16, "not Gluon because the sweep has a head size"),
+        ("stick_breaking", 64, torch.bfloat16, "not Gluon because the sweep moves scores along a tile"),
+    ],
+    ids=str,
+)
+def test_explain_says_which_back_end_and_why(name, dim, dtype, words):
+    with running_on(gluon_simulator()):
+        report = softfuse.explain(PROGRAMS[name].fn, *PROGRAMS[name].inputs(Shape(1, 2, 256, dim, dtype)))
+    assert words in " ".join(str(report).split())
+
+
+def test_users_names_cannot_hide_the_kernels():
+    def function(ticket, slot, ready):
+        step = ticket @ slot.mT
+        GROUP = step.tanh()
+        _TILE_64x128 = GROUP.softmax(-1)
+        return _TILE_64x128 @ ready
+
+    assert simulated(function, Shape(1, 1, 140, 32, torch.bfloat16).qkv())
+
+
+@pytest.mark.parametrize(
+    ("setting", "capability", "release", "skeletons", "is_on"),
+    [
+        ("", 90, "3.6", (), False),
+        ("", 90, "3.6", SKELETONS[:2], False),
+        ("", 90, "3.6", SKELETONS, True),
+        ("", 90, "3.9", SKELETONS, False),
+        ("0", 90, "3.6", SKELETONS, False),
+        ("1", 90, "3.9", (), True),
+        ("1", 90, "3.7", (), False),
+        ("1", 80, "3.6", SKELETONS, False),
+    ],
+)
+def test_gluon_is_off_until_every_skeleton_has_passed(
+    setting, capability, release, skeletons, is_on, tmp_path, monkeypatch
+):
+    record = tmp_path / "hardware.json"
+    record.write_text(json.dumps({"3.6": {"kernels": {x: {"skeleton": x} for x in skeletons}}}))
+    monkeypatch.setenv("SOFTFUSE_HOPPER", setting)
+    monkeypatch.setattr(hardware, "RECORD", record)
+    monkeypatch.setattr(hardware, "triton_release", lambda: release)
+    monkeypatch.setattr(hopper, "card_of", lambda device: CARDS[capability])
+    assert (hopper.gpu_backend(torch.device("cuda")) is hopper.HopperBackend) == is_on
+
+
+def test_the_record_tells_which_kernels_changed():
+    cases = {"causal": CASES["causal"]}
+    then = hopper_record.kernels(gluon_simulator(), cases, assert_agrees)
+    assert [x["skeleton"] for x in then.values()] == [OVERLAPPED, ATOMIC]
+    assert hopper_record.changes(then, hopper_record.kernels(gluon_simulator(), cases, assert_agrees)) == []
+    now = hopper_record.kernels(gluon_simulator(choice=1), {**cases, "plain": CASES["plain"]}, assert_agrees)
+    assert {"changed: causal 1", "never passed: plain 1"} <= {*hopper_record.changes(then, now)}
+
+
+def test_tuning_keeps_the_winner(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    function, args = program("causal", 32, length=140, heads=1)()
+    launches, timed = [], []
+
+    class Raced(gluon_simulator(launches)):
+        def require_support(self):
+            pass
+
+        def rivals(self, binding, buffers):
+            own = [x for x in super().rivals(binding, buffers) if "gluon" in x[0]]
+            return own or [("", lambda: self.portable(binding, buffers))]
+
+        def clock(self, launch, buffers):
+            timed.append(launch)
+            return -list(dict.fromkeys(timed)).index(launch)  # the later it is first seen, the faster
+
+    with running_on(Raced):
+        assert_agrees(function, args, softfuse.fuse(function, strict=True, tune=True))
+    raced, timings = {x.reason for _, x, _ in launches}, len(timed)
+    launches.clear()
+    with running_on(Raced):
+        step(softfuse.fuse(function, strict=True, tune=True), leaves(args))
+    assert len(raced) >= 5 and len(timed) == timings and len(launches) == 2
+
+
+@pytest.mark.parametrize(("times", "winner"), [((1, 0.99, None), 0), ((1, 0.9, 0.95), 1), ((None, 2, 1), 2)])
+def test_a_rival_must_run_and_win_clearly(times, winner, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    launches = [mock.Mock(time=x, side_effect=None if x else RuntimeError) for x in times]
+    rivals = [(str(at), lambda x=x: x) for at, x in enumerate(launches)]
+    assert tuning.fastest(rivals, "", dict, lambda launch, buffers: launch.time) is launches[winner]
