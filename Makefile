@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
+# That of the newest PyTorch. Once `make newest-triton` has fetched it, the tests compile Gluon with it too.
+NEWEST_TRITON ?= triton==3.9.0
 # Passed on to the command, as in: make bench ARGS="causal --length 4096"
 ARGS ?=
 
@@ -10,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo test test-gpu fuzz mutations lint bench
+.PHONY: help setup demo test test-gpu fuzz mutations lint bench newest-triton hopper-changed hopper-record
 
 help:
 	@echo "make demo       train a small GPT with eager and with fused attention"
@@ -20,6 +22,8 @@ help:
 	@echo "make mutations  break the compiler's rules one by one, and see the tests fail"
 	@echo "make lint       run ruff and mypy"
 	@echo "make bench      race softfuse against its rivals (options: ARGS=--help)"
+	@echo "make hopper-changed  list the Gluon kernels that differ from those that last passed on a card"
+	@echo "make hopper-record   check them on a card, and record them"
 	@echo "make setup      install into $(VENV) again; the other targets do so when needed"
 
 demo: $(READY)
@@ -32,7 +36,7 @@ test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 fuzz: $(READY)
-	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cpp)
+	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cpp gluon)
 
 mutations: $(READY)
 	$(BIN)/python tests/mutations.py $(ARGS)
@@ -43,6 +47,13 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+hopper-changed hopper-record: $(READY)
+	$(BIN)/python tests/hopper_record.py $(subst hopper-,,$@)
+
+newest-triton: $(READY)
+	@test -d $(VENV)/newest-triton/$(subst ==,-,$(NEWEST_TRITON)).dist-info || { \
+		rm -rf $(VENV)/newest-triton; $(INSTALL) -q --no-deps --no-compile --target $(VENV)/newest-triton '$(NEWEST_TRITON)'; }
 
 setup:
 	@rm -f $(READY)

@@ -23,6 +23,7 @@ MUTATIONS = [
     ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),
     ("the second pass", "plan/skipping.py", "~looks_dead | is_dead)", "TRUE)", SKIPPING),
     ("bounds on scores", "plan/ranges.py", "_SLACK = 1.02", "_SLACK = 0.1", SKIPPING),
+    ("a strip's rows", "plan/ranges.py", '.apply("eq", index(strips))', '.apply("ne", index(strips))', SKIPPING),
     ("empty rows", "plan/constants.py", 'self.below(node.apply("abs"), math.inf)', "TRUE", SKIPPING),
 ]  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The Triton back end without a GPU: values under Triton's interpreter, and compilation for real cards."""
+"""The GPU back ends without a GPU: values under Triton's interpreter, and compilation for real cards."""
 
 import importlib.util
 import os
@@ -8,30 +8,28 @@ from pathlib import Path
 
 import pytest
 
+NEWEST = Path(sys.prefix, "newest-triton")
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-@pytest.mark.parametrize(
-    ("selection", "interpret"),
-    [
-        ("interpreted and edge", "1"),
-        ("interpreted and not edge", "1"),
-        ("compiles and 80", "0"),
-        ("compiles and 90", "0"),
-    ],
-)
-def test_triton(selection, interpret):
+
+def run_checks(selection, **environment):
     checks = Path(__file__).with_name("triton_checks.py")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        str(checks),
-        "-k",
-        selection,
-    ]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": interpret}, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", checks, "-k", selection]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
+
+
+@pytest.mark.parametrize("selection", ["interpreted and edge", "interpreted and not edge"])
+def test_interpreter(selection):
+    run_checks(selection, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("selection", ["compiles and 80", "compiles and 90", "pipelines"])
+def test_compiler(selection):
+    run_checks(selection, TRITON_INTERPRET="0")
+
+
+@pytest.mark.skipif(not NEWEST.exists(), reason="needs `make newest-triton`")
+def test_newest_compiler():
+    path = os.pathsep.join([str(NEWEST), *filter(None, [os.environ.get("PYTHONPATH")])])
+    run_checks("pipelines", TRITON_INTERPRET="0", PYTHONPATH=path)

@@ -103,7 +103,8 @@ ORDER = {OVERLAPPED: r"PP(1E+)+0P0", ATOMIC: r"PP(1?E0)+PPP10", IN_TURN: r"PP(1?
     ],
 )
 def test_pipelines_compile(name, skeletons):
-    assert hardware.triton_release() in hardware.TRITONS
+    if hardware.triton_release() not in hardware.TRITONS:
+        pytest.skip("Gluon is not used with this Triton")
     binaries, (function, args) = [], PIPELINES[name]()
     with running_on(gluon_compiler(binaries)):
         step(softfuse.fuse(function, strict=True), leaves(args))

@@ -12,7 +12,7 @@ from unittest import mock
 
 import hypothesis
 import torch
-from backends import Chunks, running_on, tile_interpreter, triton_interpreter
+from backends import Chunks, gluon_simulator, running_on, tile_interpreter, triton_interpreter
 from oracle import is_float, step
 
 import softfuse
@@ -33,6 +33,7 @@ BACKENDS = {
     "gpu-tiles": lambda: tile_interpreter(GPU, 32),
     "cpp": lambda: CppBackend,
     "triton": triton_interpreter,
+    "gluon": gluon_simulator,
 }
 
 
@@ -89,10 +90,20 @@ def _disagreement(got, eager, exact, nearby, precision):
     return None
 
 
+def _for_a_pipeline(case):
+    """Several tiles of matrices that it can load."""
+    *batch, rows, columns, depth, width = case.sizes
+    sizes = (*batch, 3 * rows, 3 * columns, -(-depth // 8) * 8, -(-width // 8) * 8)
+    dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
+    return case._replace(sizes=sizes, dtype=dtype, layouts=("contiguous",) * 3 + case.layouts[3:])
+
+
 def check(case, backend):
     """Returns whether any region ran."""
     if backend == "triton" and case.dtype == torch.bfloat16:  # which its interpreter multiplies wrongly
         case = case._replace(dtype=torch.float16)
+    if backend == "gluon":
+        case = _for_a_pipeline(case)
     function, args, calls = case.function(), case.arguments(), RegionCall.calls
     try:
         eager = _step(function, args)

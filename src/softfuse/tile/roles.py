@@ -250,7 +250,8 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
     body = _needed([x for x in body if not (isinstance(x, Store) and x.value in sums)], state | sums, given)
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
     free = _downstream(body, first) - _downstream(body, others | reduced) if others else set()
-    for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and _is_slow(x)):
+    free &= _downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})
+    for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and x.target.dtype == FLOAT):
         rest = _needed(body, state | sums, given | {let.target})
         if first.isdisjoint(x for statement in rest for x in _inputs(statement)):  # or both would take registers
             return Work(_needed(body, [let.target], given, stores=False), let.target, rest)
@@ -258,8 +259,4 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
 
 
 def _is_slow(let: Let) -> bool:
-    return (
-        let.target.dtype == FLOAT
-        and let.target.is_large
-        and any(x.op in OPS and OPS[x.op].approximate for x in walk([let.value]))
-    )
+    return let.target.is_large and any(x.op in OPS and OPS[x.op].approximate for x in walk([let.value]))

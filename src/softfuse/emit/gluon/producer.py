@@ -73,6 +73,8 @@ class Producer(Role):
 
     def tile(self, is_masked: str | None = None) -> None:
         roles, columns = self.roles, self.names.axis(self.columns)
+        for axis in self.arguments.batch if roles.staged else ():
+            self.out.add(f"{self.names.axis(axis)} += step >> 30  # 0, but addresses are then not kept in registers")
         self.fill(roles.streamed)
         self.body(roles.staging)
         for variable in roles.staged:
