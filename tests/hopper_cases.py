@@ -13,6 +13,11 @@ def strided():
     return PROGRAMS["causal"].fn, [x.transpose(1, 2) for x in torch.randn(2, 200, 3, 2, 64).bfloat16().unbind(2)]
 
 
+def turned_keys():
+    q, k, v = Shape(1, 2, 140, 64, torch.bfloat16).qkv()
+    return lambda q, k, v: (q[..., 1:33] @ k).softmax(-1) @ v, (q, k[..., :32].mT.contiguous(), v)
+
+
 def cross(rows, columns):
     return lambda: (PROGRAMS["plain"].fn, [torch.randn(1, 2, n, 64).bfloat16() for n in (rows, columns, columns)])
 
@@ -35,6 +40,7 @@ CASES = {
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),
     "strided": strided,
+    "turned_keys": turned_keys,
     "few_columns": cross(130, 17),
     "few_rows": cross(20, 257),
     "split_columns": cross(100, 2100),

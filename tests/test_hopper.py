@@ -86,15 +86,22 @@ def test_the_same_bits_take_two_sweeps_and_no_atomics():
     assert [pipeline.skeleton for pipeline, _ in launches] == [OVERLAPPED, IN_TURN, IN_TURN]
 
 
-def test_a_misaligned_call_takes_portable_triton_and_the_next_one_gluon():
+def test_matrices_that_are_misaligned_or_expanded_are_copied():
     function, launches = PROGRAMS["causal"].fn, []
-    flat = torch.randn(3 * 200 * 64 + 8).bfloat16()
+    flat = torch.randn(3 * 200 * 64 + 8).bfloat16().requires_grad_()
     with running_on(gluon_simulator(launches)):
         fused = softfuse.fuse(function, strict=True)
-        for start, count in ((1, 0), (8, 1)):
+        for start in (8, 1):
             args = flat[start:][: 3 * 200 * 64].view(3, 200, 64).unbind()
-            torch.testing.assert_close(fused(*args), function(*args), atol=2e-2, rtol=2e-2)
-            assert len(launches) == count
+            ours, exact = (
+                torch.autograd.grad(y.sum(), flat)[0] for y in (fused(*args), function(*(x.double() for x in args)))
+            )
+            assert (ours - exact).norm() < torch.finfo(flat.dtype).eps * exact.norm()
+    assert len(launches) == 4
+
+
+def test_more_axes_than_tma_has_take_portable_triton():
+    assert simulated(PROGRAMS["causal"].fn, torch.randn(3, 2, 2, 2, 2, 40, 16).bfloat16().unbind()) == []
 
 
 @pytest.mark.parametrize(

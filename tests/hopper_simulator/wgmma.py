@@ -44,7 +44,8 @@ def warpgroup_mma(a, b, acc, *, use_acc=True, precision=None, max_num_imprecise_
         raise KernelError(f"{a.dtype} {a.shape} times {b.dtype} {b.shape} does not give {acc.shape}")
     current().record("wgmma", (rows, columns, depth))
     product = current().products.issue()
-    data = read_operand(a, product) @ read_operand(b, product)
+    # Rounded once, as the tile interpreter rounds, so that a score equals the maximum that another sweep found.
+    data = (read_operand(a, product).astype("float64") @ read_operand(b, product)).astype("float32")
     if use_acc:
         data += (acc.value if isinstance(acc, Accumulator) else acc).data
     result = Accumulator(Tensor(acc.dtype.round(data), acc.dtype), product)

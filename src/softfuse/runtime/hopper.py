@@ -25,7 +25,7 @@ from softfuse.runtime.progress import log
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.roles import Roles, assign_roles
-from softfuse.tile.statements import Kernel
+from softfuse.tile.statements import Kernel, Let, layout
 
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
@@ -36,6 +36,14 @@ _RACED = 4
 
 def gpu_backend(device: torch.device) -> type[TritonBackend]:
     return TritonBackend if torch.version.hip or why_not_gluon(card_of(device).capability) else HopperBackend
+
+
+def _feature_dim(let: Let) -> int:
+    return next(dim for dim, subscript in enumerate(let.value.args) if layout(let.target)[1] in subscript.axes)
+
+
+def _copied(tensor: torch.Tensor, contiguous_dim: int) -> torch.Tensor:
+    return tensor.movedim(contiguous_dim, -1).clone(memory_format=torch.contiguous_format).movedim(-1, contiguous_dim)
 
 
 class HopperBackend(TritonBackend):
@@ -65,7 +73,7 @@ class HopperBackend(TritonBackend):
         except Unfit as cause:
             portable = super().listing(symbols)
             return portable._replace(backend=f"{PORTABLE}, and not Gluon because the sweep {cause}")
-        caveat = "A smaller tile is taken if this spills, and portable Triton if a matrix is not aligned to 16 bytes"
+        caveat = "A smaller tile is taken if this spills, and portable Triton if TMA cannot load a matrix"
         return Listing(f"Gluon for Hopper, {pipeline.reason}, in {pipeline.stages} stages. {caveat}", source)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
@@ -83,6 +91,7 @@ class HopperBackend(TritonBackend):
 
     def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
         shape = shape_of(self.sweep, binding.symbols)
+        yield "untuned", functools.partial(self.prepare, binding, buffers)
         try:
             # For each tile and skeleton, the first share of the registers that does not spill.
             kinds: dict[str, list[Pipeline]] = {}
@@ -140,15 +149,26 @@ class HopperBackend(TritonBackend):
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
         kernel, roles, printed = self.module(shape, pipeline)
-        binding = with_summaries(kernel, binding)
-        if not all(suits_tma(kernel, let, binding, buffers) for let in (*roles.resident, *roles.streamed)):
-            raise Unfit("has a matrix with over five axes, or with rows that are not contiguous and aligned")
+        matrices = (*roles.resident, *roles.streamed)
+        # Such as the expanded gradient of a sum. A copy costs far less than a kernel without a pipeline.
+        awkward = {
+            let.value.attr: _feature_dim(let) for let in matrices if not suits_tma(kernel, let, binding, buffers)
+        }
+
+        def with_copies(buffers: Buffers) -> Buffers:
+            return {**buffers, **{x: _copied(buffers[x], dim) for x, dim in awkward.items()}}
+
+        buffers = with_copies(buffers)
+        binding = with_summaries(kernel, binding._replace(strides={x: buffers[x].stride() for x in binding.strides}))
+        if not all(suits_tma(kernel, let, binding, buffers) for let in matrices):
+            raise Unfit("has a matrix with over five axes, or whose rows no copy makes contiguous and aligned")
         blocks = {**kernel.blocks, roles.rows: kernel.blocks[roles.rows] // pipeline.groups}
         descriptors = [
             self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
         ]
         options = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
-        return self.bind(kernel, printed, descriptors, options, binding)
+        built = self.bind(kernel, printed, descriptors, options, binding)
+        return built._replace(arguments=lambda buffers: built.arguments(with_copies(buffers))) if awkward else built
 
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
         """Later calls have the same layouts, so they skip Triton's search for the compiled kernel."""
@@ -165,5 +185,5 @@ class HopperBackend(TritonBackend):
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        layout = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
-        return describer(TensorDescriptor, described, block, binding, layout)
+        shared = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
+        return describer(TensorDescriptor, described, block, binding, shared)
