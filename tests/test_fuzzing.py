@@ -11,7 +11,9 @@ from oracle import assert_agrees, qkv
 import softfuse
 
 
-@pytest.mark.parametrize(("backend", "programs"), [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cpp", 5), ("gluon", 10)])
+@pytest.mark.parametrize(
+    ("backend", "programs"), [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cpp", 5), ("gluon", 10)]
+)
 def test_random_regions(backend, programs):
     fused = []
 

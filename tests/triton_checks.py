@@ -86,7 +86,8 @@ def test_interpreted_as_planned_for_hopper():
 def asynchronous_steps(binary):
     """The machine code's groups of products (P), its waits by how many they leave running, and its exponentials (E)."""
     marks = re.findall(r"HGMMA.*(gsb0)|WARPGROUP.DEPBAR.LE gsb0, 0x(\d)|MUFU.(E)X2", gpu.dumped(binary, "-sass"))
-    return re.sub(r"E{,15}", "", re.sub(r"E{16,}", "X", "".join(map("".join, marks)))).replace("gsb0", "P").replace("X", "E")
+    steps = "".join(map("".join, marks)).replace("gsb0", "P")
+    return re.sub("E+", lambda run: "E" * (len(run[0]) >= 16), steps)  # fewer are those of the rows
 
 
 # The order for each skeleton. A product that ptxas had serialised would be followed at once by a wait for 0.
