@@ -9,6 +9,7 @@ import torch
 from oracle import assert_agrees, calls_of, leaves, qkv, step
 from programs import plain
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import softfuse
 from softfuse.frontend.call import RegionCall
@@ -216,3 +217,37 @@ def test_autocast_may_begin_after_the_forward_pass():
     out, expected = fused(*args).sum(), torch.autograd.grad(padded(*args).sum(), args[:3])
     with torch.autocast("cpu"):
         assert_close(torch.autograd.grad(out, args[:3]), expected)
+
+
+@pytest.mark.parametrize("policy", [[torch.ops.aten.mm.default], lambda *args, **kwargs: True], ids=["some", "all"])
+def test_a_selective_checkpoint_sees_the_same_ops_in_each_call(policy):
+    def gradient(attention):
+        def layer(y):
+            return attention(y @ weight, y, y, hidden).tanh() + y
+
+        y, contexts = x, lambda: create_selective_checkpoint_contexts(policy)
+        for _ in range(REPEATS):
+            y = checkpoint(layer, y, use_reentrant=False, context_fn=contexts)
+        return torch.autograd.grad(y.sum(), x)
+
+    x, *_, hidden = leaves(arguments())
+    weight = torch.randn(8, 8) / 4
+    assert_close(gradient(softfuse.fuse(padded, strict=True)), gradient(padded), rtol=1e-4, atol=1e-4)
+
+
+def test_the_sign_of_a_zero_argument_counts():
+    def function(q, k, v, divisor):
+        return ((q @ k.mT).abs() / divisor).sigmoid() @ v
+
+    args, fused = qkv(2, 70, 8), softfuse.fuse(function, strict=True)
+    for divisor in (2.0, 3.0, 0.0, -0.0):
+        assert_close(fused(*args, divisor), function(*args, divisor), rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_tensor_that_comes_back_in_another_dtype_is_refused():
+    args, fused = leaves(qkv(2, 70, 8)), softfuse.fuse(plain, strict=True)
+    fused(*args).sum().backward()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().half(), lambda x: x):
+        loss = fused(*args).sum()
+    with pytest.raises(RuntimeError, match="saved-tensor hook"):
+        loss.backward()

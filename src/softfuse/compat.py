@@ -56,6 +56,8 @@ dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, u
 _AS_USUAL = contextlib.nullcontext()
 _HAS_MPS = torch.backends.mps.is_built()  # whose autocast is not among "any"
 profiled = torch._C._profiler._RecordFunctionFast
+# A later wrapper may do something that `compiled` must not leave out.
+_FIRST_UNREAD_WRAPPER = "2.14"
 
 
 def fake_mode() -> Any:
@@ -165,11 +167,12 @@ def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]
             return convert(*args, **kwargs)
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]  # the cache's key
-    wrapper, has_hooks = context(function), torch._dynamo.config.compiled_autograd
+    wrapper = context(function)
+    needs_wrapper = torch._dynamo.config.compiled_autograd or torch.__version__ >= _FIRST_UNREAD_WRAPPER
     inner, usual = wrapper._torchdynamo_orig_callable, eval_frame.DynamoStance()
 
     def call(args: tuple, kwargs: dict) -> Any:
-        if has_hooks or is_transformed() or vars(eval_frame._stance) != vars(usual) or _is_captured():
+        if needs_wrapper or is_transformed() or vars(eval_frame._stance) != vars(usual) or _is_captured():
             with compiling(), compiling_under_transforms() if is_transformed() else _AS_USUAL:
                 return wrapper(*args, **kwargs)
         with torch._C._PreserveDispatchKeyGuard():  # type: ignore[attr-defined]
@@ -201,6 +204,11 @@ def allocator(device: torch.device) -> Callable[[tuple, tuple, torch.dtype], tor
 
 def no_autocast() -> Any:
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() or _HAS_MPS else _AS_USUAL
+
+
+def no_modes() -> Any:
+    """Hides ops from dispatch modes. A selective checkpoint expects the same ones in each call, and ours vary."""
+    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _AS_USUAL
 
 
 def is_tracing() -> bool:

@@ -50,6 +50,9 @@ def scales_after_pivots(program: Program) -> dict[Node, Node]:
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Looks through masks of -inf, which any scale leaves as they are."""
     if node.op in ("mul", "div") and (number := node.args[1].number):
+        # A finite mask in it could overflow with the scale and not without, or the other way round.
+        if node.args[0].op not in ("sum", "tanh"):
+            return node, 1
         return node.args[0], number if node.op == "mul" else 1 / number
     hidden = [x.number == -math.inf for x in node.args[1:]]
     if node.op != "where" or not any(hidden):

@@ -27,14 +27,12 @@ from softfuse.options import Options
 from softfuse.runtime.progress import log, working_on
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
-# Every call looks for the switch, and `os.environ` raises two exceptions to say that a name is missing.
-_SWITCH, _environment = os.environ.encodekey("SOFTFUSE_DISABLE"), os.environ._data  # type: ignore[attr-defined]
 _machine_faults_reported: set[str] = set()
 _checkpoints_reported = compat.checkpoints_skipped()
 
 
 def is_disabled() -> bool:
-    return _SWITCH in _environment and os.environ.get("SOFTFUSE_DISABLE", "") not in ("", "0")
+    return os.environ.get("SOFTFUSE_DISABLE", "") not in ("", "0")
 
 
 def backend(

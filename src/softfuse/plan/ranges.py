@@ -18,11 +18,15 @@ _SLACK = 1.02
 
 
 class Summary(NamedTuple):
-    """The least or greatest of `value` in each block of its long axes. `buffer` has a dimension per axis."""
+    """The least or greatest of `value` in each block of its long axes. `buffer` has a dimension per axis.
+
+    With `norm_along`, it is of the value's norms along that axis.
+    """
 
     buffer: Buffer
     value: Node
     greatest: bool
+    norm_along: Axis | None = None
 
 
 def block_count(axis: Axis, block: int) -> Axis:
@@ -39,7 +43,7 @@ class Ranges:
         self.sweep, self.blocks, self.tiles = sweep, blocks, tiles
         self.floors: dict[Node, Node] = {}
         self.summaries: dict[Buffer, Summary] = {}
-        self._summarised: dict[Node, Interval] = {}
+        self._summarised: dict[tuple[Node, Axis | None], Interval] = {}
 
     def of(self, node: Node) -> Interval:
         return intervals([node], self._given)[node]
@@ -68,9 +72,15 @@ class Ranges:
         if product is None or node.over != {product.depth}:
             return None
         # By Cauchy and Schwarz.
-        a, b = (self._greatest_square(side, product.depth) for side in (product.left, product.right))
-        bound = a and b and a.apply("sqrt") * b.apply("sqrt") * _SLACK
+        a, b = (self._greatest_norm(side, product.depth) for side in (product.left, product.right))
+        bound = a and b and a * b * _SLACK
         return Interval(bound and -bound, bound)
+
+    def _greatest_norm(self, side: Node, depth: Axis) -> Node | None:
+        if side.op == "load" and not side.is_large and self.sweep.columns in side.axes:
+            return self._summary(side, depth).high  # which PyTorch finds in one pass
+        square = self._greatest_square(side, depth)
+        return square and square.apply("sqrt")
 
     def _greatest_square(self, side: Node, depth: Axis) -> Node | None:
         if not side.is_large:
@@ -85,19 +95,19 @@ class Ranges:
         is_shared = not self.sweep.batch or not dense.axes.issuperset(self.sweep.batch)
         return is_matrix and not dense.inexact and (is_shared or not dense.dtype.is_floating_point)
 
-    def _summary(self, node: Node) -> Interval:
-        if node not in self._summarised:
-            rows, axes = self.sweep.rows, ordered(node.axes)
+    def _summary(self, node: Node, norm_along: Axis | None = None) -> Interval:
+        if (node, norm_along) not in self._summarised:
+            rows, axes = self.sweep.rows, ordered(node.axes - {norm_along})
             places = {self.sweep.columns: index(self.tiles)}
             places[rows] = reduce("max", index(rows), [rows]).apply("floordiv", self.blocks[rows])
             shape = tuple(block_count(axis, self.blocks[axis]).size if axis.long else axis.size for axis in axes)
             ends = []
             for name in ("least", "greatest"):
                 buffer = Buffer(name, shape, node.dtype)
-                self.summaries[buffer] = Summary(buffer, node, name == "greatest")
+                self.summaries[buffer] = Summary(buffer, node, name == "greatest", norm_along)
                 ends.append(load(buffer, (places.get(axis) or index(axis) for axis in axes)))
-            self._summarised[node] = Interval(*ends)
-        return self._summarised[node]
+            self._summarised[node, norm_along] = Interval(*ends)
+        return self._summarised[node, norm_along]
 
 
 class StripRanges(Ranges):
@@ -125,7 +135,6 @@ class StripRanges(Ranges):
             else super()._given(node)
         )
 
-    def _summary(self, node: Node) -> Interval:
-        return Interval(
-            *(end and substitute(end, {self.coarse.tiles: self.tile}) for end in self.coarse._summary(node))
-        )
+    def _summary(self, node: Node, norm_along: Axis | None = None) -> Interval:
+        ends = self.coarse._summary(node, norm_along)
+        return Interval(*(end and substitute(end, {self.coarse.tiles: self.tile}) for end in ends))

@@ -104,11 +104,12 @@ class Executable:
         in_pytorch = self.in_pytorch.is_set()
         # All that a prepared step may depend on. The layouts of the values between steps follow from it.
         key: tuple = (in_pytorch, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-        key += tuple(symbols.values())
+        key += tuple([x or repr(x) for x in symbols.values()])  # -0.0 equals 0.0
         for buffer in self.read:
             tensor = buffers[buffer] = compat.in_memory(buffers[buffer])
-            key += tensor.stride(), tensor.data_ptr() % 16
-        with compat.profiled(self.name), compat.no_autocast():  # it had its say when the graph was captured
+            key += tensor.stride(), tensor.data_ptr() % 16, tensor.dtype, tensor.is_cpu
+        # Autocast had its say when the graph was captured.
+        with compat.profiled(self.name), compat.no_autocast(), compat.no_modes():
             for call, spent in self.prepared.get(key) or self.prepare(key, buffers, dict(symbols)):
                 call(buffers)
                 for buffer in spent:
@@ -122,6 +123,12 @@ class Executable:
 
     def prepare(self, key: tuple, buffers: Buffers, symbols: dict) -> Iterator[tuple[Call, list[Buffer]]]:
         """Each step must be run before the next is asked for, which is prepared for its results."""
+        for buffer in self.read:
+            if ((tensor := buffers[buffer]).dtype, tensor.device.type) != (buffer.dtype, self.device.type):
+                raise RuntimeError(
+                    f"A fused kernel expects `{buffer.name}` as {buffer.dtype} on {self.device.type}, but got"
+                    f" {tensor.dtype} on {tensor.device.type}. A saved-tensor hook must give back what it was given."
+                )
         calls = []
         for runner, spent in zip(self.runners, self.spent, strict=True):
             calls.append((runner.prepare(buffers, symbols), spent))

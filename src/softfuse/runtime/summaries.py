@@ -34,8 +34,10 @@ def summariser(
     def compute(buffers: Mapping[Buffer, Tensor]) -> list[Tensor]:
         results = []
         for summary, value in zip(summaries, Interpreter(buffers, symbols, device).follow(recipe), strict=True):
-            axes = ordered(summary.value.axes)
-            tensor = value.along(axes)
+            axes = ordered(summary.value.axes - {summary.norm_along})
+            tensor = value.along((*axes, *filter(None, [summary.norm_along])))
+            if summary.norm_along:
+                tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=summary.value.dtype)
             tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
             for dim in sorted((at for at, x in enumerate(axes) if x.long), key=tensor.stride().__getitem__)[::-1]:
                 tensor = _pooled(tensor, dim, blocks[axes[dim]], summary.greatest)

@@ -48,13 +48,15 @@ class Elementwise(Frame):
             options += map(str, blocks[:2])
         return ", ".join(options), f"{self.name(a)}, {self.name(b)}"
 
-    def nest(self, nest: Nest) -> None:
+    def nest(self, nest: Nest, spent: list[Node]) -> None:
+        """Nothing reads the `spent` tiles after the nest."""
         lets = [statement for statement in nest.statements if isinstance(statement, Let)]
         here = Counter(x for statement in statements_of(nest) for x in {*reads(statement), *writes(statement)})
         for target in (x for statement in statements_of(nest) for x in writes(statement)):
             if nest.axes and layout(target) == nest.axes and here[target] == self.uses[target]:
                 self.in_register.add(target)
             else:
+                self.free_slots += map(self.slots.pop, self.overwritten(nest, target, spent)[:1])
                 self.declare(target)
         reductions = [let for let in lets if let.value.over]
         along_lanes = [let for let in reductions if nest.axes[-1] in let.value.over]
@@ -76,6 +78,15 @@ class Elementwise(Frame):
         for place in dict.fromkeys(x.place for x in nest.statements if isinstance(x, Store) and x.place in held):
             start = " + ".join(self.arguments.start(place))
             self.out.add(f"for (const Held& rest : {self.holders[place]}) release(rest, splat(-1), {start});")
+
+    def overwritten(self, nest: Nest, target: Node, spent: list[Node]) -> list[Node]:
+        """The tiles whose place the target may take, element by element, which keeps both in the cache."""
+        at = next((at for at, x in enumerate(nest.statements) if target in writes(x)), None)
+        if at is None or target in self.declared or layout(target) != nest.axes:
+            return []
+        busy = {x for later in (*nest.statements[at + 1 :], *filter(None, [nest.product])) for x in reads(later)}
+        alike = (x for x in spent if x in self.slots and (layout(x), x.dtype) == (nest.axes, target.dtype))
+        return [x for x in alike if x not in busy]
 
     def neighbours(self, place: Node, axes: Dim) -> str | None:
         """In which direction a table's elements may repeat: not down the lines, if each line has a row of its own."""

@@ -90,7 +90,7 @@ class _Printer(Elementwise):
         for at, item in enumerate(items):
             match item:
                 case Nest():
-                    self.nest(item)
+                    self.nest(item, [x for x in self.slots if last_use.get(x) == at and x not in outer])
                 case Let(target, value) if value.op == "scan":
                     self.scan(target, value)
                 case Let(target, value) if value.op == "take":
@@ -148,6 +148,7 @@ class _Printer(Elementwise):
             hidden[f"i64 {self.names.axis(axis)}"] = f"{self.names.axis(axis)} + {span}.first"
             hidden[f"int {self.count(axis)}"] = f"{span}.count"
         for x in dict.fromkeys(reads(strip) + writes(strip)):
+            assert x is strip.live or x not in self.declared or columns not in layout(x)
             if x in self.declared and rows in layout(x):
                 step = "" if layout(x)[-1] is rows else f" * {self.pitch(layout(x))}"
                 hidden[f"auto {self.name(x)}"] = f"{self.name(x)} + strip_rows.first{step}"
