@@ -6,6 +6,7 @@ from unittest import mock
 import hopper_record
 import pytest
 import torch
+import torch.nn.functional as F
 from backends import CARDS, gluon_simulator, running_on
 from hopper_cases import CASES, program
 from oracle import assert_agrees, leaves, step
@@ -86,6 +87,19 @@ def test_the_same_bits_take_two_sweeps_and_no_atomics():
     assert [pipeline.skeleton for pipeline, _ in launches] == [OVERLAPPED, IN_TURN, IN_TURN]
 
 
+def test_the_same_bits_may_be_asked_for_between_the_passes():
+    (function, args), launches = program("causal", 32, length=140, heads=1)(), []
+    with running_on(gluon_simulator(launches)):
+        loss = softfuse.fuse(function, strict=True)(*leaves(args)).sum()
+        loss.backward(retain_graph=True)
+        torch.use_deterministic_algorithms(True)
+        try:
+            loss.backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert [pipeline.skeleton == ATOMIC for _, pipeline, _ in launches] == [False, True, False, False]
+
+
 def test_matrices_that_are_misaligned_or_expanded_are_copied():
     function, launches = PROGRAMS["causal"].fn, []
     flat = torch.randn(3 * 200 * 64 + 8).bfloat16().requires_grad_()
@@ -98,6 +112,25 @@ def test_matrices_that_are_misaligned_or_expanded_are_copied():
             )
             assert (ours - exact).norm() < torch.finfo(flat.dtype).eps * exact.norm()
     assert len(launches) == 4
+
+
+@pytest.mark.parametrize(
+    ("function", "is_rough"),
+    [
+        (lambda s, target: (50 * (s / 50).tanh()).softmax(-1).amax(-1), True),
+        (lambda s, target: (300 * s.float().tanh()).softmax(-1).amax(-1), False),
+        (lambda s, target: F.gelu(s - 4, approximate="tanh").sum(-1), False),
+        (lambda s, target: F.cross_entropy(30 * s[0, 0].tanh(), target, reduction="none"), True),
+    ],
+    ids=["rounded by eager", "in float32", "inside another op", "picked out"],
+)
+def test_tanh_is_the_hardwares_only_where_eager_has_fewer_bits(function, is_rough):
+    q, k, _ = Shape(1, 1, 140, 32, torch.bfloat16).qkv()
+    whole, args = (lambda q, k, target: function(q @ k.mT, target)), (q, k, torch.arange(140))
+    with running_on(gluon_simulator()):
+        sources = softfuse.explain(whole, *args).kernels
+    assert any("tanh.approx" in x for x in sources) == is_rough
+    assert simulated(whole, args)
 
 
 def test_more_axes_than_tma_has_take_portable_triton():
@@ -196,3 +229,20 @@ def test_a_rival_must_run_and_win_clearly(times, winner, tmp_path, monkeypatch):
     launches = [mock.Mock(time=x, side_effect=None if x else RuntimeError) for x in times]
     rivals = [(str(at), lambda x=x: x) for at, x in enumerate(launches)]
     assert tuning.fastest(rivals, "", dict, lambda launch, buffers: launch.time) is launches[winner]
+
+
+def test_the_untuned_kernel_stands_in(tmp_path, monkeypatch):
+    """Where no race may be run, and where its winner cannot be built."""
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    untuned, winner = mock.Mock(time=2), mock.Mock(time=1)
+
+    def chosen(build=lambda: winner):
+        return tuning.fastest([("a", lambda: untuned), ("b", build)], "", dict, lambda launch, buffers: launch.time)
+
+    capturing = mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
+    with capturing:
+        assert chosen() is untuned and not untuned.called
+    assert chosen() is winner
+    with capturing:
+        assert chosen() is winner
+    assert chosen(mock.Mock(side_effect=RuntimeError)) is untuned

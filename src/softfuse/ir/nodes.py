@@ -39,6 +39,8 @@ BOOL, INT, FLOAT, DOUBLE = torch.bool, torch.int64, torch.float32, torch.float64
 HALVES = (torch.float16, torch.bfloat16)
 REDUCTIONS = frozenset({"sum", "max", "argmax", "pivot", "centre", "scatter", "take", "ranking"})
 ALONG_AN_AXIS = ("scan", "rowwise")
+# The `attr` of a function whose result eager rounds to 8 bits, so that 11 are enough.
+ROUGH = "rough"
 
 Operand: TypeAlias = "Node | int | float | bool"
 
@@ -306,6 +308,10 @@ def logaddexp(a: Node, b: Node) -> Node:
     return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
 
 
+def rough(x: Node) -> Node:
+    return make(x.op, x.args, x.dtype, ROUGH) if x.op in OPS else x
+
+
 def clamped(place: Node, size: Size) -> Node:
     return place.apply("maximum", 0).apply("minimum", const(size - 1, place.dtype))
 
@@ -363,6 +369,7 @@ def rebuild(node: Node, args: Iterable[Node], attr: Any = None) -> Node:
         return node
     if node.op in OPS:
         rebuilt = apply(node.op, *args)
+        rebuilt = rough(rebuilt) if node.attr == ROUGH else rebuilt
     elif node.op == "cast":
         rebuilt = cast(args[0], node.dtype)
     elif node.op == "narrow":

@@ -73,6 +73,9 @@ class Executable:
         target = target_for(self.device)
         if setting.options.deterministic or torch.are_deterministic_algorithms_enabled():
             target = dataclasses.replace(target, shares_products=False)
+        # For calls after `torch.use_deterministic_algorithms(True)`, which may come between two passes.
+        replanned = functools.cache(lambda: Executable(program, setting, check, donated))
+        self.without_atomics = replanned if target.shares_products else None
         try:
             self.steps = schedule(program, target)
         except Unsupported as cause:
@@ -101,9 +104,11 @@ class Executable:
         """Adds the outputs to `buffers`."""
         if self.is_meta:
             return [allocate(buffer, symbols, self.device) for buffer in self.outputs]
-        in_pytorch = self.in_pytorch.is_set()
+        in_pytorch, must_repeat = self.in_pytorch.is_set(), torch.are_deterministic_algorithms_enabled()
+        if must_repeat and self.without_atomics:
+            return self.without_atomics()(buffers, symbols)
         # All that a prepared step may depend on. The layouts of the values between steps follow from it.
-        key: tuple = (in_pytorch, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        key: tuple = (in_pytorch, torch.get_num_threads(), must_repeat)
         key += tuple([x or repr(x) for x in symbols.values()])  # -0.0 equals 0.0
         for buffer in self.read:
             tensor = buffers[buffer] = compat.in_memory(buffers[buffer])

@@ -46,6 +46,15 @@ def _copied(tensor: torch.Tensor, contiguous_dim: int) -> torch.Tensor:
     return tensor.movedim(contiguous_dim, -1).clone(memory_format=torch.contiguous_format).movedim(-1, contiguous_dim)
 
 
+def _compiled(built: Built, buffers: Buffers) -> Any:
+    try:
+        return built.compile(buffers)
+    except (Unavailable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unfit(f"made Gluon raise {error!r:.300}") from error
+
+
 class HopperBackend(TritonBackend):
     target = HOPPER
 
@@ -139,13 +148,7 @@ class HopperBackend(TritonBackend):
         return best
 
     def compile(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Any:
-        built = self.build_pipeline(shape, pipeline, binding, buffers)
-        try:
-            return built.compile(buffers)
-        except (Unavailable, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise Unfit(f"made Gluon raise {error!r:.300}") from error
+        return _compiled(self.build_pipeline(shape, pipeline, binding, buffers), buffers)
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
         kernel, roles, printed = self.module(shape, pipeline)
@@ -173,7 +176,7 @@ class HopperBackend(TritonBackend):
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
         """Later calls have the same layouts, so they skip Triton's search for the compiled kernel."""
         built = self.build_pipeline(shape, pipeline, binding, buffers)
-        run = built.compile(buffers)[built.programs, 1, 1]
+        run = _compiled(built, buffers)[built.programs, 1, 1]
 
         def launch(buffers: Buffers) -> None:
             with self.on_device():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from softfuse.errors import Unavailable
 from softfuse.runtime import cache
 from softfuse.runtime.launch import Buffers, Launch
 from softfuse.runtime.progress import log
@@ -28,6 +29,8 @@ def fastest(
     built: dict[int, Launch] = {}
 
     def race(verdict: Path) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Unavailable("a CUDA graph is being captured, which a race would spoil")
         buffers, failures = scratch(), []
         for at, (_, build) in enumerate(rivals):
             try:
@@ -49,8 +52,14 @@ def fastest(
         medians[min(built)] /= _MARGIN
         verdict.write_text(str(min(medians, key=medians.__getitem__)))
 
-    winner = int(cache.entry(cache.digest(occasion, *(text for text, _ in rivals)), ".race", race).read_text())
-    return built.get(winner) or rivals[winner][1]()
+    try:
+        winner = int(cache.entry(cache.digest(occasion, *(text for text, _ in rivals)), ".race", race).read_text())
+        return built.get(winner) or rivals[winner][1]()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as cause:  # a winner may not suit every layout that shares its race
+        log.info("A sweep is not tuned: %s", cause)
+        return rivals[0][1]()
 
 
 def milliseconds_on_card(launch: Launch, buffers: Buffers) -> float:

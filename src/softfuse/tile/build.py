@@ -13,7 +13,7 @@ from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
-from softfuse.ir.nodes import FLOAT, INT, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
+from softfuse.ir.nodes import INT, ROUGH, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
@@ -23,7 +23,7 @@ from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
-from softfuse.tile.statements import ROUGH, Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
@@ -290,7 +290,7 @@ class _Builder:
         if INT in (self.widths.dtype(node), *(arg.dtype for arg in args)) or node.op.startswith("shift"):
             args = [cast(arg, INT) if arg.dtype == INT32 else arg for arg in args]
         dtype = node.dtype if node.op not in OPS or OPS[node.op].predicate else args[-1].dtype
-        attr = ROUGH if self.target.is_hopper and _may_be_rough(node) else node.attr
+        attr = None if node.attr == ROUGH and not self.target.is_hopper else node.attr
         result = make(node.op, tuple(args), args[0].dtype if node.op == "narrow" else dtype, attr)
         return cast(result, self.widths.dtype(node))
 
@@ -384,15 +384,6 @@ def _name(node: Node) -> str:
     if node.op in ("var", "load"):
         return node.attr.name
     return node.name_or("t")
-
-
-def _may_be_rough(node: Node) -> bool:
-    """Eager would have rounded these scores to the 8 bits of bfloat16, so the hardware's 11 are enough."""
-    if node.op != "tanh" or node.dtype != FLOAT or not node.is_large:
-        return False
-    products = filter(None, map(as_matrix_product, walk([node], lambda x: x.is_large)))
-    sides = [side for product in products for side in (product.left, product.right)]
-    return bool(sides) and all(x.op == "load" and x.attr.dtype == torch.bfloat16 for x in sides)
 
 
 def _accumulation(old: Node, step: Node) -> tuple[Node, Node, MatrixProduct] | None:

@@ -15,9 +15,6 @@ from softfuse.ir.nodes import Label, Node
 from softfuse.ir.transform import walk
 from softfuse.plan.ranges import Summary
 
-# The `attr` of a function that may be found to 11 bits only.
-ROUGH = "rough"
-
 
 @dataclass(frozen=True, eq=False)
 class Let:

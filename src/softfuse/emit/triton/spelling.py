@@ -7,9 +7,8 @@ import re
 
 import torch
 
-from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, Node
+from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, ROUGH, Node
 from softfuse.ir.text import dtype_name
-from softfuse.tile.statements import ROUGH
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
@@ -140,7 +139,7 @@ def spell(node: Node, args: list[str]) -> str:
         return f"({args[0]} != 0)" if node.dtype == BOOL else f"{args[0]}.to({triton_type(node.dtype)})"
     if node.op == "narrow":
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
-    if node.attr == ROUGH:
+    if node.attr == ROUGH and node.dtype == FLOAT:
         return f"rough_{node.op}({args[0]})"
     special = _ON_BOOLEANS if x.dtype == BOOL else _IN_FLOAT64 if x.dtype == DOUBLE else {}
     return special.get(node.op, SPELLING[node.op]).format(*args, all=", ".join(args))

@@ -13,7 +13,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import is_symbolic
-from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, logaddexp, narrow, position
+from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, logaddexp, narrow, position, rough
 
 
 def operands(call: Call, args: tuple, dtype: torch.dtype, exact_scalars: bool = False) -> tuple[list[Any], tuple]:
@@ -92,7 +92,7 @@ for _names, _name in zip(_ON_BOOLEANS, ("and", "or", "xor", "not"), strict=True)
     _pointwise(_names, _op(_name))
 for _name in (
     *("mul", "neg", "abs", "sqrt", "maximum", "minimum"),
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "atan", "sin", "cos"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sigmoid", "erf", "atan", "sin", "cos"),
 ):
     _pointwise(_name, _op(_name))
 for _name in ("floor", "ceil"):
@@ -133,6 +133,13 @@ for _names, _formula in _FORMULAS.items():
     _pointwise(_names, _formula)
 _pointwise("clamp clamp_min", _clamp, exact_scalars=False)
 _pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)
+
+
+@lowers("pointwise", "tanh")
+def _tanh(call: Call, x: Value) -> Value:
+    (node,), dims = operands(call, (x,), call.dtype)
+    result = rounded(node.apply("tanh"), call.dtype)
+    return Value(rough(result) if call.dtype == torch.bfloat16 and result.inexact else result, dims, call.dtype)
 
 
 def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
