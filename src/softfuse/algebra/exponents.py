@@ -4,21 +4,38 @@ from __future__ import annotations
 
 import math
 
-from softfuse.ir.nodes import FLOAT, Node, labelled, rebuild, reduce
+from softfuse.ir.nodes import FINE, FLOAT, Node, labelled, rebuild, reduce, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
 LOG2E = 1 / math.log(2)
+_MEETINGS = ("add", "sub", "lt", "le", "eq", "ne", "maximum", "minimum", "at_least", "at_most")
 
 
 def in_base_two(node: Node) -> Node | None:
     """exp(x) = exp2(x * log2(e)), where x comes from a product and so has been rounded many times already."""
-    if node.op != "exp" or node.dtype != FLOAT or not (node.is_large and node.inexact):
+    if node.op != "exp" or node.dtype != FLOAT or node.attr == FINE or not (node.is_large and node.inexact):
         return None
     x = node.args[0]
     if x.op == "mul" and 1e-30 < abs(x.args[1].number or 0) < 1e30:
         return (x.args[0] * (x.args[1].number * LOG2E)).apply("exp2")
     return (x * LOG2E).apply("exp2")
+
+
+def keep_cancellations(program: Program) -> Program:
+    """exp(a) - exp(b) is 0 where a = b only if both are found in one way, so exponentials that meet keep base e."""
+    beneath: dict[Node, frozenset[Node]] = {}
+    meeting: set[Node] = set()
+    for node in walk(program.values):
+        sides = [beneath[arg] for arg in node.args if node.is_elementwise]
+        beneath[node] = frozenset([node]) if node.op == "exp" else frozenset().union(*sides)
+        if node.op in _MEETINGS and all(sides) and node.is_large and len(beneath[node]) > 1:
+            meeting |= beneath[node]
+    new: dict[Node, Node] = {}
+    for node in walk(program.values):
+        rebuilt = rebuild(node, map(new.__getitem__, node.args))
+        new[node] = with_precision(rebuilt, FINE) if node in meeting else rebuilt
+    return program.with_values(map(new.__getitem__, program.values))
 
 
 def scales_after_pivots(program: Program) -> dict[Node, Node]:

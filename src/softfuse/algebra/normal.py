@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from softfuse.algebra.derivatives import drop_detach
 from softfuse.algebra.distances import distance_as_product
+from softfuse.algebra.exponents import keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.moments import write_as_moments
@@ -21,7 +22,8 @@ from softfuse.ir.program import Program
 def normalise(program: Program) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
     program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product)
-    return program.rewritten(pull_factor_out_of_sum, merge_nested_sums, write_as_moments, group_matrix_product)
+    program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, write_as_moments, group_matrix_product)
+    return keep_cancellations(program)
 
 
 def finalise(program: Program) -> Program:

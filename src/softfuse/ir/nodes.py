@@ -39,8 +39,10 @@ BOOL, INT, FLOAT, DOUBLE = torch.bool, torch.int64, torch.float32, torch.float64
 HALVES = (torch.float16, torch.bfloat16)
 REDUCTIONS = frozenset({"sum", "max", "argmax", "pivot", "centre", "scatter", "take", "ranking"})
 ALONG_AN_AXIS = ("scan", "rowwise")
-# The `attr` of a function whose result eager rounds to 8 bits, so that 11 are enough.
+# As the `attr` of an elementwise function: eager rounds its result to 8 bits, so that 11 are enough.
 ROUGH = "rough"
+# Its result may have to cancel another's, so it must not be found in a cheaper way.
+FINE = "fine"
 
 Operand: TypeAlias = "Node | int | float | bool"
 
@@ -308,8 +310,8 @@ def logaddexp(a: Node, b: Node) -> Node:
     return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
 
 
-def rough(x: Node) -> Node:
-    return make(x.op, x.args, x.dtype, ROUGH) if x.op in OPS else x
+def with_precision(x: Node, precision: str) -> Node:
+    return labelled(make(x.op, x.args, x.dtype, precision), x.label) if x.op in OPS else x
 
 
 def clamped(place: Node, size: Size) -> Node:
@@ -368,8 +370,7 @@ def rebuild(node: Node, args: Iterable[Node], attr: Any = None) -> Node:
     if attr is None and args == node.args:
         return node
     if node.op in OPS:
-        rebuilt = apply(node.op, *args)
-        rebuilt = rough(rebuilt) if node.attr == ROUGH else rebuilt
+        rebuilt = with_precision(apply(node.op, *args), node.attr) if node.attr else apply(node.op, *args)
     elif node.op == "cast":
         rebuilt = cast(args[0], node.dtype)
     elif node.op == "narrow":

@@ -13,7 +13,20 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import is_symbolic
-from softfuse.ir.nodes import BOOL, HALVES, INT, Node, cast, compute_dtype, const, logaddexp, narrow, position, rough
+from softfuse.ir.nodes import (
+    BOOL,
+    HALVES,
+    INT,
+    ROUGH,
+    Node,
+    cast,
+    compute_dtype,
+    const,
+    logaddexp,
+    narrow,
+    position,
+    with_precision,
+)
 
 
 def operands(call: Call, args: tuple, dtype: torch.dtype, exact_scalars: bool = False) -> tuple[list[Any], tuple]:
@@ -139,7 +152,8 @@ _pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=Fal
 def _tanh(call: Call, x: Value) -> Value:
     (node,), dims = operands(call, (x,), call.dtype)
     result = rounded(node.apply("tanh"), call.dtype)
-    return Value(rough(result) if call.dtype == torch.bfloat16 and result.inexact else result, dims, call.dtype)
+    is_rough = call.dtype == torch.bfloat16 and result.inexact
+    return Value(with_precision(result, ROUGH) if is_rough else result, dims, call.dtype)
 
 
 def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
