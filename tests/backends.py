@@ -234,20 +234,22 @@ def in_another_process(folder, compiler, emulator=()):
             ]
             summarised = summariser(arguments.kernel.summaries, arguments.kernel.blocks, binding.symbols, self.device)
 
+            scratch_bytes = printed.scratch_bytes(binding)
+
             def launch(buffers):
                 tensors = list(map(summarised(buffers).get, arguments.pointers))
                 spans = [
                     (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize
                     for x in tensors
                 ]
-                blocks = [bytes(printed.scratch_bytes), *map(ctypes.string_at, (x.data_ptr() for x in tensors), spans)]
+                blocks = [bytes(scratch_bytes), *map(ctypes.string_at, (x.data_ptr() for x in tensors), spans)]
                 given = struct.pack("q", len(blocks)) + bytes(8 + 8 * len(blocks)) + b"".join(numbers)
                 sent = b"".join(struct.pack("q", len(block)) + block for block in (given, *blocks))
                 result = subprocess.run(
                     [*emulator, program], input=sent, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"}
                 )
                 assert not result.returncode, result.stderr.decode()[:3000]
-                returned = io.BytesIO(result.stdout[printed.scratch_bytes :])
+                returned = io.BytesIO(result.stdout[scratch_bytes:])
                 for buffer, tensor, span in zip(arguments.pointers, tensors, spans, strict=True):
                     if (block := returned.read(span)) and buffer in self.sweep.outputs:
                         ctypes.memmove(tensor.data_ptr(), block, span)

@@ -12,10 +12,11 @@ from unittest import mock
 import pytest
 import torch
 from backends import in_another_process, running_on
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape
 
 import softfuse
+from softfuse.emit.cpp import shelves
 from softfuse.emit.cpp.frame import prelude
 from softfuse.runtime import toolchain
 
@@ -181,3 +182,20 @@ def test_tiles_follow_the_cache(name, l2_kib, columns):
             torch.compiler.reset()
             softfuse.fuse(function, strict=True)(*args)
     assert f"count_j = least({columns}," in load.call_args.args[0]
+
+
+@pytest.mark.parametrize("name", ["sliding_window", "grouped_query"])
+def test_converted_tiles_are_kept_while_there_is_room(name, monkeypatch):
+    """Two of the five tiles have a slot. The heads lie inside the positions, and change between the calls."""
+    monkeypatch.setattr(shelves, "_MOST_BYTES", 2 * 64 * 32 * 4)
+    function = PROGRAMS[name].fn
+    fused = softfuse.fuse(function, strict=True)
+    args = PROGRAMS[name].inputs(Shape(2, 8, 300, 19))
+    args = [x.transpose(1, 2).contiguous().transpose(1, 2) if torch.is_tensor(x) else x for x in args]
+    assert_agrees(function, args, fused)
+    for _ in range(2):
+        args[1].normal_()
+        torch.testing.assert_close(fused(*args), function(*args))
+    (variant,) = regions_of(function, *args)
+    ((printed, _),) = (x for runner in variant.forward.sweeps.values() for x in runner.backend.kernels.values())
+    assert [shelf.most_slots for shelf in printed.shelves] == [2, 2]

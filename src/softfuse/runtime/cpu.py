@@ -80,7 +80,7 @@ class CppBackend:
         threads, worker = min(torch.get_num_threads(), tasks), library.kernel
         threads = 1 if _multiplications(self.sweep, binding.symbols) < _WORTH_A_THREAD else threads
         summarised = summariser(kernel.summaries, kernel.blocks, binding.symbols, self.device)
-        scratch_bytes, memory = threads * printed.scratch_bytes, ctypes.c_char * (head.size + len(numbers))
+        scratch_bytes, memory = threads * printed.scratch_bytes(binding), ctypes.c_char * (head.size + len(numbers))
 
         def launch(buffers: Buffers) -> None:
             buffers, scratch = summarised(buffers), _scratch.at_least(scratch_bytes)

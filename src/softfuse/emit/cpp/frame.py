@@ -12,6 +12,7 @@ from importlib import resources
 import torch
 
 from softfuse.emit.arguments import Arguments
+from softfuse.emit.cpp.shelves import Shelf
 from softfuse.emit.cpp.spelling import ELEMENT, STORED, VECTOR
 from softfuse.emit.lines import Lines
 from softfuse.ir.axes import Axis, Dim
@@ -71,6 +72,7 @@ class Frame:
         self.holders: dict[Node, str] = {}
         self.narrowed: dict[Axis, int] = {}
         self.scratch_bytes = 0
+        self.shelves: dict[tuple[Node, Dim], Shelf] = {}
         self.slots: dict[Node, tuple[int, int]] = {}
         self.free_slots: list[tuple[int, int]] = []
 
@@ -106,6 +108,9 @@ class Frame:
         block = self.kernel.blocks[axes[-1]]
         return str(block) if block % _WIDEST_VECTOR == 0 else f"padded({block})"
 
+    def widest_pitch(self, axes: Dim) -> int:
+        return -(-self.kernel.blocks[axes[-1]] // _WIDEST_VECTOR) * _WIDEST_VECTOR
+
     def width(self, axes: Dim) -> str:
         """How many lanes of a line are worked on."""
         return str(self.narrowed.get(axes[-1]) or self.pitch(axes))
@@ -115,9 +120,9 @@ class Frame:
 
     def space(self, variable: Node) -> str:
         """Scratch for a tile, where one of the same size lay before if possible: that is still in the cache."""
-        *lines, lanes = (self.kernel.blocks[axis] for axis in layout(variable))
+        lines = (self.kernel.blocks[axis] for axis in layout(variable)[:-1])
         width = 4 if variable.dtype == BOOL else variable.dtype.itemsize
-        size = math.prod(lines) * -(-lanes // _WIDEST_VECTOR) * _WIDEST_VECTOR * width
+        size = math.prod(lines) * self.widest_pitch(layout(variable)) * width
         slot = next((slot for slot in reversed(self.free_slots) if slot[1] == size), None)
         if slot:
             self.free_slots.remove(slot)

@@ -3,16 +3,26 @@ struct bfloat16 { unsigned short raw; };
 struct float16 { unsigned short raw; };
 struct boolean { unsigned char raw; };
 
-INLINE vf from_float16(vu h) {
-  vu shifted = (h & 0x7fff) << 13, exponent = shifted & 0x0f800000;
+typedef unsigned short halves __attribute__((vector_size(LANES * 2)));
+
+#if defined(__F16C__) && LANES == (defined(__AVX512F__) ? 16 : 8)
+INLINE vf from_float16(halves h) {
+  vf x;
+  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(h));
+  return x;
+}
+INLINE halves to_float16(vf x) {
+  halves h;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(h) : "v"(x));
+  return h;
+}
+INLINE vf round_to_float16(vf x) { return from_float16(to_float16(x)); }
+#else
+INLINE vf from_float16(halves packed) {
+  vu h = as<vu>(packed), shifted = (h & 0x7fff) << 13, exponent = shifted & 0x0f800000;
   vf normal = (vf)(shifted + (112u << 23)), tiny = (vf)(shifted + (113u << 23)) - 0x1p-14f;
   vf x = where(exponent == 0x0f800000, (vf)(shifted | 0x7f800000), where(exponent == 0, tiny, normal));
   return (vf)((vu)x | (h & 0x8000) << 16);
-}
-
-INLINE vf round_to_bfloat16(vf x) {
-  vu rounded = ((vu)x + 0x7fff + ((vu)x >> 16 & 1)) & 0xffff0000;
-  return where(ne(x, x), splat(NOT_A_NUMBER), (vf)rounded);
 }
 
 // Adding a power of two 13 bits above the value rounds away the bits that float16 lacks.
@@ -22,11 +32,18 @@ INLINE vf round_to_float16(vf x) {
   return with_sign_of(x, where(lt(splat(65504.f), a), splat(INF), a));
 }
 
-INLINE vu to_float16(vf x) {
+INLINE halves to_float16(vf x) {
   vf a = abs(round_to_float16(x));
   vi normal = (vi)(((vu)a >> 13) - (112u << 10)), tiny = (vi)(a + 0.5f) & 0x3ff;
   vi special = where(ne(a, a), splat(0x7e00), splat(0x7c00));
-  return (vu)where(lt(a, splat(0x1p-14f)), tiny, where(lt(a, splat(INF)), normal, special)) | ((vu)x >> 16 & 0x8000);
+  vu magnitude = (vu)where(lt(a, splat(0x1p-14f)), tiny, where(lt(a, splat(INF)), normal, special));
+  return as<halves>(magnitude | ((vu)x >> 16 & 0x8000));
+}
+#endif
+
+INLINE vf round_to_bfloat16(vf x) {
+  vu rounded = ((vu)x + 0x7fff + ((vu)x >> 16 & 1)) & 0xffff0000;
+  return where(ne(x, x), splat(NOT_A_NUMBER), (vf)rounded);
 }
 
 // LANES elements as a tensor holds them, and their conversion to and from the vector type V.
@@ -45,16 +62,8 @@ template <> struct Stored<bfloat16> : Stored<unsigned short> {
   INLINE Packed pack(vf x) { return as<Packed>((vu)round_to_bfloat16(x) >> 16); }
 };
 template <> struct Stored<float16> : Stored<unsigned short> {
-  template <class V> INLINE V widen(Packed x) {
-#if defined(__F16C__) && LANES == (defined(__AVX512F__) ? 16 : 8)
-    vf wide;
-    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
-    return wide;
-#else
-    return from_float16(as<vu>(x));
-#endif
-  }
-  INLINE Packed pack(vf x) { return as<Packed>(to_float16(x)); }
+  template <class V> INLINE V widen(Packed x) { return from_float16(x); }
+  INLINE Packed pack(vf x) { return to_float16(x); }
 };
 
 // Lanes from `count` on are read as 0.
@@ -126,6 +135,25 @@ template <int PITCH, class T, class S> INLINE const T* staged(T* tile, Piece<S> 
   stage<PITCH>(tile, from);
   return tile;
 }
+
+// Keeps the first `slots` tiles of a streamed matrix as they were staged, for as long as their addresses stay the same.
+template <int LINES, int PITCH, int MOST_SLOTS, class T> struct Shelf {
+  T* tiles;
+  i64 slots, all_lines;
+  const void* sources[MOST_SLOTS] = {};
+
+  // `from` starts at line `first` of the matrix, and may be a part of a tile.
+  template <class S> __attribute__((always_inline)) const T* staged_at(i64 first, T* tile, Piece<S> from) {
+    const i64 slot = first / LINES, skipped = first % LINES;
+    if (slot >= slots) return staged<PITCH>(tile, from);
+    T* const kept = tiles + slot * LINES * PITCH;
+    from.data -= skipped * from.line_stride;
+    from.lines = least(LINES, all_lines - slot * LINES);
+    if (sources[slot] != from.data) stage<PITCH>(kept, from);
+    sources[slot] = from.data;
+    return kept + skipped * PITCH;
+  }
+};
 
 template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)) void store(Piece<S> to, const T* tile) {
   typedef decltype(read(tile)) V;

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from softfuse.emit.arguments import Arguments, View
+from softfuse.emit.arguments import Arguments, Binding, View
 from softfuse.emit.cpp.elementwise import Elementwise
 from softfuse.emit.cpp.loops import (
     Accumulation,
@@ -14,6 +14,7 @@ from softfuse.emit.cpp.loops import (
     statements_of,
     with_epilogues,
 )
+from softfuse.emit.cpp.shelves import Shelf, shelf_for
 from softfuse.emit.cpp.spelling import ELEMENT, STORED
 from softfuse.emit.lines import Lines
 from softfuse.ir.nodes import Node
@@ -38,7 +39,12 @@ class Printed(NamedTuple):
 
     source: str
     arguments: Arguments
-    scratch_bytes: int
+    fixed_bytes: int
+    shelves: tuple[Shelf, ...]
+
+    def scratch_bytes(self, binding: Binding) -> int:
+        """For each thread."""
+        return self.fixed_bytes + sum(shelf.slots(binding) * shelf.tile_bytes for shelf in self.shelves)
 
 
 def print_kernel(kernel: Kernel) -> Printed:
@@ -55,6 +61,14 @@ class _Printer(Elementwise):
         self.body(kernel.body)
         items, self.out = self.out, Lines("  ", "//", depth=1)
 
+        scratch_bytes = str(self.scratch_bytes)
+        for key, shelf in self.shelves.items():
+            name, element = self.names.of(key, "shelf"), ELEMENT[key[0].dtype]
+            slots = arguments.number(("slots", key), f"{name}_slots", shelf.slots)
+            options = f"{kernel.blocks[shelf.columns]}, {self.pitch(key[1])}, {shelf.most_slots}, {element}"
+            start, lines = f"({element}*)(scratch + {scratch_bytes})", arguments.size(shelf.columns)
+            self.out.add(f"Shelf<{options}> {name}{{{start}, {slots}, {lines}}};")
+            scratch_bytes += f" + {slots} * {shelf.tile_bytes}"
         tasks = (*kernel.owned, kernel.part)
         self.out.add(f"const i64 tasks = {' * '.join(map(self.positions, tasks))};")
         self.out.add(f"const i64 items = {' * '.join(map(self.positions, kernel.grid))};")
@@ -76,12 +90,12 @@ class _Printer(Elementwise):
             'extern "C" void kernel(Given* given) {',
             "  [[maybe_unused]] FlushDenormals flush;",
             "  const i64 thread = __atomic_fetch_add(&given->next_thread, 1, 0);",
-            f"  char* const scratch = given->scratch + thread * {self.scratch_bytes};",
             *(f"  const auto {name} = given->{name};" for _, name in fields),
+            f"  char* const scratch = given->scratch + thread * ({scratch_bytes});",
             str(self.out),
             "}",
         ]
-        return Printed("\n".join(source) + "\n", arguments, self.scratch_bytes)
+        return Printed("\n".join(source) + "\n", arguments, self.scratch_bytes, tuple(self.shelves.values()))
 
     def body(self, statements: Iterable[Statement], is_rare: bool = False) -> None:
         items = with_epilogues(nests(statements, self.kernel), self.uses, is_rare)
@@ -162,7 +176,12 @@ class _Printer(Elementwise):
         self.declared.add(target)
         axes = layout(target)
         piece = self.looked_up(target, place) if View(place).gathered else self.piece(place, axes)
-        staged = f"staged<{self.pitch(axes)}>({self.space(target)}, {piece})"
+        if shelf := shelf_for(target, place, self.kernel, self.widest_pitch(axes)):
+            self.shelves[place, axes] = shelf
+            name = self.names.of((place, axes), f"{place.attr.name}_shelf")
+            staged = f"{name}.staged_at({self.names.axis(axes[0])}, {self.space(target)}, {piece})"
+        else:
+            staged = f"staged<{self.pitch(axes)}>({self.space(target)}, {piece})"
         self.out.add(f"const {ELEMENT[target.dtype]}* const {self.name(target)} = {staged};")
 
     def looked_up(self, target: Node, place: Node) -> str:
