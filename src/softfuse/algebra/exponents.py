@@ -9,7 +9,6 @@ from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
 LOG2E = 1 / math.log(2)
-_MEETINGS = ("add", "sub", "lt", "le", "eq", "ne", "maximum", "minimum", "at_least", "at_most")
 
 
 def in_base_two(node: Node) -> Node | None:
@@ -23,19 +22,21 @@ def in_base_two(node: Node) -> Node | None:
 
 
 def keep_cancellations(program: Program) -> Program:
-    """exp(a) - exp(b) is 0 where a = b only if both are found in one way, so exponentials that meet keep base e."""
+    """exp(a) - exp(b) is 0 where a = b only if both are found in one way. So if two meet, all keep base e."""
+    if not _do_exponentials_meet(program):
+        return program
+    return program.rewritten(lambda node: with_precision(node, FINE) if node.op == "exp" and not node.attr else None)
+
+
+def _do_exponentials_meet(program: Program) -> bool:
+    """Neither a product of two nor a reassociated sum of many has a last bit to rely on."""
     beneath: dict[Node, frozenset[Node]] = {}
-    meeting: set[Node] = set()
     for node in walk(program.values):
-        sides = [beneath[arg] for arg in node.args if node.is_elementwise]
+        sides = {beneath[arg] for arg in node.args if beneath[arg] and node.op != "sum"}
         beneath[node] = frozenset([node]) if node.op == "exp" else frozenset().union(*sides)
-        if node.op in _MEETINGS and all(sides) and node.is_large and len(beneath[node]) > 1:
-            meeting |= beneath[node]
-    new: dict[Node, Node] = {}
-    for node in walk(program.values):
-        rebuilt = rebuild(node, map(new.__getitem__, node.args))
-        new[node] = with_precision(rebuilt, FINE) if node in meeting else rebuilt
-    return program.with_values(map(new.__getitem__, program.values))
+        if len(sides) > 1 and node.op != "mul" and any(map(in_base_two, beneath[node])):
+            return True
+    return False
 
 
 def scales_after_pivots(program: Program) -> dict[Node, Node]:
