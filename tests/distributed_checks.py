@@ -162,7 +162,10 @@ def a_gradient_behind_a_step_is_zero(mesh):
     args = leaves(inputs("causal", 50))
     shards = along(mesh, args, 50)
     for ours, eager in zip(softfuse.fuse(function, strict=True)(*shards), function(*args), strict=True):
-        assert kinds(ours.full_tensor(), shards) == kinds(eager, args)
+        expected = kinds(eager, args)
+        if torch.__version__ < "2.12":  # whose `to_local` turns a missing gradient into zeros
+            expected[:2] = map(bool, expected[:2])
+        assert kinds(ours.full_tensor(), shards) == expected
 
 
 def heads_and_sequence_on_a_mesh_of_two_dimensions(mesh):
@@ -177,7 +180,13 @@ def a_whole_layer(mesh):
 
     torch.manual_seed(0)
     args, kept = (torch.randn(2, 90, 16), torch.randn(16, 48) / 4), []
-    agrees(function, args, along(mesh, args, 90))
+    try:
+        torch.matmul(*along(mesh, args, 90))
+    except RuntimeError:  # PyTorch 2.11 cannot flatten a batch and a sharded sequence
+        with pytest.warns(softfuse.FallbackWarning, match="DTensor has no rule"):
+            agrees(function, args, along(mesh, args, 90), strict=False)
+    else:
+        agrees(function, args, along(mesh, args, 90))
     assert_close(kept[0].full_tensor(), args[0])
     with pytest.raises(softfuse.FusionError, match="edits an argument"):
         softfuse.fuse(lambda x: x.mul_(2))(along(mesh, args, 90)[0].detach())
