@@ -175,3 +175,11 @@ def test_a_region_past_the_limit_falls_back(monkeypatch):
     monkeypatch.setattr(lower, "MOST_OPS", 20)
     with pytest.warns(softfuse.FallbackWarning, match="limit of 20 ops"):
         assert_agrees(function, qkv(2, 70, 8), softfuse.fuse(function))
+
+
+def test_a_file_that_vanishes_while_the_cache_is_listed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    (tmp_path / f"{cache.digest('gone')}.lock").symlink_to(tmp_path / "nothing")  # listed, but without a status
+    kept = cache.entry(cache.digest("kept"), ".py", lambda draft: draft.write_text("pass"))
+    (entry,) = cache.entries()
+    assert kept in entry.files

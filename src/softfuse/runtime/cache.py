@@ -98,7 +98,8 @@ def entries() -> list[Entry]:
     for path in directory().glob("*"):
         if match := _OWN_FILE.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                found[match[1]].append((path, path.stat()))
+                status = path.stat()  # first, since another process may have removed the file
+                found[match[1]].append((path, status))
     return sorted(
         Entry(max(x.st_mtime for _, x in files), sum(x.st_size for _, x in files), [path for path, _ in files])
         for files in found.values()
