@@ -47,13 +47,13 @@ class Derived:
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         self._cheaper = scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
-        self._ahead = self._gradients_ahead(gradients, target) if target else ()
+        self._ahead = self._gradients_ahead(program, gradients, target) if target else ()
         self._passes = choose_saved(program, gradients)
         self.forward = finalise(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
         self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())
         self.saves_gradients = bool(self._ahead)
 
-    def _gradients_ahead(self, gradients: Program, target: Target) -> tuple[Output, ...]:
+    def _gradients_ahead(self, forward: Program, gradients: Program, target: Target) -> tuple[Output, ...]:
         """Those of a single loss can be found while its scores are at hand, and scaled later. That saves a product.
 
         In float16 they would underflow without the scale that the user gives the loss.
@@ -62,11 +62,7 @@ class Derived:
             return ()
         (given,) = self._cotangents.values()
         ahead = gradients.rewritten(lambda x: const(1, x.dtype) if x.op == "load" and x.attr is given else None).outputs
-        return (
-            ahead
-            if ahead and in_row_batches(finalise(Program(self._cheapened(self._normal).outputs + ahead)), target)
-            else ()
-        )
+        return ahead if ahead and in_row_batches(finalise(Program(forward.outputs + ahead)), target) else ()
 
     def backward(self, used: Collection[int]) -> Backward:
         """Only the outputs in `used` count: a cotangent of zeros could meet an infinite slope."""

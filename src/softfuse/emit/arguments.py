@@ -59,7 +59,7 @@ class Arguments:
         self.names = Names(reserved)
         self.pointers: dict[Buffer, str] = {}
         self.parameters: dict[Hashable, Parameter] = {}
-        self.batch = tuple(axis for axis in (*kernel.owned, *kernel.grid) if axis not in kernel.blocks)
+        self.batch = kernel.batch
         self.names.of(kernel.part, "part")
         for axis in (*kernel.owned, *kernel.grid):
             self.names.axis(axis)

@@ -71,7 +71,7 @@ class Executable:
         self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
         backend, self.is_meta = backend_for(self.device), self.device.type == "meta"
         target = target_for(self.device)
-        if setting.options.deterministic or torch.are_deterministic_algorithms_enabled():
+        if setting.must_repeat:
             target = dataclasses.replace(target, shares_products=False)
         # For calls after `torch.use_deterministic_algorithms(True)`, which may come between two passes.
         replanned = functools.cache(lambda: Executable(program, setting, check, donated))

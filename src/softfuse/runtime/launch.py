@@ -62,6 +62,11 @@ class Setting(NamedTuple):
     options: Options = DEFAULTS
     in_pytorch: threading.Event | None = None
 
+    @property
+    def must_repeat(self) -> bool:
+        """Whether the same bits on every run are asked for now."""
+        return self.options.deterministic or torch.are_deterministic_algorithms_enabled()
+
     def of_pass(self, name: str) -> Setting:
         return self._replace(name=f"{self.name} {name}")
 

@@ -111,8 +111,7 @@ class SweepRunner:
     def kernel(self, binding: Binding, buffers: Buffers) -> Launch:
         if self.backend is None:
             raise Unavailable(f"has no kernels for {self.device.type} tensors")
-        must_repeat = self.setting.options.deterministic or torch.are_deterministic_algorithms_enabled()
-        if must_repeat and self.sweep.shared and self.backend.adds_atomically:
+        if self.setting.must_repeat and self.sweep.shared and self.backend.adds_atomically:
             raise Unavailable("adds up a gradient with atomics, and the same bits on every run were asked for")
         with working_on(f"preparing a kernel for {self.setting.name}"):
             return (self.backend.tune if self.setting.options.tune else self.backend.prepare)(binding, buffers)

@@ -101,6 +101,11 @@ class Kernel:
     rows_last: bool
     passes: Axis | None  # of the outermost loop, if dead tiles get a second look
 
+    @property
+    def batch(self) -> Dim:
+        """The axes at one position of which a block works."""
+        return tuple(axis for axis in (*self.owned, *self.grid) if axis not in self.blocks)
+
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)
 

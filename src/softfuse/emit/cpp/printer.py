@@ -101,10 +101,14 @@ class _Printer(Elementwise):
         items = with_epilogues(nests(statements, self.kernel), self.uses, is_rare)
         outer = set(self.declared)
         last_use = {x: at for at, item in enumerate(items) for s in statements_of(item) for x in reads(s) + writes(s)}
+
+        def spent(at: int) -> list[Node]:
+            return [x for x in self.slots if last_use.get(x) == at and x not in outer]
+
         for at, item in enumerate(items):
             match item:
                 case Nest():
-                    self.nest(item, [x for x in self.slots if last_use.get(x) == at and x not in outer])
+                    self.nest(item, spent(at))
                 case Let(target, value) if value.op == "scan":
                     self.scan(target, value)
                 case Let(target, value) if value.op == "take":
@@ -124,8 +128,7 @@ class _Printer(Elementwise):
                     self.visit(item)
                 case Strip():
                     self.strip(item)
-            finished = [x for x in self.slots if last_use.get(x) == at and x not in outer]
-            self.free_slots += map(self.slots.pop, finished)
+            self.free_slots += map(self.slots.pop, spent(at))
 
     def loop(self, loop: Loop) -> None:
         name, step = self.names.axis(loop.axis), self.kernel.blocks.get(loop.axis, 1)

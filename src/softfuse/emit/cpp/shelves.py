@@ -1,4 +1,4 @@
-"""Shelves keep streamed tiles that had to be converted or gathered, since the next block of rows needs them again."""
+"""Shelves keep streamed tiles that had to be converted or packed, since the next block of rows needs them again."""
 
 from __future__ import annotations
 
@@ -47,10 +47,9 @@ def shelf_for(tile: Node, place: Node, kernel: Kernel, pitch: int) -> Shelf | No
     view, rows, axes = View(place), kernel.grid[-1], layout(tile)
     if len(axes) != 2 or view.gathered or axes[0] in (rows, *kernel.sizes) or axes[1] not in kernel.sizes:
         return None
-    batch = {x for x in (*kernel.owned, *kernel.grid) if x not in kernel.blocks}
     is_written = any(isinstance(x, Store) and x.place.attr is view.buffer for x in every_statement(kernel.body))
     if is_written or not tile.dtype.is_floating_point:
         return None
-    if view.axes - batch != {*axes} or kernel.blocks[axes[1]] < kernel.sizes[axes[1]]:
+    if view.axes.difference(kernel.batch) != {*axes} or kernel.blocks[axes[1]] < kernel.sizes[axes[1]]:
         return None
     return Shelf(view, rows, axes[0], axes[1], kernel.blocks, pitch, tile.dtype.itemsize)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from softfuse.emit.gluon.layouts import Tile
@@ -84,7 +83,7 @@ class Consumer(Role):
     # ---- the loop -------------------------------------------------------------------------------
 
     def print(self) -> str:
-        roles, passes = self.roles, self.roles.passes
+        roles = self.roles
         self.out.add(f"{self.names.axis(self.rows)} += GROUP * {self.blocks[self.rows]}")
         self.start()
         self.out.add("mbarrier.wait(loaded, 0)")
@@ -92,7 +91,7 @@ class Consumer(Role):
         for product, _ in self.accumulations if self.late else ():
             zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(product)})"
             self.out.add(f"{self.operand(product)} = {zeros}")
-        with self.out.block(self.passes()) if passes else contextlib.nullcontext():
+        with self.each_pass():
             self.one_pass()
         if self.late:
             self.out.add(f"slot = step % {self.pipeline.stages}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 from softfuse.emit.gluon.role import AT_EDGE, END, Role
@@ -28,7 +27,7 @@ class Producer(Role):
             self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
             for axis in roles.outer:
                 self.out.add(f"{self.of_axis(axis, 'before')} = 0")
-        with self.out.block(self.passes()) if roles.passes else contextlib.nullcontext():
+        with self.each_pass():
             if roles.published:
                 self.out.add(f"mbarrier.wait(published, {self.names.axis(roles.passes) if roles.passes else 0})")
             for variable in roles.published:

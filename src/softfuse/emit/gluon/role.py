@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Hashable, Iterable
 
 import torch
@@ -92,7 +93,7 @@ class Role(Values):
             self.out.add(f"{self.names.axis(axis)} = 0")
         self.out.add("step = 0")
 
-    def passes(self) -> str:
-        """The head of the loop over the passes."""
-        axis = self.roles.passes
-        return f"for {self.names.axis(axis)} in range({axis.size}):" if axis else ""
+    def each_pass(self) -> contextlib.AbstractContextManager:
+        if (axis := self.roles.passes) is None:
+            return contextlib.nullcontext()
+        return self.out.block(f"for {self.names.axis(axis)} in range({axis.size}):")

@@ -37,9 +37,8 @@ class Printed(NamedTuple):
 def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
     """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
     view, tile = View(let.value), layout(let.target)
-    batch = [axis for axis in (*kernel.owned, *kernel.grid) if axis not in kernel.blocks]
-    others = ordered(view.axes.difference(batch, tile))
-    return (*(axis for axis in batch if axis in view.axes or axis.size == 1), *others, *tile)
+    others = ordered(view.axes.difference(kernel.batch, tile))
+    return (*(axis for axis in kernel.batch if axis in view.axes or axis.size == 1), *others, *tile)
 
 
 class Signature:
