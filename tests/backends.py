@@ -7,13 +7,14 @@ import io
 import struct
 import subprocess
 import types
+from importlib import resources
+from pathlib import Path
 from unittest import mock
 
 import hopper_simulator
 import numpy as np
 import torch
 
-from softfuse.emit.cpp.frame import prelude
 from softfuse.emit.cpp.printer import print_kernel
 from softfuse.plan.sweep import SCAN_BLOCK
 from softfuse.plan.target import CPU, GPU, HOPPER
@@ -194,6 +195,18 @@ def gluon_compiler(binaries):
     return Compiled
 
 
+@contextlib.contextmanager
+def modelled_amx():
+    """The C++ kernels of a CPU with AMX, on any that has AVX-512 BF16."""
+    real = resources.files("softfuse.emit.cpp").joinpath("amx.h").read_text()
+    modelled = toolchain.prelude().replace(real, Path(__file__).with_name("amx_model.h").read_text())
+    with (
+        mock.patch.object(toolchain, "prelude", lambda: modelled),
+        mock.patch.object(toolchain, "_bfloat16_flags", lambda: ("-DBFLOAT16_TILES",)),
+    ):
+        yield
+
+
 HARNESS = """
 extern "C" long read(int, void*, unsigned long), write(int, const void*, unsigned long);
 extern "C" int posix_memalign(void**, unsigned long, unsigned long);
@@ -222,7 +235,7 @@ def in_another_process(folder, compiler, emulator=()):
     class Apart(CppBackend):
         def prepare(self, binding, buffers):
             printed = print_kernel(tiled(self.sweep, shape_of(self.sweep, binding.symbols)))
-            arguments, source = printed.arguments, prelude() + printed.source + HARNESS
+            arguments, source = printed.arguments, toolchain.prelude() + printed.source + HARNESS
             program, binding = folder / cache.digest(source), with_summaries(arguments.kernel, binding)
             if not program.exists():
                 subprocess.run(

@@ -11,11 +11,12 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import in_another_process, running_on
+from backends import in_another_process, modelled_amx, running_on
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape
 
 import softfuse
+from softfuse import compat
 from softfuse.emit.cpp import shelves
 from softfuse.emit.cpp.frame import prelude
 from softfuse.runtime import toolchain
@@ -144,21 +145,68 @@ def test_neon(tmp_path):
         assert_agrees(*ragged("softcap"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs AddressSanitizer")
+needs_sanitizer = pytest.mark.skipif(sys.platform != "linux", reason="needs AddressSanitizer")
+needs_bfloat16 = pytest.mark.skipif(not compat.has_bfloat16_dot(), reason="needs AVX-512 BF16")
+
+
+def sanitised(folder):
+    compiler = [*toolchain.compiler(), "-Og", "-fsanitize=address", *toolchain.instruction_flags()]
+    return running_on(in_another_process(folder, compiler))
+
+
+@needs_sanitizer
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [("documents", torch.bfloat16), ("relative_keys", torch.float32), ("paged_decode", torch.float32)],
     ids=str,
 )
-def test_no_access_is_out_of_bounds(name, dtype, tmp_path):
-    compiler = [*toolchain.compiler(), "-Og", "-fsanitize=address", *toolchain.instruction_flags()]
-    with running_on(in_another_process(tmp_path, compiler)):
+def test_no_access_is_out_of_bounds(name, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "may_use_amx", lambda: False)  # another process has not asked for it
+    with sanitised(tmp_path):
         assert_agrees(*ragged(name, dtype))
 
 
 @pytest.mark.parametrize("dim", [1, 33, 64, 130])
 def test_bfloat16_products_of_any_depth(dim):
     assert_agrees(*ragged("causal", torch.bfloat16, dim))
+
+
+@needs_sanitizer
+@needs_bfloat16
+@pytest.mark.parametrize(("name", "dim"), [("documents", 33), ("plain", 130)])
+def test_products_on_a_model_of_amx(name, dim, tmp_path):
+    with modelled_amx(), sanitised(tmp_path):
+        assert_agrees(*ragged(name, torch.bfloat16, dim))
+    assert all(b"unit_multiply" in program.read_bytes() for program in tmp_path.iterdir())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_amx_assembles(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    source = "void f(float* x) { MatrixUnit u; product<48, 48, 1, 64, 64, 64>(x, x, 9, 9, Into<48, ALL, float>{x}); }"
+    command = [compiler, *toolchain.INSTRUCTIONS["AVX512"], "-DBFLOAT16_TILES"]
+    text = assembly(command, source)
+    assert "tdpbf16ps" in text
+    subprocess.run([compiler, "-c", "-xassembler", "-", "-o", tmp_path / "out.o"], input=text, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("features", "granted", "flags"),
+    [
+        ({"amx_bf16": True}, True, ("-DBFLOAT16_TILES",)),
+        ({"amx_bf16": True}, False, ()),
+        ({"sse4a": True}, False, ("-DBFLOAT16_DOT",)),
+        ({}, False, ()),
+    ],
+    ids=["amx", "amx refused", "amd", "intel without amx"],
+)
+def test_bfloat16_instructions_are_used_where_they_are_faster(features, granted, flags, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(compat, "has_bfloat16_dot", lambda: True)
+    monkeypatch.setattr(compat, "may_use_amx", lambda: granted)
+    assert tuple(flag for flag in toolchain.instruction_flags() if flag.startswith("-D")) == flags
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -289,6 +289,11 @@ def has_bfloat16_dot() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
+def may_use_amx() -> bool:
+    """Asks the operating system, which grants the registers process by process."""
+    return torch.cpu._init_amx()
+
+
 def apply(function: type[torch.autograd.Function], constants: tuple, tensors: Sequence[torch.Tensor]) -> Any:
     """`function.apply`, where no transform is at work and it has no `setup_context`."""
     alive = map(torch._C._functorch.unwrap_if_dead, tensors)

@@ -60,9 +60,17 @@ def compiler() -> tuple[str, ...]:
 
 def instruction_flags() -> tuple[str, ...]:
     """The instructions that PyTorch itself uses here, so that ATEN_CPU_CAPABILITY holds for both."""
-    return (
-        INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()) + ("-DBFLOAT16_DOT",) * compat.has_bfloat16_dot()
-    )
+    return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()) + _bfloat16_flags()
+
+
+def _bfloat16_flags() -> tuple[str, ...]:
+    if not compat.has_bfloat16_dot():
+        return ()
+    features = torch.cpu.get_capabilities()
+    if features.get("amx_bf16") and compat.may_use_amx():
+        return ("-DBFLOAT16_TILES",)
+    # Only AMD has SSE4a. Intel's dot products do half as much in a cycle as its float32 arithmetic.
+    return ("-DBFLOAT16_DOT",) if features.get("sse4a") else ()
 
 
 def load(source: str) -> ctypes.CDLL:

@@ -29,7 +29,7 @@ from softfuse.tile.statements import (
     writes,
 )
 
-_HEADERS = ("vectors.h", "functions.h", "memory.h", "tables.h", "product.h")
+_HEADERS = ("vectors.h", "functions.h", "memory.h", "tables.h", "pairs.h", "amx.h", "amx_product.h", "product.h")
 _WIDEST_VECTOR = 16
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
 class compl concept const consteval constexpr constinit const_cast continue co_await co_return co_yield decltype
@@ -38,7 +38,7 @@ mutable namespace new noexcept not not_eq nullptr operator or or_eq private prot
 reinterpret_cast requires return short signed sizeof static static_assert static_cast struct switch template this
 thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while
 xor xor_eq linux unix given scratch thread task item rest tasks items line at tile results
-strip_rows strip_columns flush kernel run Given"""
+strip_rows strip_columns flush unit kernel run Given"""
 
 
 @functools.cache

@@ -89,6 +89,7 @@ class _Printer(Elementwise):
             "// Every thread runs this, and takes tasks until none is left.",
             'extern "C" void kernel(Given* given) {',
             "  [[maybe_unused]] FlushDenormals flush;",
+            "  [[maybe_unused]] MatrixUnit unit;",
             "  const i64 thread = __atomic_fetch_add(&given->next_thread, 1, 0);",
             *(f"  const auto {name} = given->{name};" for _, name in fields),
             f"  char* const scratch = given->scratch + thread * ({scratch_bytes});",

@@ -14,11 +14,7 @@ template <class T> struct Register {
 };
 INLINE half_vd fma(half_vd a, half_vd b, half_vd c) { return a * b + c; }
 
-#if LANES != 16
-#undef BFLOAT16_DOT
-#endif
 #ifdef BFLOAT16_DOT
-// An i32 holds the bfloat16s of two steps of the sum, and one instruction takes both.
 template <> struct Register<i32> {
   static constexpr int COUNT = LANES;
   typedef vi Value;
@@ -28,28 +24,6 @@ template <> struct Register<i32> {
 INLINE vf fma(vi a, vi b, vf c) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
-}
-INLINE vi side_by_side(vf low, vf high) {
-  vi x;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(x) : "v"(low), "v"(high));
-  return x;
-}
-INLINE vi interleaved(vf even, vf odd) {
-  vi x, order = lane_numbers() | (lane_numbers() + LANES) << 16;
-  asm("vpermw %2, %1, %0" : "=v"(x) : "v"(order), "v"(side_by_side(even, odd)));
-  return x;
-}
-template <int WIDTH, int PITCH> static __attribute__((noinline)) void pair_lines(i32* to, const float* from, int depth) {
-  for (int t = 0; t < depth; t += 2, to += PITCH, from += 2 * PITCH)
-    UNROLL for (int at = 0; at < WIDTH; at += LANES)
-      write(to + at, interleaved(read(from + at), t + 1 < depth ? read(from + PITCH + at) : vf{}));
-}
-template <int PITCH> static __attribute__((noinline)) void pair_lanes(i32* to, const float* from, int lines, int depth) {
-  for (int line = 0; line < lines; line++, to += padded(PITCH / 2), from += PITCH)
-    UNROLL for (int at = 0; at < PITCH; at += 2 * LANES) {
-      auto inside = [&](int at) { return at < PITCH ? where(lt(lane_numbers(), splat(depth - at)), read(from + at), vf{}) : vf{}; };
-      write(to + at / 2, side_by_side(inside(at), inside(at + LANES)));
-    }
 }
 #endif
 
@@ -122,7 +96,10 @@ static __attribute__((noinline)) void panel(int at, const T* a, const T* b, int 
 // With IN_BFLOAT16, which then bounds `depth`, the operands may be rounded to that.
 template <int WIDTH, int PITCH, int A_LINE, int A_STEP, int IN_BFLOAT16 = 0, int MOST_LINES = 0, class T, class Done>
 INLINE void product(const T* a, const T* b, int lines, int depth, Done done) {
-#ifdef BFLOAT16_DOT
+#ifdef BFLOAT16_TILES
+  if constexpr (IN_BFLOAT16 > 0) product_on_unit<WIDTH, PITCH, A_LINE, A_STEP, IN_BFLOAT16, MOST_LINES>(a, b, lines, depth, done);
+  else
+#elif defined(BFLOAT16_DOT)
   if constexpr (IN_BFLOAT16 > 0) {
     constexpr int PAIRS = (IN_BFLOAT16 + 1) / 2, A_PITCH = A_STEP == 1 ? padded(A_LINE / 2) : A_STEP;
     alignas(64) i32 a_pairs[(A_STEP == 1 ? MOST_LINES : PAIRS) * A_PITCH], b_pairs[PAIRS * PITCH];
