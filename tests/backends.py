@@ -202,7 +202,7 @@ def modelled_amx():
     modelled = toolchain.prelude().replace(real, Path(__file__).with_name("amx_model.h").read_text())
     with (
         mock.patch.object(toolchain, "prelude", lambda: modelled),
-        mock.patch.object(toolchain, "_bfloat16_flags", lambda: ("-DBFLOAT16_TILES",)),
+        mock.patch.object(toolchain, "bfloat16_flags", lambda: ("-DBFLOAT16_TILES",)),
     ):
         yield
 

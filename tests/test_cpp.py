@@ -151,7 +151,7 @@ needs_bfloat16 = pytest.mark.skipif(not compat.has_bfloat16_dot(), reason="needs
 
 def sanitised(folder):
     compiler = [*toolchain.compiler(), "-Og", "-fsanitize=address", *toolchain.instruction_flags()]
-    return running_on(in_another_process(folder, compiler))
+    return running_on(in_another_process(folder, [*compiler, *toolchain.bfloat16_flags()]))
 
 
 @needs_sanitizer
@@ -169,6 +169,19 @@ def test_no_access_is_out_of_bounds(name, dtype, tmp_path, monkeypatch):
 @pytest.mark.parametrize("dim", [1, 33, 64, 130])
 def test_bfloat16_products_of_any_depth(dim):
     assert_agrees(*ragged("causal", torch.bfloat16, dim))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(100, 8), (8, 100), (100, 9)])
+def test_every_sweep_rounds_bfloat16_scores_alike(queries, keys):
+    """Or the backward pass would not find the maximum again, and would drop its gradient."""
+    q, k = (torch.randn(8, n, 128).bfloat16().requires_grad_() for n in (queries, keys))
+
+    def best(q, k):
+        return (q @ k.mT).amax(-2)
+
+    found, exact = step(softfuse.fuse(best, strict=True), [q, k]), step(best, leaves([q, k], torch.float64))
+    for mine, truth in zip(found[1], exact[1], strict=True):
+        assert (mine - truth).norm() < torch.finfo(torch.bfloat16).eps * truth.norm()
 
 
 @needs_sanitizer
@@ -206,7 +219,18 @@ def test_bfloat16_instructions_are_used_where_they_are_faster(features, granted,
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     monkeypatch.setattr(compat, "has_bfloat16_dot", lambda: True)
     monkeypatch.setattr(compat, "may_use_amx", lambda: granted)
-    assert tuple(flag for flag in toolchain.instruction_flags() if flag.startswith("-D")) == flags
+    monkeypatch.setattr(toolchain, "_assembles", lambda compiler, instruction: True)
+    assert toolchain.bfloat16_flags() == flags
+
+
+@needs_bfloat16
+def test_an_assembler_without_bfloat16_instructions(tmp_path, monkeypatch):
+    old = tmp_path / "as"
+    old.write_text('#!/bin/sh\nfor last; do :; done\n! grep -qE "tmm0|bf16" "$last" && exec as "$@"\n')
+    old.chmod(0o755)
+    monkeypatch.setenv("CXX", f"g++ -B{tmp_path}")
+    assert toolchain.bfloat16_flags() == ()
+    assert_agrees(*ragged("plain", torch.bfloat16))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -38,8 +38,8 @@ def test_right_kernels_pass(name, method):
 
 @pytest.mark.parametrize("is_backward", [False, True])
 def test_a_broken_kernel_is_caught(is_backward, method, monkeypatch):
-    def broken(source, load=toolchain.load):
-        return load(source.replace("exp2(", "exp2(1.001f * ") if (" d_" in source) == is_backward else source)
+    def broken(source, *flags, load=toolchain.load):
+        return load(source.replace("exp2(", "exp2(1.001f * ") if (" d_" in source) == is_backward else source, *flags)
 
     monkeypatch.setattr(toolchain, "load", broken)
     result = softfuse.verify(causal, *qkv(2, 2, 150, 32))

@@ -66,7 +66,8 @@ class CppBackend:
         shape = shape_of(self.sweep, binding.symbols)
         if shape not in self.kernels:
             printed = print_kernel(tiled(self.sweep, shape))
-            self.kernels[shape] = printed, toolchain.load(printed.source)
+            flags = toolchain.bfloat16_flags() if printed.has_pairs else ()
+            self.kernels[shape] = printed, toolchain.load(printed.source, *flags)
         printed, library = self.kernels[shape]
         kernel = printed.arguments.kernel
         binding = with_summaries(kernel, binding)

@@ -60,23 +60,35 @@ def compiler() -> tuple[str, ...]:
 
 def instruction_flags() -> tuple[str, ...]:
     """The instructions that PyTorch itself uses here, so that ATEN_CPU_CAPABILITY holds for both."""
-    return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()) + _bfloat16_flags()
+    return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
-def _bfloat16_flags() -> tuple[str, ...]:
-    if not compat.has_bfloat16_dot():
-        return ()
-    features = torch.cpu.get_capabilities()
-    if features.get("amx_bf16") and compat.may_use_amx():
+def bfloat16_flags() -> tuple[str, ...]:
+    """The fastest instructions for bfloat16 products that the CPU, the assembler and the operating system allow."""
+    features = torch.cpu.get_capabilities() if compat.has_bfloat16_dot() else {}
+    if features.get("amx_bf16") and _assembles(compiler(), "tilezero %tmm0") and compat.may_use_amx():
         return ("-DBFLOAT16_TILES",)
     # Only AMD has SSE4a. Intel's dot products do half as much in a cycle as its float32 arithmetic.
-    return ("-DBFLOAT16_DOT",) if features.get("sse4a") else ()
+    if features.get("sse4a") and _assembles(compiler(), "vdpbf16ps %zmm0, %zmm1, %zmm2"):
+        return ("-DBFLOAT16_DOT",)
+    return ()
 
 
-def load(source: str) -> ctypes.CDLL:
+@functools.cache
+def _assembles(by: tuple[str, ...], instruction: str) -> bool:
+    """A compiler's version says nothing of its assembler's."""
+    try:
+        load(f'void never_called() {{ asm("{instruction}"); }}')
+    except Unavailable:
+        log.info("%s cannot build `%s`, so bfloat16 products do without it", by[0], instruction)
+        return False
+    return True
+
+
+def load(source: str, *flags: str) -> ctypes.CDLL:
     name, *own_flags = compiler()
     level = () if any(flag.startswith("-O") for flag in own_flags) else (OPTIMISATION,)
-    command = (name, *own_flags, *level, *FLAGS, *instruction_flags(), "-shared")
+    command = (name, *own_flags, *level, *FLAGS, *instruction_flags(), *flags, "-shared")
     command = tuple(flag for flag in command if not ("ziglang" in command and flag.startswith("-mtune")))
     program = Path(command[0]).resolve()
     identity = f"{platform.machine()} {program} {program.stat().st_size} {program.stat().st_mtime_ns}"

@@ -19,6 +19,7 @@ from softfuse.emit.cpp.loops import (
 from softfuse.emit.cpp.spelling import ELEMENT, VECTOR, literal, spell
 from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import BOOL, FLOAT, INT, Node, const, lowest
+from softfuse.plan.sweep import are_few
 from softfuse.tile.statements import (
     Let,
     Product,
@@ -42,11 +43,20 @@ class Elementwise(Frame):
             self.pitch(layout(b)),
             *[self.pitch(layout(a)), "1"][:: 1 if layout(a)[0] is lines else -1],
         ]
-        small = [x for x in (a, b) if not x.is_large]
-        blocks = [self.kernel.blocks[axis] for axis in (product.depth, lines, lanes)]
-        if self.bfloat16s.issuperset(small) and small and self.kernel.rows_last and max(blocks) <= _WIDEST_PAIRED:
-            options += map(str, blocks[:2])
+        if self.is_paired(product):
+            self.has_pairs = True
+            options += (str(self.kernel.blocks[axis]) for axis in (product.depth, lines))
         return ", ".join(options), f"{self.name(a)}, {self.name(b)}"
+
+    def is_paired(self, product: Product) -> bool:
+        """Whether a product may take bfloat16 instructions, which add up in another order.
+
+        Every sweep must answer alike for the scores, whichever axis its rows are, or a maximum is not found again.
+        """
+        small = [x for x in (product.left, product.right) if not x.is_large]
+        axes = (product.depth, *layout(product.target))
+        fits = all(self.kernel.blocks[x] <= _WIDEST_PAIRED and not (x.long and are_few(x)) for x in axes)
+        return fits and bool(small) and self.bfloat16s.issuperset(small)
 
     def nest(self, nest: Nest, spent: list[Node]) -> None:
         """Nothing reads the `spent` tiles after the nest."""

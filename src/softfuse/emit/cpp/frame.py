@@ -69,6 +69,7 @@ class Frame:
         self.in_register: set[Node] = set()
         loads = (x for x in statements if isinstance(x, Let) and x.value.op == "load")
         self.bfloat16s = {x.target for x in loads if x.value.attr.dtype == torch.bfloat16}
+        self.has_pairs = False
         self.holders: dict[Node, str] = {}
         self.narrowed: dict[Axis, int] = {}
         self.scratch_bytes = 0

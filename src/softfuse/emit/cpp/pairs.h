@@ -1,10 +1,6 @@
 // Operands in bfloat16. An i32 holds two steps of a product's sum, and one instruction takes both.
-
-// Older compilers come with assemblers that do not know AMX.
-#if LANES != 16 || (__GNUC__ < 11 && __clang_major__ < 12)
-#undef BFLOAT16_TILES
-#endif
 #if LANES != 16
+#undef BFLOAT16_TILES
 #undef BFLOAT16_DOT
 #endif
 

@@ -41,6 +41,7 @@ class Printed(NamedTuple):
     arguments: Arguments
     fixed_bytes: int
     shelves: tuple[Shelf, ...]
+    has_pairs: bool  # of bfloat16 operands
 
     def scratch_bytes(self, binding: Binding) -> int:
         """For each thread."""
@@ -89,14 +90,15 @@ class _Printer(Elementwise):
             "// Every thread runs this, and takes tasks until none is left.",
             'extern "C" void kernel(Given* given) {',
             "  [[maybe_unused]] FlushDenormals flush;",
-            "  [[maybe_unused]] MatrixUnit unit;",
+            *["  [[maybe_unused]] MatrixUnit unit;"] * self.has_pairs,
             "  const i64 thread = __atomic_fetch_add(&given->next_thread, 1, 0);",
             *(f"  const auto {name} = given->{name};" for _, name in fields),
             f"  char* const scratch = given->scratch + thread * ({scratch_bytes});",
             str(self.out),
             "}",
         ]
-        return Printed("\n".join(source) + "\n", arguments, self.scratch_bytes, tuple(self.shelves.values()))
+        shelves = tuple(self.shelves.values())
+        return Printed("\n".join(source) + "\n", arguments, self.scratch_bytes, shelves, self.has_pairs)
 
     def body(self, statements: Iterable[Statement], is_rare: bool = False) -> None:
         items = with_epilogues(nests(statements, self.kernel), self.uses, is_rare)
