@@ -35,7 +35,7 @@ def empty_rows():
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
-    **{f"causal_{dim}": program("causal", dim) for dim in (24, 96, 128, 192, 256)},
+    **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),

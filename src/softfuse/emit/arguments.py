@@ -10,7 +10,7 @@ import torch
 
 from softfuse.algebra.exponents import LOG2E
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, Symbols, evaluate
+from softfuse.ir.axes import Axis, Dim, Symbols, evaluate, ordered
 from softfuse.ir.nodes import DOUBLE, INT, Buffer, Label, Node
 from softfuse.ir.text import Names
 from softfuse.tile.statements import Kernel
@@ -84,13 +84,16 @@ class Arguments:
 
     def start(self, place: Node) -> list[str]:
         """The terms of a view's address at the current position of each axis that is not along the tile."""
+        terms = [self.pointer(place.attr), *self.offset(place)]
+        return terms + [f"{self.names.axis(axis)} * {self.stride(place, axis)}" for axis in self.outer_axes(place)]
+
+    def offset(self, place: Node) -> list[str]:
         view = View(place)
-        terms = [self.pointer(view.buffer)]
-        if view.has_offset:
-            terms.append(self.number(("offset", place), f"{view.buffer.name}_offset", view.offset))
-        # Every view steps along every batch axis, if only by 0, so that broadcasting needs no kernel of its own.
-        others = sorted(view.axes.difference(self.batch, self.kernel.blocks), key=lambda axis: axis.serial)
-        return terms + [f"{self.names.axis(axis)} * {self.stride(place, axis)}" for axis in (*self.batch, *others)]
+        return [self.number(("offset", place), f"{view.buffer.name}_offset", view.offset)] if view.has_offset else []
+
+    def outer_axes(self, place: Node) -> Dim:
+        """Every view steps along every batch axis, if only by 0, so that broadcasting needs no kernel of its own."""
+        return (*self.batch, *ordered(View(place).axes.difference(self.batch, self.kernel.blocks)))
 
     def dimension(self, buffer: Buffer, dim: int) -> tuple[str, str]:
         """The last position and the stride of a dimension that is gathered."""

@@ -9,6 +9,7 @@ from softfuse.ir.axes import Axis
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
 _SMALLEST_DOT = 16
+_NARROWEST_PIECE = 32  # a narrower product takes as long
 # A wider feature is cut into blocks: its accumulator alone would fill the registers.
 _WIDEST_FEATURE = 256
 
@@ -19,10 +20,17 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def padded(size: int) -> int:
+    """A power of two, or the sum of two, which `tile/pieces.py` takes apart."""
+    first = 1 << size.bit_length() >> 1
+    rest = max(_NARROWEST_PIECE, 1 << (size - first - 1).bit_length()) if size > first else 0
+    return max(_NARROWEST_PIECE, min(first + rest, 2 * first))
+
+
 def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
     def features(widest: int) -> dict[Axis, int]:
-        padded = {axis: max(_SMALLEST_DOT, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
-        return {axis: size if size <= widest else widest // 2 for axis, size in padded.items()}
+        widths = {axis: _SMALLEST_DOT if size <= _SMALLEST_DOT else padded(size) for axis, size in sizes.items()}
+        return {axis: width if width <= widest else widest // 2 for axis, width in widths.items()}
 
     # (rows, columns, warps, stages). Four warps take 64 rows of a Hopper matrix instruction, and a narrower tile
     # leaves registers for the accumulators of a backward pass.

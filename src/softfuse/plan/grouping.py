@@ -12,7 +12,8 @@ from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
-from softfuse.plan.hopper import WIDEST_ACCUMULATORS, padded
+from softfuse.plan.gpu_tiles import padded
+from softfuse.plan.hopper import WIDEST_ACCUMULATORS
 from softfuse.plan.sweep import whole_axes
 from softfuse.plan.target import CPU, Target
 

@@ -12,6 +12,7 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
+from softfuse.plan.gpu_tiles import padded
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep
 
@@ -54,10 +55,6 @@ class Pipeline(NamedTuple):
     @property
     def warps(self) -> int:
         return 8 // self.groups
-
-
-def padded(size: int) -> int:
-    return max(32, 1 << (size - 1).bit_length())
 
 
 def has_pipeline(sweep: Sweep) -> bool:

@@ -21,6 +21,8 @@ class Target:
     gemm_halves: tuple[torch.dtype, ...]
     # Partial tiles are run in strips of this many rows, each cut to its live columns.
     strip: int | None = None
+    # Every extent of a tile is a power of two.
+    powers_of_two: bool = False
     # Sweeps are planned for the pipelines of `hopper.py`, and may use the hardware's approximations.
     is_hopper: bool = False
     # One product of a sweep may be added up with atomics, so that a backward pass finds its scores only once.
@@ -28,5 +30,5 @@ class Target:
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
-GPU = Target(False, True, False, (torch.bfloat16, torch.float16))
+GPU = Target(False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True)
 HOPPER = replace(GPU, is_hopper=True, shares_products=True)

@@ -23,6 +23,7 @@ from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.integers import INT32, Widths
+from softfuse.tile.pieces import in_pieces
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
@@ -36,7 +37,9 @@ def build_kernel(
     sweep: Sweep, target: Target, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int], limit: int
 ) -> Kernel:
     """`sizes` are those of the sweep's features, and `limit` bounds every other size."""
-    return _Builder(sweep, target, blocks, sizes, limit).kernel()
+    builder = _Builder(sweep, target, blocks, sizes, limit)
+    kernel = builder.kernel()
+    return in_pieces(kernel, builder.feature_blocks) if target.powers_of_two else kernel
 
 
 @dataclass

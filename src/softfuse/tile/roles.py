@@ -55,7 +55,7 @@ class Roles:
     staging: list[Statement]
     # A consumer:
     before: list[Statement]
-    scores: list[Product]
+    scores: list[Product]  # those with one target are the pieces of one product
     partial: Work
     full: Work
     sums: list[Product]
@@ -81,7 +81,8 @@ def assign_roles(kernel: Kernel) -> Roles:
 
     terms = _column_terms([*partial, *(x for x in full if aliases.keys().isdisjoint(writes(x)))], state, rows, columns)
     given = _with_aliases([*terms, *_written([*resident, *streamed, *scores])], aliases)
-    first, others = (_with_aliases(_written(own), aliases) for own in (scores[:1], scores[1:]))
+    results = list(dict.fromkeys(_written(scores)))
+    first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
     works = [_work([*between, *body], state, given, first, others) for body in (partial, full or partial)]
     in_tile = {aliases.get(x, x) for work in works for y in (*work.early, *work.rest) for x in _inputs(y)}
     if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
@@ -139,7 +140,7 @@ def _products(
     scores = sorted((x for x in products if x.target.is_large), key=lambda x: -len(_downstream(body, {x.target})))
     sums = [x for x in products if not x.target.is_large]
     additions = {x.value: x for x in body if isinstance(x, Store) and x.value in _written(sums)}
-    if any(x.target not in (state if x.depth is columns else additions) for x in sums) or any(x.keep for x in scores):
+    if any(x.target not in (state if x.depth is columns else additions) for x in sums):
         raise Unfit("works on the result of a second product in each tile")
     return scores, sums, additions
 
@@ -188,7 +189,8 @@ def _meanings(body: Iterable[Statement]) -> dict[Node, Node]:
         if isinstance(x, Let):
             found[x.target] = make("let", (written_out(x.value),), x.target.dtype, layout(x.target))
         elif isinstance(x, Product) and x.target.is_large:
-            found[x.target] = make("product", (written_out(x.left), written_out(x.right)), x.target.dtype, x.depth)
+            terms = (x.left, x.right, x.target) if x.keep else (x.left, x.right)
+            found[x.target] = make("product", tuple(map(written_out, terms)), x.target.dtype, x.depth)
     return found
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from softfuse.emit.gluon.layouts import Tile
 from softfuse.emit.gluon.role import AT_EDGE, END, MASKED, Role
@@ -11,6 +12,22 @@ from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, Node
 from softfuse.tile.roles import Work
 from softfuse.tile.statements import Product, Store, layout
+
+
+class Sums(NamedTuple):
+    """Products that take the same weights, such as the pieces of one."""
+
+    weights: str
+    products: list[Product]
+
+    @property
+    def first(self) -> Node:
+        """The variable after which what they share is named."""
+        return self.products[0].target
+
+
+def _products(groups: Iterable[Sums]) -> list[Product]:
+    return [product for sums in groups for product in sums.products]
 
 
 class Consumer(Role):
@@ -26,8 +43,14 @@ class Consumer(Role):
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
         lefts = list(zip(*bodies, strict=True))
         self.weights = [self.derived_name(roles.sums[lefts.index(pair)].target, "weights") for pair in lefts]
-        self.accumulations = [(x, y) for x, y in zip(roles.sums, self.weights, strict=True) if x.depth is self.columns]
-        self.additions = [(x, y) for x, y in zip(roles.sums, self.weights, strict=True) if x.depth is self.rows]
+        self.accumulations, self.additions = (self.sums_over(axis) for axis in (self.columns, self.rows))
+
+    def sums_over(self, depth: Axis) -> list[Sums]:
+        found: dict[str, list[Product]] = {}
+        for product, weights in zip(self.roles.sums, self.weights, strict=True):
+            if product.depth is depth:
+                found.setdefault(weights, []).append(product)
+        return [Sums(*pair) for pair in found.items()]
 
     # ---- layouts --------------------------------------------------------------------------------
 
@@ -88,15 +111,15 @@ class Consumer(Role):
         self.start()
         self.out.add("mbarrier.wait(loaded, 0)")
         self.body(roles.before)
-        for product, _ in self.accumulations if self.late else ():
-            zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(product)})"
-            self.out.add(f"{self.operand(product)} = {zeros}")
+        for sums in self.accumulations if self.late else ():
+            zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
+            self.out.add(f"{self.operand(sums)} = {zeros}")
         with self.each_pass():
             self.one_pass()
         if self.late:
             self.out.add(f"slot = step % {self.pipeline.stages}")
-            self.accumulate()
-            self.finish_accumulating(0)
+            self.accumulate(self.accumulations)
+            self.finish_sums(self.accumulations)
         self.body(roles.after)
         return str(self.out)
 
@@ -126,7 +149,7 @@ class Consumer(Role):
             a, b = sorted((product.left, product.right), key=lambda side: self.rows not in side.axes)
             self.multiply(product, self.matrix(a), f"{self.matrix(b)}.permute((1, 0))")
         if self.late:
-            self.accumulate()
+            self.accumulate(self.accumulations)
         self.out.add(f"{self.names.axis(self.columns)} = ticket & -4")
         for axis in roles.outer:
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
@@ -139,7 +162,7 @@ class Consumer(Role):
         with self.out.block("else:  # at an edge"):
             self.elementwise(roles.partial, set())
         if self.late:
-            self.finish_accumulating(0)
+            self.finish_sums(self.accumulations)
             self.out.add("signal(free.index(slot))")
             self.prepare_to_accumulate()
             return
@@ -150,9 +173,10 @@ class Consumer(Role):
     def elementwise(self, work: Work, whole: set[Axis]) -> None:
         outside, self.whole = self.whole, self.whole | whole
         scores, weights, given = [x.target for x in self.roles.scores], iter(self.weights), set()
-        behind = len(self.accumulations) * bool(self.late)
+        behind = len(_products(self.accumulations)) * bool(self.late)
         if work.carried:
-            first = scores.pop(0)
+            first = scores[0]
+            scores = [x for x in scores if x is not first]
             self.finish_scores([first], behind + len(scores))
             self.out.add(f"{self.name(work.carried)} = {self.name(first)}")
             with self.out.block("if own == GROUP:  # a branch keeps this work above the next wait"):
@@ -173,8 +197,7 @@ class Consumer(Role):
         self.whole = outside
 
     def finish_scores(self, scores: list[Node], behind: int) -> None:
-        results, pending = ", ".join(map(self.name, scores)), ", ".join(map(self.pending, scores))
-        self.out.add(f"{results} = warpgroup_mma_wait({behind}, deps=[{pending}])")
+        self.wait(behind, {self.name(x): self.pending(x) for x in scores})
 
     def masked(self, weights: Node) -> str:
         text = self.filled(weights, self.scores)
@@ -186,57 +209,63 @@ class Consumer(Role):
     def pending(self, target: Node) -> str:
         return self.derived_name(target, "pending")
 
-    def operand(self, product: Product) -> str:
-        return self.derived_name(product.target, "operand")
+    def operand(self, sums: Sums) -> str:
+        return self.derived_name(sums.first, "operand")
 
-    def operand_layout(self, product: Product) -> str:
-        return self.layouts.operand(self.layout(layout(product.target)))
+    def operand_layout(self, sums: Sums) -> str:
+        return self.layouts.operand(self.layout(layout(sums.first)))
 
     def matrix(self, variable: Node) -> str:
         return f"{self.shared(variable)}.index({'own' if variable in self.resident else 'slot'})"
 
     def multiply(self, product: Product, a: str, b: str) -> None:
         target = product.target
-        start = self.name(target) if product.keep else f"{self.full(layout(target), '0.0', FLOAT)}, use_acc=False"
+        start = f"{self.full(layout(target), '0.0', FLOAT)}, use_acc=False"
+        if product.keep:  # a piece of the scores goes on from the one before, which is still running
+            start = self.pending(target) if target.is_large else self.name(target)
         self.out.cite(product.label)
         self.out.add(f"{self.pending(target)} = warpgroup_mma({a}, {b}, {start}, is_async=True)")
 
+    def wait(self, behind: int, results: dict[str, str]) -> None:
+        """For all products but the last `behind`."""
+        if results:
+            self.out.add(f"{', '.join(results)} = warpgroup_mma_wait({behind}, deps=[{', '.join(results.values())}])")
+
     def prepare_to_accumulate(self) -> None:
-        for product, weights in self.accumulations:
-            rounded = f"{weights}.to({triton_type(self.half)})"
-            self.out.add(f"{self.operand(product)} = gl.convert_layout({rounded}, {self.operand_layout(product)})")
+        for sums in self.accumulations:
+            rounded = f"{sums.weights}.to({triton_type(self.half)})"
+            self.out.add(f"{self.operand(sums)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
+        for product in _products(self.accumulations):
             if product.keep is not None and product.keep.op == "var":
                 factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
                 for axis in layout(product.keep):
                     factor = self.spread(self.vector(factor, axis, axes), axis, axes)
                 self.out.add(f"{self.name(product.target)} *= {factor}")
 
-    def accumulate(self, products: list[Product] | None = None) -> None:
-        for product in [x for x, _ in self.accumulations] if products is None else products:
-            self.multiply(product, self.operand(product), self.matrix(product.right))
+    def accumulate(self, groups: list[Sums]) -> None:
+        for sums in groups:
+            for product in sums.products:
+                self.multiply(product, self.operand(sums), self.matrix(product.right))
 
-    def finish_accumulating(self, behind: int, products: list[Product] | None = None) -> None:
+    def finish_sums(self, groups: list[Sums], behind: int = 0) -> None:
         """A wait must name the operands too, or their registers would be given away while they are read."""
-        products = [x for x, _ in self.accumulations] if products is None else products
-        names = [(self.name(x.target), self.pending(x.target)) for x in products]
-        names += [(self.operand(x),) * 2 for x in products if x.depth is self.columns]
-        if names:
-            results, pending = (", ".join(column) for column in zip(*names, strict=True))
-            self.out.add(f"{results} = warpgroup_mma_wait({behind}, deps=[{pending}])")
+        results = {self.name(x.target): self.pending(x.target) for x in _products(groups)}
+        self.wait(behind, results | {self.operand(x): self.operand(x) for x in groups if x in self.accumulations})
 
     def sums_at_once(self) -> None:
         """One accumulation hides the trip of the weights through shared memory, and the last hides the atomics."""
-        accumulations = [x for x, _ in self.accumulations]
-        first, last = (accumulations[:-1], accumulations[-1:]) if self.additions else ([], accumulations)
+        cut = -1 if self.additions else 0
+        first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
-        for product, weights in self.additions:
-            self.out.add(f"{self.shared(product.target)}.index(own).store({weights}.to({triton_type(self.half)}))")
+        for sums in self.additions:
+            self.out.add(f"{self.shared(sums.first)}.index(own).store({sums.weights}.to({triton_type(self.half)}))")
             self.out.add("fence_async_shared()")
             self.out.add("barrier()")
-            turned = f"{self.shared(product.target)}.index(own).permute((1, 0))"
-            self.multiply(product, turned, self.matrix(product.right))
+            for product in sums.products:
+                turned = f"{self.shared(sums.first)}.index(own).permute((1, 0))"
+                self.multiply(product, turned, self.matrix(product.right))
         self.accumulate(last)
-        self.finish_accumulating(len(last), [*first, *(x for x, _ in self.additions)])
+        self.finish_sums([*first, *self.additions], len(_products(last)))
         if self.additions:  # each masked atomic would be a branch of its own
             with self.out.block(f"if ticket & {AT_EDGE} == 0:"):
                 self.whole.add(self.columns)
@@ -244,4 +273,4 @@ class Consumer(Role):
                 self.whole.remove(self.columns)
             with self.out.block("else:"):
                 self.body(self.roles.additions.values())
-        self.finish_accumulating(0, last)
+        self.finish_sums(last)

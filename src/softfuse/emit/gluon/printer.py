@@ -121,7 +121,7 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
 
     matrices = [(x.target, groups, layout(x.target)) for x in roles.resident]
     matrices += [(x.target, stages, layout(x.target)) for x in roles.streamed]
-    matrices += [(product.target, 1, role.scores) for product, _ in role.additions]
+    matrices += [(sums.first, 1, role.scores) for sums in role.additions]
     for variable, count, axes in matrices:
         shape = [role.blocks[axis] for axis in axes]
         allocate(role.shared(variable), triton_type(role.half), [count, *shape], layouts.shared(shape[1]))

@@ -130,10 +130,9 @@ class Values(abc.ABC):
                 self.spread(f"({self.lanes(x, axes)} * {self.arguments.stride(place, x)})", x, axes) for x in own
             ]
             text = self.corner(place, own) + (f" + {self.joined(offsets)}" if own else "")
-            strides = {self.arguments.stride(place, x) for x in (*self.arguments.batch, *own)}
-            self.signature.aligned |= (
-                strides if len(own) == 2 and not place.is_large else {self.arguments.stride(place, x) for x in own}
-            )
+            self.signature.aligned |= {self.arguments.stride(place, x) for x in own}
+            if len(own) == 2:
+                self.note_alignment(place)
             return text
         terms = self.arguments.start(place)
         for axis in (x for x in axes if x in view.axes):  # the features of a row that is looked up
@@ -143,13 +142,18 @@ class Values(abc.ABC):
                 stride,
                 *(self.arguments.dimension(view.buffer, dim)[1] for dim in view.gathered),
             }
-            self.signature.aligned |= {self.arguments.stride(place, x) for x in self.arguments.batch}
+            self.note_alignment(place)
         for dim, subscript in view.gathered.items():
             last, stride = self.arguments.dimension(view.buffer, dim)
             terms.append(
                 f"tl.minimum(tl.maximum({self.expression(subscript, axes)}, 0), {last}).to(tl.int64) * {stride}"
             )
         return " + ".join(terms)
+
+    def note_alignment(self, place: Node) -> None:
+        """One term of an address that Triton knows nothing about makes it move a matrix element by element."""
+        outer = (axis for axis in self.arguments.outer_axes(place) if axis is not self.kernel.part)
+        self.signature.aligned |= {*self.arguments.offset(place), *(self.arguments.stride(place, x) for x in outer)}
 
     def load(self, place: Node, axes: Dim) -> str:
         mask = "" if View(place).axes.isdisjoint(axes) else self.mask(axes, axes)
