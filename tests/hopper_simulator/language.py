@@ -137,6 +137,7 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
 
 PTX = {
     "mov.b32": lambda x: x,
+    "cvt.rn.bf16x2.f32": lambda x: bfloat16.round(x),  # with a zero for its second operand
     "tanh.approx.f32": lambda x: (np.tanh(x).view(np.int32) & -(2**12)).view(np.float32),  # as bad as PTX allows
     "ex2.approx.ftz.f32": lambda x: flush_subnormals(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: flush_subnormals(1 / flush_subnormals(x)),

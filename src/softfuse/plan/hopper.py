@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from softfuse.algebra.factors import MatrixProduct
+from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
@@ -139,6 +139,8 @@ def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int,
     operands = {side: widths[product.feature] for product in sweep.products for side in _operands(product)}
     fixed = sum(ROWS * width for x, width in operands.items() if sweep.rows in x.axes)
     fixed += sum(ROWS * columns for x in sweep.products if x.depth is sweep.rows)
+    if any(x.op == "sum" and x.over == {sweep.rows} and not as_matrix_product(x) for x in sweep.nodes):
+        fixed += ROWS * columns  # half as many lines, of twice the bytes
     stage = sum(columns * width for x, width in operands.items() if sweep.rows not in x.axes)
     vectors = (x for x in sweep.nodes if x.op == "load" and sweep.columns in x.axes and not x.is_large)
     return 2 * fixed, 2 * stage + columns * sum(max(4, x.dtype.itemsize) for x in vectors if x not in operands)

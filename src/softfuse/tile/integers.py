@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from softfuse.ir.nodes import BOOL, INT, Node
+from softfuse.ir.nodes import BOOL, FLOAT, INT, Node, apply, cast
 from softfuse.ir.ops import SCRAMBLED_RANGE
 
 INT32 = torch.int32
@@ -22,6 +22,13 @@ class Widths:
 
     def dtype(self, node: Node) -> torch.dtype:
         return INT32 if node.dtype == INT and self.magnitude(node) < 2**31 else node.dtype
+
+    def cast_by_lines(self, node: Node) -> Node | None:
+        """float(j - i) = float(j) - float(i), where all three are exact. That converts each line, not each score."""
+        x = node.args[0] if node.op == "cast" and node.dtype == FLOAT and node.is_large else node
+        if x.dtype != INT or x is node or x.op not in ("add", "sub") or self.magnitude(x) > 2**24:
+            return None
+        return None if any(arg.is_large for arg in x.args) else apply(x.op, *(cast(arg, FLOAT) for arg in x.args))
 
     def magnitude(self, node: Node) -> float:
         if node not in self._magnitudes:

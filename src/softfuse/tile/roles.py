@@ -29,9 +29,11 @@ class Level(NamedTuple):
 class Work(NamedTuple):
     """What a consumer does between a tile's products. A product stands in it where its operands are ready.
 
-    `early` turns the first scores into `carried`, while the others are still being multiplied.
+    `loads` are under way while the scores are multiplied. `early` turns the first scores into `carried`, while the
+    others are still being multiplied.
     """
 
+    loads: list[Statement]
     early: list[Statement]
     carried: Node | None
     rest: list[Statement]
@@ -84,7 +86,7 @@ def assign_roles(kernel: Kernel) -> Roles:
     results = list(dict.fromkeys(_written(scores)))
     first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
     works = [_work([*between, *body], state, given, first, others) for body in (partial, full or partial)]
-    in_tile = {aliases.get(x, x) for work in works for y in (*work.early, *work.rest) for x in _inputs(y)}
+    in_tile = {aliases.get(x, x) for work in works for y in (*work.loads, *work.early, *work.rest) for x in _inputs(y)}
     if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
         raise Unfit("does elementwise work on the matrices that it streams or adds up")
 
@@ -227,9 +229,9 @@ def _downstream(body: Iterable[Statement], sources: set[Node]) -> set[Node]:
 
 
 def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: Axis) -> list[Node]:
-    """The vectors along the columns that come from memory, and from nothing that has rows."""
+    """The vectors along the columns that come from memory or a conversion, and from nothing that has rows."""
     lets = [x for x in body if isinstance(x, Let) and layout(x.target) == (columns,)]
-    loaded = _downstream(body, {x.target for x in lets if x.value.op == "load"})
+    loaded = _downstream(body, {x.target for x in lets if x.value.op in ("load", "cast")})
     with_rows = _downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
     return [x.target for x in lets if x.target in loaded - with_rows and rows not in x.value.over]
 
@@ -250,14 +252,18 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
     """`first` and `others` are the variables that hold scores."""
     sums = {x.target for x in body if isinstance(x, Product) and not x.target.is_large}
     body = _needed([x for x in body if not (isinstance(x, Store) and x.value in sums)], state | sums, given)
+    behind = _downstream(body, state | first | others)
+    tiles = [x.target for x in body if isinstance(x, Let) and x.value.op == "load" and x.target.is_large]
+    loads = _needed(body, [x for x in tiles if x not in behind], given, stores=False)
+    body, given = [x for x in body if x not in loads], given.union(_written(loads))
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
     free = _downstream(body, first) - _downstream(body, others | reduced) if others else set()
     free &= _downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})
     for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and x.target.dtype == FLOAT):
         rest = _needed(body, state | sums, given | {let.target})
         if first.isdisjoint(x for statement in rest for x in _inputs(statement)):  # or both would take registers
-            return Work(_needed(body, [let.target], given, stores=False), let.target, rest)
-    return Work([], None, body)
+            return Work(loads, _needed(body, [let.target], given, stores=False), let.target, rest)
+    return Work(loads, [], None, body)
 
 
 def _is_slow(let: Let) -> bool:

@@ -58,8 +58,10 @@ class Consumer(Role):
         return Tile(self.blocks[axes[0]], self.blocks[axes[1]], self.pipeline.warps)
 
     def layout(self, axes: Dim) -> str:
+        if axes in self.for_memory:
+            return self.for_memory[axes]
         if len(axes) == 2:
-            return self.for_memory.get(axes) or self.layouts.result(self.tile(axes))
+            return self.layouts.result(self.tile(axes))
         return self.layout_along(axes[0], self.scores if axes[0].long else (self.rows, axes[0]))
 
     def positions(self, axis: Axis, axes: Dim) -> str:
@@ -75,6 +77,11 @@ class Consumer(Role):
     def vector(self, text: str, axis: Axis, axes: Dim) -> str:
         wanted = self.layout_along(axis, axes)
         return text if wanted == self.layout((axis,)) else f"gl.convert_layout({text}, {wanted})"
+
+    def reduced(self, function: str, text: str, axes: Dim, dim: int) -> str:
+        if (function, axes, dim) != ("tl.sum", self.scores, 0):
+            return super().reduced(function, text, axes, dim)
+        return f"sum_down({text}, {self.layouts.for_column_sums(self.tile(axes))})"
 
     def reduction(self, value: Node, kept: Dim) -> str:
         text = super().reduction(value, kept)
@@ -96,6 +103,10 @@ class Consumer(Role):
 
     def store(self, store: Store) -> None:
         axes, width = layout(store.value), store.place.attr.dtype.itemsize
+        if axes == (self.columns,) and store.add:
+            self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.tile(self.scores)), 1)
+            super().store(store)
+            return self.for_memory.clear()
         if len(axes) < 2 or width not in (2, 4):
             return super().store(store)
         value = f"{self.expression(store.value, axes)}.to({triton_type(store.place.attr.dtype)})"
@@ -151,6 +162,7 @@ class Consumer(Role):
         if self.late:
             self.accumulate(self.accumulations)
         self.out.add(f"{self.names.axis(self.columns)} = ticket & -4")
+        self.out.add(f"{self.names.axis(self.rows)} += own - GROUP  # nor are the masks of the rows kept")
         for axis in roles.outer:
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
         whole = {self.columns, *([self.rows] if roles.additions else [])}
@@ -174,6 +186,7 @@ class Consumer(Role):
         outside, self.whole = self.whole, self.whole | whole
         scores, weights, given = [x.target for x in self.roles.scores], iter(self.weights), set()
         behind = len(_products(self.accumulations)) * bool(self.late)
+        self.body(work.loads)
         if work.carried:
             first = scores[0]
             scores = [x for x in scores if x is not first]
@@ -193,7 +206,9 @@ class Consumer(Role):
                 self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.expression(keep, layout(keep))}")
             if (name := next(weights)) not in given:
                 given.add(name)
-                self.out.add(f"{name} = {self.masked(statement.left)}")
+                # Rounded here, they free registers early. Late ones must wait for those of the tile before.
+                rounding = "" if self.late else f".to({triton_type(self.half)})"
+                self.out.add(f"{name} = {self.masked(statement.left)}{rounding}")
         self.whole = outside
 
     def finish_scores(self, scores: list[Node], behind: int) -> None:
@@ -233,7 +248,7 @@ class Consumer(Role):
 
     def prepare_to_accumulate(self) -> None:
         for sums in self.accumulations:
-            rounded = f"{sums.weights}.to({triton_type(self.half)})"
+            rounded = f"{sums.weights}.to({triton_type(self.half)})" if self.late else sums.weights
             self.out.add(f"{self.operand(sums)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
         for product in _products(self.accumulations):
             if product.keep is not None and product.keep.op == "var":
@@ -258,7 +273,7 @@ class Consumer(Role):
         first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
         for sums in self.additions:
-            self.out.add(f"{self.shared(sums.first)}.index(own).store({sums.weights}.to({triton_type(self.half)}))")
+            self.out.add(f"{self.shared(sums.first)}.index(own).store({sums.weights})")
             self.out.add("fence_async_shared()")
             self.out.add("barrier()")
             for product in sums.products:

@@ -40,6 +40,13 @@ class Layouts:
         definition = f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[tile.height, tile.width]})"
         return self.named(f"RUNS_{tile.height}x{tile.width}", definition)
 
+    def for_column_sums(self, tile: Tile) -> str:
+        """For half the lines of a tile. Each warp has whole columns."""
+        across = min(32, tile.width // tile.warps)
+        lines = tile.height // 2 * across // 32
+        definition = f"gl.BlockedLayout([{lines}, 1], [{32 // across}, {across}], [1, {tile.warps}], [1, 0])"
+        return self.named(f"COLUMNS_{tile.height}x{tile.width}", definition)
+
     def shared(self, width: int) -> str:
         return self.named(f"SHARED_{swizzle(width)}", f"gl.NVMMASharedLayout({swizzle(width)}, 16)")
 

@@ -44,6 +44,13 @@ def across(first, lanes):
 
 
 @gluon.jit
+def sum_down(x, LAYOUT: gl.constexpr):
+    """Each thread adds its two lines. One trip through shared memory then spares a tree of shuffles for each column."""
+    pairs = gl.sum(x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]), 1)
+    return gl.sum(gl.convert_layout(pairs.reshape([x.shape[0] // 2, x.shape[1]]), LAYOUT), 0)
+
+
+@gluon.jit
 def signal(cell):
     """One thread arrives for all, so it must wait until they are done."""
     barrier()
@@ -60,7 +67,7 @@ _BARRIERS = ("loaded", "published", "ready", "free", "tickets")
 _RESERVED = (
     "gl gluon fence_async_shared mbarrier tma warpgroup_mma warpgroup_mma_wait load_tile barrier write read signal"
 )
-_RESERVED += " GROUP across take produce consume step slot own ticket queue band heads maxnreg"
+_RESERVED += " GROUP across sum_down take produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
 

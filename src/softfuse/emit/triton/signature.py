@@ -61,12 +61,17 @@ class Signature:
         numbers = self.arguments.parameters.values()
         doubles = {x.name for x in numbers if x.dtype == DOUBLE}
         varying = [x.name for x in numbers if x.name not in doubles | self.aligned]
+        # Widened by the kernel, each would take a register. As it is given, it stays in constant memory.
+        strides = (
+            x.name for key, x in self.arguments.parameters.items() if isinstance(key, tuple) and key[0] == "stride"
+        )
+        types = {x: ": tl.int64" for x in strides if x in varying} | dict.fromkeys(doubles, ": tl.float64")
         source = [
             "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n",
             *preamble,
             f"\n@{language}.jit(do_not_specialize={varying!r})",
             "def kernel(",
-            *(f"    {name}{': tl.float64' * (name in doubles)}," for name in self.parameters),
+            *(f"    {name}{types.get(name, '')}," for name in self.parameters),
             "):",
             body,
         ]

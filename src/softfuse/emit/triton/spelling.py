@@ -17,6 +17,7 @@ _SIGNS = {
 SPELLING = (
     {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
     | {op: f"tl.{op}({{0}})" for op in ("abs", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
+    | {"fma": "tl.fma({all})"}
     | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow")}
     | {
         op: f"{op}({{all}})"
@@ -61,6 +62,12 @@ def logaddexp(a, b):
 def rough_tanh(x):
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 """,
+    "round_to_bfloat16": '''
+@triton.jit
+def round_to_bfloat16(x):
+    """One instruction, which packs it above a zero."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+''',
     "sign": """
 @triton.jit
 def sign(x):
@@ -137,6 +144,10 @@ def spell(node: Node, args: list[str]) -> str:
     x = node.args[0]
     if node.op == "cast":
         return f"({args[0]} != 0)" if node.dtype == BOOL else f"{args[0]}.to({triton_type(node.dtype)})"
+    if node.op == "narrow" and (node.attr, node.dtype) == (torch.bfloat16, FLOAT) and node.is_large:
+        return f"round_to_bfloat16({args[0]})"
+    if node.op == "neg" and node.dtype.is_floating_point:  # Triton's own is 0 - x: an instruction, and never -0
+        return f"({args[0]} * -1.0)"
     if node.op == "narrow":
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
     if node.attr == ROUGH and node.dtype == FLOAT:

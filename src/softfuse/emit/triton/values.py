@@ -110,6 +110,9 @@ class Values(abc.ABC):
             if value.op == "max" and x.dtype.is_floating_point
             else "tl.max"
         )
+        return self.reduced(function, text, axes, dim)
+
+    def reduced(self, function: str, text: str, axes: Dim, dim: int) -> str:
         return f"{function}({text}, {dim})"
 
     # ---- memory ---------------------------------------------------------------------------------
