@@ -181,7 +181,7 @@ def gluon_simulator(launches=None, choice=0):
 
 
 def gluon_compiler(binaries):
-    """As `triton_compiler`, with the pipeline or else the tiling of each sweep. It computes nothing."""
+    """As `triton_compiler`, for the sweeps that have a pipeline. It computes nothing."""
 
     class Compiled(hopper.HopperBackend, triton_compiler(90, [])):
         def pipeline_launch(self, shape, pipeline, binding, buffers):
@@ -189,8 +189,6 @@ def gluon_compiler(binaries):
             return lambda buffers: None
 
         def portable(self, binding, buffers):
-            chosen = self.choose(shape_of(self.sweep, binding.symbols), binding, buffers)
-            binaries.append((self.sweep, chosen[1], self.build(*chosen, binding, buffers).compile(buffers)))
             return lambda buffers: None
 
     return Compiled

@@ -145,12 +145,16 @@ class Consumer(Role):
             self.send(variable, f"{self.shared(variable)}.slice(GROUP * {height}, {height})")
         if roles.published:
             self.out.add("signal(published)")
-        take = f"ticket = take(ready, tickets, step, {self.pipeline.stages})"
-        self.out.add(take)
+        self.take_ticket()
         with self.out.block(f"while ticket != {END}:"):
             self.one_tile()
-            self.out.add("step += 1")
-            self.out.add(take)
+
+    def take_ticket(self) -> None:
+        self.out.add(f"ticket = take(ready, tickets, step, {self.pipeline.stages})")
+
+    def next_ticket(self) -> None:
+        self.out.add("step += 1")
+        self.take_ticket()
 
     def one_tile(self) -> None:
         roles = self.roles
@@ -177,9 +181,11 @@ class Consumer(Role):
             self.finish_sums(self.accumulations)
             self.out.add("signal(free.index(slot))")
             self.prepare_to_accumulate()
-            return
+            return self.next_ticket()
         self.prepare_to_accumulate()
-        self.sums_at_once()
+        running = self.sums_at_once()
+        self.next_ticket()  # during the last product
+        self.finish_sums(running)
         self.out.add("signal(free.index(slot))")
 
     def elementwise(self, work: Work, whole: set[Axis]) -> None:
@@ -267,8 +273,10 @@ class Consumer(Role):
         results = {self.name(x.target): self.pending(x.target) for x in _products(groups)}
         self.wait(behind, results | {self.operand(x): self.operand(x) for x in groups if x in self.accumulations})
 
-    def sums_at_once(self) -> None:
-        """One accumulation hides the trip of the weights through shared memory, and the last hides the atomics."""
+    def sums_at_once(self) -> list[Sums]:
+        """One accumulation hides the trip of the weights through shared memory. The last, which is left running, hides
+        the atomics.
+        """
         cut = -1 if self.additions else 0
         first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
@@ -288,4 +296,4 @@ class Consumer(Role):
                 self.whole.remove(self.columns)
             with self.out.block("else:"):
                 self.body(self.roles.additions.values())
-        self.finish_sums(last)
+        return last
