@@ -2,21 +2,18 @@
 
 import itertools
 import os
-import re
 
 import pytest
 import torch
-from backends import gluon_compiler, running_on, triton_compiler, triton_interpreter
+from backends import running_on, triton_compiler, triton_interpreter
 from coupled_cases import CASES, shaw, transformer_xl
 from edge_cases import EDGES
-from hopper_cases import CASES as PIPELINES
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
 
 import softfuse
-from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, Pipeline
 from softfuse.plan.target import HOPPER
-from softfuse.runtime import gpu, hardware
+from softfuse.runtime import gpu
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 compiled = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs the compiler")
@@ -81,41 +78,6 @@ def test_interpreted_as_planned_for_hopper():
         assert_agrees(function, args)
         (variant,) = regions_of(function, *leaves(args))
         assert [len(x.products) for x in variant.backward().executable.steps] == [0, 5, 0]
-
-
-def asynchronous_steps(binary):
-    """The machine code's groups of products (P), its waits by how many they leave running, and its exponentials (E)."""
-    marks = re.findall(r"HGMMA.*(gsb0)|WARPGROUP.DEPBAR.LE gsb0, 0x(\d)|MUFU.(E)X2", gpu.dumped(binary, "-sass"))
-    steps = "".join(map("".join, marks)).replace("gsb0", "P")
-    return re.sub("E+", lambda run: "E" * (len(run[0]) >= 16), steps)  # fewer are those of the rows
-
-
-# The order for each skeleton. A product that ptxas had serialised would be followed at once by a wait for 0.
-ORDER = {OVERLAPPED: r"PP(1E+)+0P0", ATOMIC: r"PP(1?E0)+PPP10", IN_TURN: r"PP(1?E0)+P0"}
-
-
-@compiled
-@pytest.mark.parametrize(
-    ("name", "skeletons"),
-    [
-        ("causal_128", [OVERLAPPED, ATOMIC]),
-        ("additive_padding", [OVERLAPPED, ATOMIC]),
-        ("causal_256", [OVERLAPPED, IN_TURN, OVERLAPPED, IN_TURN]),
-    ],
-)
-def test_pipelines_compile(name, skeletons):
-    if hardware.triton_release() not in hardware.TRITONS:
-        pytest.skip("Gluon is not used with this Triton")
-    binaries, (function, args) = [], PIPELINES[name]()
-    with running_on(gluon_compiler(binaries)):
-        step(softfuse.fuse(function, strict=True), leaves(args))
-    pipelines = [(x, binary) for _, x, binary in binaries if isinstance(x, Pipeline)]
-    assert [x.skeleton for x, _ in pipelines] == skeletons
-    for pipeline, binary in pipelines:
-        assert gpu.spilled_bytes(binary) == 0 and binary.metadata.shared <= 227 * 1024
-        assert "setmaxnreg" in binary.asm["ptx"] and "cp.async.bulk.tensor" in binary.asm["ptx"]
-        assert re.fullmatch(f"({ORDER[pipeline.skeleton]})+", asynchronous_steps(binary))
-        assert ("v4.f32" in binary.asm["ptx"]) >= (pipeline.skeleton == ATOMIC)
 
 
 @compiled

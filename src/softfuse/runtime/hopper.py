@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
+import itertools
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ from softfuse.ir.axes import Symbols
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, spilled_bytes, suits_tma
+from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, dumped, spilled_bytes, suits_tma
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
 from softfuse.runtime.progress import log
@@ -31,11 +32,33 @@ _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
 _MOST_COMPILED = 8
 _MOST_SPILLED = 128  # bytes a thread; the portable kernel for such a sweep has far smaller tiles
+_FEW_SPILLS = 8  # instructions, of the 500 or more that a tile takes; a smaller tile would cost more
 _RACED = 4
 
 
 def gpu_backend(device: torch.device) -> type[TritonBackend]:
     return TritonBackend if torch.version.hip or why_not_gluon(card_of(device).capability) else HopperBackend
+
+
+class Spills(NamedTuple):
+    in_loop: int  # instructions between a consumer's first product and its last wait
+    bytes: int
+
+
+_HARMLESS = Spills(0, 8)  # the smallest stack frame, and not worth another compilation
+
+
+def spills_of(compiled: Any) -> Spills:
+    if not (spilled := spilled_bytes(compiled)):
+        return Spills(0, 0)
+    roles = re.split("USETMAXREG|EXIT", dumped(compiled, "-sass"))
+    loops = (code[code.index("HGMMA") : code.rfind("WARPGROUP.DEPBAR")] for code in roles if "HGMMA" in code)
+    return Spills(max((len(re.findall(r"\b(?:LDL|STL)\b", loop)) for loop in loops), default=0), spilled)
+
+
+def _by_kind(choices: list[Pipeline]) -> list[list[Pipeline]]:
+    """Those of one tile and skeleton differ only in how they share out the registers."""
+    return [list(alike) for _, alike in itertools.groupby(choices, lambda pipeline: pipeline.reason)]
 
 
 def _feature_dim(let: Let) -> int:
@@ -102,11 +125,7 @@ class HopperBackend(TritonBackend):
         shape = shape_of(self.sweep, binding.symbols)
         yield "untuned", functools.partial(self.prepare, binding, buffers)
         try:
-            # For each tile and skeleton, the first share of the registers that does not spill.
-            kinds: dict[str, list[Pipeline]] = {}
-            for pipeline in pipelines(self.sweep, shape.sizes(self.sweep)):
-                kinds.setdefault(pipeline.reason, []).append(pipeline)
-            for alike in list(kinds.values())[:_RACED]:
+            for alike in _by_kind(pipelines(self.sweep, shape.sizes(self.sweep)))[:_RACED]:
                 source = self.module(shape, alike[0])[2].source
                 yield source, functools.partial(self.rival, shape, alike, binding, buffers)
         except Unfit:
@@ -131,21 +150,23 @@ class HopperBackend(TritonBackend):
         return found
 
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
-        """The first that does not spill, or else the one that spills least."""
-        spills = []
-        for pipeline in choices:
-            compiled = self.compile(shape, pipeline, binding, buffers)
-            while compiled.metadata.shared > self.card.shared_bytes and pipeline.stages > 2:
-                pipeline = pipeline._replace(stages=pipeline.stages - 1)
+        """The first tile and skeleton whose loop spills next to nothing, or else the least, with their best shares."""
+        found: list[tuple[Spills, Pipeline]] = []
+        for alike in _by_kind(choices):
+            for pipeline in alike:
                 compiled = self.compile(shape, pipeline, binding, buffers)
-            if compiled.metadata.shared <= self.card.shared_bytes:
-                spills.append((spilled_bytes(compiled), pipeline))
-                if not spills[-1][0]:
-                    break
-        spilled, best = min(spills, key=lambda found: found[0], default=(math.inf, choices[0]))
-        if spilled > _MOST_SPILLED:
+                while compiled.metadata.shared > self.card.shared_bytes and pipeline.stages > 2:
+                    pipeline = pipeline._replace(stages=pipeline.stages - 1)
+                    compiled = self.compile(shape, pipeline, binding, buffers)
+                if compiled.metadata.shared <= self.card.shared_bytes and spilled_bytes(compiled) <= _MOST_SPILLED:
+                    found.append((spills_of(compiled), pipeline))
+                    if found[-1][0] <= _HARMLESS:
+                        break
+            if any(spills.in_loop <= _FEW_SPILLS for spills, _ in found):
+                break
+        if not found:
             raise Unfit("needs more registers or shared memory than a multiprocessor has")
-        return best
+        return min(found, key=lambda pair: pair[0])[1]
 
     def compile(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Any:
         return _compiled(self.build_pipeline(shape, pipeline, binding, buffers), buffers)
