@@ -126,15 +126,27 @@ class TritonBackend:
 
     def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build(kernel, tiling, binding, buffers)
+        with self.on_device():
+            return self.launcher(built, built.compile(buffers))
+
+    def launcher(self, built: Built, compiled: Any) -> Launch:
+        """Later calls have the same layouts and alignments, so they skip Triton's search for the compiled kernel."""
+        grid, arguments, index = (built.programs, 1, 1), built.arguments, self.index
+        run = built.function[grid] if compiled is None else compiled[grid]  # Triton's interpreter compiles nothing
 
         def launch(buffers: Buffers) -> None:
-            with self.on_device():
-                built.function[(built.programs,)](*built.arguments(buffers), **built.options)
+            with torch.cuda.device(index):
+                run(*arguments(buffers))
 
         return launch
 
+    @functools.cached_property
+    def index(self) -> int:
+        """Of the card. PyTorch ignores a negative one."""
+        return torch.cuda.device(self.device).idx if self.device.type == "cuda" else -1
+
     def on_device(self) -> contextlib.AbstractContextManager:
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+        return torch.cuda.device(self.index)
 
     def candidates(self, shape: Shape) -> list[tuple[Kernel, Tiling]]:
         sizes = shape.sizes(self.sweep)

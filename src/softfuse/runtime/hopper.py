@@ -195,15 +195,8 @@ class HopperBackend(TritonBackend):
         return built._replace(arguments=lambda buffers: built.arguments(with_copies(buffers))) if awkward else built
 
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
-        """Later calls have the same layouts, so they skip Triton's search for the compiled kernel."""
         built = self.build_pipeline(shape, pipeline, binding, buffers)
-        run = _compiled(built, buffers)[built.programs, 1, 1]
-
-        def launch(buffers: Buffers) -> None:
-            with self.on_device():
-                run(*built.arguments(buffers))
-
-        return launch
+        return self.launcher(built, _compiled(built, buffers))
 
     def gluon_descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
         from triton.experimental.gluon.language import NVMMASharedLayout
