@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from softfuse.emit.arguments import Binding
-from softfuse.ir.axes import Axis, Symbols, ordered
+from softfuse.ir.axes import Axis, Symbols, long_axes, ordered
 from softfuse.ir.interpret import Interpreter, Recipe, allocate, as_stored
-from softfuse.ir.nodes import BOOL, Buffer
+from softfuse.ir.nodes import BOOL, Buffer, Node
 from softfuse.ir.transform import walk
 from softfuse.plan.ranges import Summary
 from softfuse.runtime.tapes import Taped
 from softfuse.tile.statements import Kernel
 
+_META = torch.device("meta")
+
 
 def with_summaries(kernel: Kernel, binding: Binding) -> Binding:
-    meta = torch.device("meta")
-    strides = {x.buffer: allocate(x.buffer, binding.symbols, meta).stride() for x in kernel.summaries}
+    strides = {x.buffer: allocate(x.buffer, binding.symbols, _META).stride() for x in kernel.summaries}
     return Binding(binding.symbols, {**binding.strides, **strides})
 
 
@@ -29,28 +32,40 @@ def summariser(
     """A function that gives the buffers, and the summaries beside them. Their strides must be the same at each call."""
     if not summaries:
         return lambda buffers: buffers
-    recipe = Recipe([as_stored(summary.value) for summary in summaries])
+    values, extremes = zip(*map(_reduction, summaries), strict=True)
+    recipe = Recipe([as_stored(value) for value in values])
 
     def compute(buffers: Mapping[Buffer, Tensor]) -> list[Tensor]:
-        results = []
-        for summary, value in zip(summaries, Interpreter(buffers, symbols, device).follow(recipe), strict=True):
+        results, found = [], Interpreter(buffers, symbols, device).follow(recipe)
+        for summary, extreme, value in zip(summaries, extremes, found, strict=True):
             axes = ordered(summary.value.axes - {summary.norm_along})
             tensor = value.along((*axes, *filter(None, [summary.norm_along])))
             if summary.norm_along:
                 tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=summary.value.dtype)
             tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
             for dim in sorted((at for at, x in enumerate(axes) if x.long), key=tensor.stride().__getitem__)[::-1]:
-                tensor = _pooled(tensor, dim, blocks[axes[dim]], summary.greatest)
-            results.append(allocate(summary.buffer, symbols, device).copy_(tensor))
+                tensor = _pooled(tensor, dim, blocks[axes[dim]], extreme)
+            tensor = tensor.view(BOOL) if value.tensor.dtype == BOOL else tensor
+            wanted = allocate(summary.buffer, symbols, _META)
+            is_laid_out = tensor.is_contiguous() and (tensor.shape, tensor.dtype) == (wanted.shape, wanted.dtype)
+            results.append(tensor if is_laid_out else allocate(summary.buffer, symbols, device).copy_(tensor))
         return results
 
     taped = Taped(list(dict.fromkeys(x.attr for x in walk(recipe.roots) if x.op == "load")), compute)
     return lambda buffers: {**buffers, **dict(zip((x.buffer for x in summaries), taped(buffers), strict=True))}
 
 
-def _pooled(tensor: Tensor, dim: int, block: int, greatest: bool) -> Tensor:
-    extreme = torch.amax if greatest else torch.amin
+def _reduction(summary: Summary) -> tuple[Node, Callable[..., Tensor]]:
+    """What is pooled, and how. Each op is a launch on a GPU, and the greatest magnitude of a vector takes only one."""
+    value = summary.value
+    if summary.greatest and value.op == "abs" and value.dtype.is_floating_point and len(long_axes(value.axes)) == 1:
+        return value.args[0], functools.partial(torch.linalg.vector_norm, ord=math.inf, dtype=value.dtype)
+    return value, torch.amax if summary.greatest else torch.amin
+
+
+def _pooled(tensor: Tensor, dim: int, block: int, extreme: Callable[..., Tensor]) -> Tensor:
     whole, rest = divmod(tensor.shape[dim], block)
-    pieces = [extreme(tensor.narrow(dim, 0, whole * block).unflatten(dim, (whole, block)), dim + 1)] if whole else []
-    pieces += [extreme(tensor.narrow(dim, whole * block, rest), dim, keepdim=True)] if rest else []
+    blocks = tensor.narrow(dim, 0, whole * block).unflatten(dim, (whole, block))
+    pieces = [extreme(blocks, dim=dim + 1)] if whole else []
+    pieces += [extreme(tensor.narrow(dim, whole * block, rest), dim=dim, keepdim=True)] if rest else []
     return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
