@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import math
@@ -190,9 +191,10 @@ class TritonBackend:
         )
 
     def descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
+        from triton import knobs
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        return describer(TensorDescriptor, described, block, binding)
+        return describer(TensorDescriptor, described, block, binding, is_compiled=not knobs.runtime.interpret)
 
     def bind(
         self,
@@ -205,14 +207,11 @@ class TritonBackend:
         _require_small_offsets(kernel, binding)
         symbols, numbers = binding.symbols, [x.value(binding) for x in printed.arguments.parameters.values()]
         summarised = summariser(kernel.summaries, kernel.blocks, symbols, self.device)
+        pointers = list(printed.arguments.pointers)
 
         def arguments(buffers: Buffers) -> list[Any]:
             buffers = summarised(buffers)
-            return [
-                *(buffers[x] for x in printed.arguments.pointers),
-                *(make(buffers) for make in descriptors),
-                *numbers,
-            ]
+            return [*map(buffers.__getitem__, pointers), *[make(buffers) for make in descriptors], *numbers]
 
         grid = (-(-evaluate(x.size, symbols) // kernel.blocks.get(x, 1)) for x in (*kernel.owned, *kernel.grid))
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
@@ -274,8 +273,20 @@ def suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> b
     return aligned and len(axes) <= _TMA_RANK and view.stride(last, binding) == 1
 
 
+@dataclasses.dataclass(slots=True)
+class _Inside:
+    """A place in a tensor, with all that a compiled kernel asks of a pointer. A view takes longer to make."""
+
+    tensor: torch.Tensor
+    dtype: torch.dtype
+    offset: int
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.offset * self.dtype.itemsize
+
+
 def describer(
-    kind: type, described: Descriptor, block: list[int], binding: Binding, *rest: Any
+    kind: type, described: Descriptor, block: list[int], binding: Binding, *rest: Any, is_compiled: bool = False
 ) -> Callable[[Buffers], Any]:
     """Only the address differs between calls, so the descriptor is checked once, and then copied."""
     _, view, axes = described
@@ -283,15 +294,19 @@ def describer(
     shape = [evaluate(axis.size, binding.symbols) for axis in axes]
     strides = [view.stride(axis, binding) for axis in axes]
     strides = [stride or max(strides) for stride in strides]  # an axis that only pads has one position
-    offset = view.offset(binding)
+    buffer, offset = view.buffer, view.offset(binding)
 
     def make(buffers: Buffers) -> Any:
-        tensor = buffers[view.buffer]
-        base = tensor.as_strided((), (), tensor.storage_offset() + offset) if offset else tensor
+        base: Any = buffers[buffer]
+        if offset and is_compiled:
+            base = _Inside(base, buffer.dtype, offset)
+        elif offset:
+            base = base.as_strided((), (), base.storage_offset() + offset)
         if not fields:
             fields.update(vars(kind(base, shape, strides, block, *rest)), base=None)
         descriptor: Any = object.__new__(kind)
-        vars(descriptor).update(fields, base=base)
+        descriptor.__dict__ = fields.copy()
+        descriptor.base = base
         return descriptor
 
     return make

@@ -203,4 +203,4 @@ class HopperBackend(TritonBackend):
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         shared = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
-        return describer(TensorDescriptor, described, block, binding, shared)
+        return describer(TensorDescriptor, described, block, binding, shared, is_compiled=True)
