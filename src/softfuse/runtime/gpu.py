@@ -137,6 +137,8 @@ class TritonBackend:
 
         def launch(buffers: Buffers) -> None:
             with torch.cuda.device(index):
+                # A new thread has no context, and Triton encodes descriptors before it makes sure of one.
+                torch.cuda.set_device(index)
                 run(*arguments(buffers))
 
         return launch
