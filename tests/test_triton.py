@@ -1,4 +1,4 @@
-"""The GPU back ends without a GPU: values under Triton's interpreter, and compilation for real cards."""
+"""The GPU back ends without a GPU: values under Triton's interpreter, compilation for real cards, and launches."""
 
 import importlib.util
 import os
@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 NEWEST = Path(sys.prefix, "newest-triton")
+HOPPER = "pipelines or launches"  # in one process, since they share kernels
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
 def run_checks(selection, **environment):
-    checks = Path(__file__).with_name("triton_checks.py")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", checks, "-k", selection]
+    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "launch")]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks, "-k", selection]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
 
@@ -24,7 +25,7 @@ def test_interpreter(selection):
     run_checks(selection, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("selection", ["compiles and 80", "compiles and 90", "pipelines"])
+@pytest.mark.parametrize("selection", ["compiles and 80", "compiles and 90", HOPPER])
 def test_compiler(selection):
     run_checks(selection, TRITON_INTERPRET="0")
 
@@ -32,4 +33,4 @@ def test_compiler(selection):
 @pytest.mark.skipif(not NEWEST.exists(), reason="needs `make newest-triton`")
 def test_newest_compiler():
     path = os.pathsep.join([str(NEWEST), *filter(None, [os.environ.get("PYTHONPATH")])])
-    run_checks("pipelines", TRITON_INTERPRET="0", PYTHONPATH=path)
+    run_checks(HOPPER, TRITON_INTERPRET="0", PYTHONPATH=path)
