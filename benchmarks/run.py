@@ -3,6 +3,7 @@
 examples:
   run.py plain causal --rivals sdpa --length 1024 4096
   run.py score --device cuda
+  run.py plain causal --length 512 1024 4096 --dim 64 128 --tokens 16384 --plot speed.svg
   run.py causal sliding_window --relative-to plain --rivals
   run.py softcap --memory --rivals eager
   run.py softcap --first-call
@@ -11,13 +12,17 @@ examples:
 from __future__ import annotations
 
 import argparse
+import importlib.util
+import itertools
 import statistics
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import first_call
 import peers
+import plots
 import torch
 import workloads
 from programs import PROGRAMS, Shape
@@ -29,8 +34,8 @@ from softfuse.observe import measure
 RIVALS = ("eager", "inductor", "flex", "sdpa", "keops", "cudnn")
 GROUPS = dict.fromkeys(program.group for program in PROGRAMS.values())
 DEFAULTS = {
-    "cpu": {"batch": 1, "heads": 8, "length": [2048], "dim": 64, "dtype": "float32", "rivals": RIVALS[:-1]},
-    "cuda": {"batch": 2, "heads": 16, "length": [4096], "dim": 128, "dtype": "bfloat16", "rivals": RIVALS},
+    "cpu": {"batch": 1, "heads": 8, "length": [2048], "dim": [64], "dtype": "float32", "rivals": RIVALS[:-1]},
+    "cuda": {"batch": 2, "heads": 16, "length": [4096], "dim": [128], "dtype": "bfloat16", "rivals": RIVALS},
 }
 # Inductor's backward pass for these does one atomic per score on a GPU, which takes seconds to minutes a step.
 TOO_SLOW = {(name, "inductor", "train", "cuda") for name in ("relative_bias", "relative_keys", "contextual_positions")}
@@ -43,6 +48,7 @@ class Contest:
         self.shape, self.options = shape, options
         self.succeeded = True
         self.ratios: dict[str, list[float]] = {}
+        self.points: list[plots.Point] = []
         columns = ["program", "mode", "softfuse", *options.rivals]
         caption = f"Milliseconds, median of {options.rounds} shuffled rounds."
         if options.rivals:
@@ -105,6 +111,7 @@ class Contest:
             self.succeeded = False
             return cells
         if ratios := [(measure.paired_ratio(laps[r], laps["softfuse"]), r) for r in options.rivals if r in laps]:
+            self.points += [plots.Point(name, mode, self.shape, rival, ratio) for ratio, rival in ratios]
             ratio, best = min(ratios)
             self.ratios.setdefault(mode, []).append(ratio)
             cells += [best, f"{ratio:.2f}x"]
@@ -163,13 +170,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], help=defaults("dtype"))
     add("--rivals", nargs="*", choices=RIVALS, help="default: all; with no names, softfuse runs alone")
-    add("--length", nargs="+", type=positive, help=f"one table for each; {defaults('length')}")
-    for size in ("batch", "heads", "dim"):
-        add(f"--{size}", type=positive, help=defaults(size))
+    for size in ("length", "dim"):
+        add(f"--{size}", nargs="+", type=positive, help=f"one table for each; {defaults(size)}")
+    add("--heads", type=positive, help=defaults("heads"))
+    batch = parser.add_mutually_exclusive_group()
+    batch.add_argument("--batch", type=positive, help=defaults("batch"))
+    batch.add_argument("--tokens", type=positive, help="a batch of this many tokens at each length, or of one sequence")
     add("--modes", nargs="+", choices=workloads.MODES, default=list(workloads.MODES), help="decode is always forward")
     add("--rounds", type=positive, default=7, help="default: 7")
     add("--memory", action="store_true", help="add everyone's peak memory")
     add("--relative-to", metavar="NAME", help="add softfuse's time as a share of its time on this program")
+    add("--plot", type=Path, metavar="FILE.svg", help="draw the speed-up over each rival against the length")
     add("--first-call", action="store_true", help="instead of a race, time the first call, with and without a cache")
     parser.set_defaults(**DEFAULTS[parser.parse_args(argv).device])
     options = parser.parse_args(argv)
@@ -181,6 +192,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--relative-to: no program is named {options.relative_to}. {known}")
     if options.first_call and (options.memory or options.relative_to):
         parser.error("--first-call runs no race, so it takes neither --memory nor --relative-to")
+    if options.plot and (options.first_call or not options.rivals):
+        parser.error("--plot draws a race, so it needs rivals and does not take --first-call")
+    if options.plot and (options.plot.suffix not in (".svg", ".png", ".pdf") or not options.plot.parent.is_dir()):
+        parser.error(f"--plot: {options.plot} is not an .svg, .png or .pdf file in a folder that exists")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib. Install it with `pip install matplotlib`")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: PyTorch finds no CUDA device")
     chosen = (name for given in options.names for name, program in PROGRAMS.items() if given in (name, program.group))
@@ -189,14 +206,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options, succeeded = parse(argv), True
-    for length in options.length:
-        shape = Shape(options.batch, options.heads, length, options.dim, getattr(torch, options.dtype), options.device)
+    options, succeeded, points = parse(argv), True, []
+    for length, dim in itertools.product(options.length, options.dim):
+        batch = max(1, options.tokens // length) if options.tokens else options.batch
+        shape = Shape(batch, options.heads, length, dim, getattr(torch, options.dtype), options.device)
         if options.first_call:
             succeeded &= first_call.report(options.names, shape)
         else:
             with measure.bounded_memory(options.device):
-                succeeded &= Contest(shape, options).run(options.names)
+                succeeded &= (contest := Contest(shape, options)).run(options.names)
+            points += contest.points
+            if options.plot and points:  # after each table, since a run may be cut short
+                plots.draw(points, options.tokens, options.plot)
     return 0 if succeeded else 1
 
 

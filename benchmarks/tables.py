@@ -38,9 +38,17 @@ class Table:
 
 
 def heading(shape: Shape) -> str:
-    machine = torch.cuda.get_device_name() if shape.device == "cuda" else _cpu_name()
     sizes = f"batch {shape.batch}, {shape.heads} heads, length {shape.length}, head size {shape.dim}"
-    return f"{machine}, torch {torch.__version__}, {torch.get_num_threads()} threads, {dtype_name(shape)}, {sizes}"
+    return f"{setting(shape)}, {sizes}"
+
+
+def setting(shape: Shape) -> str:
+    if shape.device != "cuda":
+        return f"{_cpu_name()}, torch {torch.__version__}, {torch.get_num_threads()} threads, {dtype_name(shape)}"
+    import triton
+
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return f"{torch.cuda.get_device_name()}, {versions}, {dtype_name(shape)}"
 
 
 def dtype_name(shape: Shape) -> str:
