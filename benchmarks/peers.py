@@ -26,8 +26,11 @@ SDPA_OPTIONS = {
 
 def rivals(name: str, args: tuple) -> dict[str, Callable]:
     found = {"eager": PROGRAMS[name].fn, "inductor": torch.compile(PROGRAMS[name].fn, dynamic=False)}
-    if flex := _flex(name, args):
-        found["flex"] = torch.compile(flex, dynamic=False)
+    try:
+        if flex := _flex(name, args):
+            found["flex"] = torch.compile(flex, dynamic=False)
+    except Exception as error:  # the block mask is built here, and may not fit in memory
+        found["flex"] = _raising(error.with_traceback(None))  # whose frames would hold that memory
     if name == "nearest_neighbour" and importlib.util.find_spec("pykeops"):
         found["keops"] = _keops_neighbour
     if name in SDPA_OPTIONS:
@@ -35,6 +38,13 @@ def rivals(name: str, args: tuple) -> dict[str, Callable]:
         if args[0].is_cuda:
             found["cudnn"] = _sdpa(SDPBackend.CUDNN_ATTENTION, SDPA_OPTIONS[name])
     return found
+
+
+def _raising(error: Exception) -> Callable:
+    def fail(*args: object) -> None:
+        raise error
+
+    return fail
 
 
 def _keops_neighbour(points, centres):

@@ -85,11 +85,7 @@ class Contest:
     def entries(self, name: str) -> dict[str, tuple[Callable, tuple]]:
         """Each contestant's function and arguments."""
         fn, args = PROGRAMS[name].fn, workloads.inputs(name, self.shape)
-        functions = {"softfuse": softfuse.fuse(fn)}
-        try:
-            rivals = peers.rivals(name, args)
-        except Exception as error:  # FlexAttention's block mask is built here, and may not fit in memory
-            rivals = {**dict.fromkeys(RIVALS, _raising(error)), "eager": fn}
+        functions, rivals = {"softfuse": softfuse.fuse(fn)}, peers.rivals(name, args)
         functions |= {who: rivals[who] for who in self.options.rivals if who in rivals}
         entries = {who: (function, args) for who, function in functions.items()}
         if (reference := self.options.relative_to) not in (None, name):
@@ -145,13 +141,6 @@ class Contest:
             if fallbacks := [w.message for w in caught if issubclass(w.category, softfuse.FallbackWarning)]:
                 marks[who] = self.table.note(f"{who}: {summary(fallbacks[0])}")
         return ready, marks
-
-
-def _raising(error: Exception) -> Callable:
-    def fail(*args: object) -> None:
-        raise error
-
-    return fail
 
 
 def positive(text: str) -> int:
