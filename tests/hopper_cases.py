@@ -22,6 +22,16 @@ def cross(rows, columns):
     return lambda: (PROGRAMS["plain"].fn, [torch.randn(1, 2, n, 64).bfloat16() for n in (rows, columns, columns)])
 
 
+def gated():
+    """Sums along both axes of the scores, beside products in two pieces."""
+
+    def function(q, k, v, gain):
+        p = (scores(q, k) * gain[:, None]).softmax(-1)
+        return (p @ v) * q.amax(-1, keepdim=True), p.sum(-2)
+
+    return function, (*Shape(1, 2, 200, 88, torch.float16).qkv(), torch.rand(200).half())
+
+
 def empty_rows():
     """Under a finite mask they are a mean over all keys, which only the second pass finds."""
 
@@ -36,6 +46,8 @@ CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
     **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
+    "alibi_96": program("alibi", 96),
+    "gated": gated,
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),

@@ -197,7 +197,7 @@ def randn(*shape, offset=0):
 
 
 def test_launches_of_a_training_step(library, watcher):
-    """With kernels that `test_pipelines_compile` has left in Triton's cache."""
+    """With kernels that `test_machine_code` has left in Triton's cache."""
     function, args = CASES["causal_128"]()
     with running_on(hopper.HopperBackend), ThreadPoolExecutor(1) as other_thread:
         fused, used = softfuse.fuse(function, strict=True), []

@@ -82,6 +82,13 @@ def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
     assert tiles(backward) == [6, 6, 4, 4, 2, 2]
 
 
+@pytest.mark.parametrize("dim", [96, 160, 192])
+def test_no_product_is_padded(dim):
+    (_, forward), *_ = simulated(*program("plain", dim, length=128, heads=1)())
+    products = [x.detail for x in forward.trace[0][0] if x.kind == "wgmma"][:4]
+    assert sum(depth for _, _, depth in products[:2]) == sum(width for _, width, _ in products[2:]) == dim
+
+
 def test_the_same_bits_take_two_sweeps_and_no_atomics():
     launches = simulated(*CASES["causal_128"](), deterministic=True)
     assert [pipeline.skeleton for pipeline, _ in launches] == [OVERLAPPED, IN_TURN, IN_TURN]

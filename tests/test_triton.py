@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 NEWEST = Path(sys.prefix, "newest-triton")
-HOPPER = "pipelines or launches"  # in one process, since they share kernels
+HOPPER = "machine_code or launches"  # in one process, since they share kernels
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
 def run_checks(selection, **environment):
-    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "launch")]
+    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch")]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks, "-k", selection]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]

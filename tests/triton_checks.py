@@ -61,6 +61,23 @@ def test_interpreted_with_features_wider_than_a_tile():
 
 
 @interpreted
+@pytest.mark.parametrize(("name", "rows"), [("alibi", 70), ("paged_decode", 270)])
+def test_interpreted_with_features_in_two_pieces(name, rows):
+    function, args = PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, rows, 72))
+    with running_on(triton_interpreter(90)):
+        if PROGRAMS[name].group == "decode":
+            torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args))
+        else:
+            assert_agrees(function, args)
+
+
+@interpreted
+def test_interpreted_negation_gives_a_negative_zero():
+    with running_on(triton_interpreter(90)):
+        assert_agrees(lambda q, k, v: (1 / -(q @ k.mT).abs().floor()).exp().sum(-1), qkv(1, 40, 16))
+
+
+@interpreted
 @pytest.mark.parametrize("name", ["decode", "paged_decode"])
 def test_interpreted_with_split_keys(name):
     function, args = PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4, 270, 24))
