@@ -1,4 +1,4 @@
-"""Tile sizes to try on a GPU, best first. The first that fits the card without spilling registers is used."""
+"""Tile sizes to try on a GPU, best first. The first that fits the card and spills next to nothing is used."""
 
 from __future__ import annotations
 

@@ -7,10 +7,6 @@ import dataclasses
 import functools
 import importlib.util
 import math
-import os
-import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +23,7 @@ from softfuse.plan.target import GPU
 from softfuse.runtime import cache
 from softfuse.runtime.hardware import triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
+from softfuse.runtime.spills import first_with_few_spills
 from softfuse.runtime.summaries import summariser, with_summaries
 from softfuse.runtime.tuning import fastest, milliseconds_on_card
 from softfuse.tile.build import build_kernel
@@ -160,23 +157,22 @@ class TritonBackend:
         ]
 
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
-        fitting: list[tuple[int, tuple[Kernel, Tiling]]] = []
-        cause = "no tile size fits its shared memory"
-        for candidate in self.candidates(shape):
+        causes = ["no tile size fits its shared memory"]
+
+        def fitting(candidate: tuple[Kernel, Tiling]) -> Iterator[tuple[tuple[Kernel, Tiling], Any]]:
             try:
                 compiled = self.build(*candidate, binding, buffers).compile(buffers)
             except Unavailable:
                 raise
             except Exception as error:
-                cause = f"Triton raised {error!r:.300}"
-                continue
+                causes.append(f"Triton raised {error!r:.300}")
+                return
             if compiled.metadata.shared <= self.card.shared_bytes:
-                fitting.append((spilled_bytes(compiled), candidate))
-                if fitting[-1][0] == 0:
-                    break
-        if not fitting:
-            raise Unavailable(f"could not build a kernel for this GPU: {cause}")
-        return min(fitting, key=lambda found: found[0])[1]
+                yield candidate, compiled
+
+        if not (found := first_with_few_spills(map(fitting, self.candidates(shape)))):
+            raise Unavailable(f"could not build a kernel for this GPU: {causes[-1]}")
+        return found[1]
 
     def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
         binding = with_summaries(kernel, binding)
@@ -233,22 +229,6 @@ def load_module(source: str) -> Any:
     module = importlib.util.module_from_spec(spec)
     exec(compile(source, path, "exec"), vars(module))
     return module
-
-
-def spilled_bytes(compiled: Any) -> int:
-    """Read from the binary, so that it needs no GPU."""
-    return sum(map(int, re.findall(r"STACK:(\d+)", dumped(compiled, "--dump-resource-usage"))))
-
-
-def dumped(compiled: Any, option: str) -> str:
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
-        beside = os.environ | {"NVDISASM_PATH": os.path.dirname(command[0])}
-        return subprocess.run(command, capture_output=True, text=True, env=beside).stdout
 
 
 def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:

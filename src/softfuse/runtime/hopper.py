@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,10 +18,11 @@ from softfuse.ir.axes import Symbols
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, dumped, spilled_bytes, suits_tma
+from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, suits_tma
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
 from softfuse.runtime.progress import log
+from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.roles import Roles, assign_roles
@@ -31,29 +31,11 @@ from softfuse.tile.statements import Kernel, Let, layout
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
 _MOST_COMPILED = 8
-_MOST_SPILLED = 128  # bytes a thread; the portable kernel for such a sweep has far smaller tiles
-_FEW_SPILLS = 8  # instructions, of the 500 or more that a tile takes; a smaller tile would cost more
 _RACED = 4
 
 
 def gpu_backend(device: torch.device) -> type[TritonBackend]:
     return TritonBackend if torch.version.hip or why_not_gluon(card_of(device).capability) else HopperBackend
-
-
-class Spills(NamedTuple):
-    in_loop: int  # instructions between a consumer's first product and its last wait
-    bytes: int
-
-
-_HARMLESS = Spills(0, 8)  # the smallest stack frame, and not worth another compilation
-
-
-def spills_of(compiled: Any) -> Spills:
-    if not (spilled := spilled_bytes(compiled)):
-        return Spills(0, 0)
-    roles = re.split("USETMAXREG|EXIT", dumped(compiled, "-sass"))
-    loops = (code[code.index("HGMMA") : code.rfind("WARPGROUP.DEPBAR")] for code in roles if "HGMMA" in code)
-    return Spills(max((len(re.findall(r"\b(?:LDL|STL)\b", loop)) for loop in loops), default=0), spilled)
 
 
 def _by_kind(choices: list[Pipeline]) -> list[list[Pipeline]]:
@@ -150,23 +132,18 @@ class HopperBackend(TritonBackend):
         return found
 
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
-        """The first tile and skeleton whose loop spills next to nothing, or else the least, with their best shares."""
-        found: list[tuple[Spills, Pipeline]] = []
-        for alike in _by_kind(choices):
+        def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
             for pipeline in alike:
-                compiled = self.compile(shape, pipeline, binding, buffers)
-                while compiled.metadata.shared > self.card.shared_bytes and pipeline.stages > 2:
-                    pipeline = pipeline._replace(stages=pipeline.stages - 1)
-                    compiled = self.compile(shape, pipeline, binding, buffers)
-                if compiled.metadata.shared <= self.card.shared_bytes and spilled_bytes(compiled) <= _MOST_SPILLED:
-                    found.append((spills_of(compiled), pipeline))
-                    if found[-1][0] <= _HARMLESS:
+                for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
+                    compiled = self.compile(shape, fewer, binding, buffers)
+                    if compiled.metadata.shared <= self.card.shared_bytes:
+                        yield fewer, compiled
                         break
-            if any(spills.in_loop <= _FEW_SPILLS for spills, _ in found):
-                break
-        if not found:
+
+        found = first_with_few_spills(map(fitting, _by_kind(choices)))
+        if found is None or found[0].bytes > MOST_BYTES:
             raise Unfit("needs more registers or shared memory than a multiprocessor has")
-        return min(found, key=lambda pair: pair[0])[1]
+        return found[1]
 
     def compile(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Any:
         return _compiled(self.build_pipeline(shape, pipeline, binding, buffers), buffers)

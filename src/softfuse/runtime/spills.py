@@ -1,0 +1,66 @@
+"""Chooses among compiled GPU kernels by what they spill. That is read from the binary, so it needs no GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+Choice = TypeVar("Choice")
+
+MOST_BYTES = 128  # a thread; a block's then still fit what shared memory leaves of L1
+_FEW_INSTRUCTIONS = 8  # of the hundreds that a tile takes; a smaller tile would cost more
+
+
+class Spills(NamedTuple):
+    in_loop: int  # instructions, in the worst loop over tiles
+    bytes: int
+
+    @property
+    def are_few(self) -> bool:
+        return self.in_loop <= _FEW_INSTRUCTIONS and self.bytes <= MOST_BYTES
+
+
+def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tuple[Spills, Choice] | None:
+    """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary."""
+    found: list[tuple[Spills, Choice]] = []
+    for ways in tiles:
+        for choice, compiled in ways:
+            found.append((spills_of(compiled), choice))
+            if not found[-1][0].bytes:
+                break
+        if any(spills.are_few for spills, _ in found):
+            break
+    return min(found, key=lambda pair: (pair[0].bytes > MOST_BYTES, pair[0]), default=None)
+
+
+def spills_of(compiled: Any) -> Spills:
+    if not (stack := sum(map(int, re.findall(r"STACK:(\d+)", dumped(compiled, "--dump-resource-usage"))))):
+        return Spills(0, 0)
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
+    local = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
+    in_loop = max((sum(at in loop for at in local) for loop in _tile_loops(code)), default=len(local))
+    return Spills(in_loop, stack if local else 0)  # some frames are never used
+
+
+def _tile_loops(code: dict[int, str]) -> list[range]:
+    """The addresses of the innermost loops that multiply matrices. A loop ends in a conditional branch back."""
+    products = [at for at, text in code.items() if "MMA" in text]
+    branches = ((at, text) for at, text in code.items() if "BRA" in text and re.search(r"\bU?P\d", text))
+    loops = [range(int(text.rpartition("0x")[2], 16), at + 1) for at, text in branches]
+    loops = [loop for loop in loops if any(at in loop for at in products)]
+    return [x for x in loops if not any(y != x and x.start <= y.start and y.stop <= x.stop for y in loops)]
+
+
+def dumped(compiled: Any, option: str) -> str:
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        beside = os.environ | {"NVDISASM_PATH": os.path.dirname(command[0])}
+        return subprocess.run(command, capture_output=True, text=True, env=beside).stdout

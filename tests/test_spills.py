@@ -1,0 +1,44 @@
+"""The choice among compiled GPU kernels, on made-up machine code."""
+
+import pytest
+
+from softfuse.runtime import spills
+from softfuse.runtime.spills import Spills, first_with_few_spills, spills_of
+
+
+@pytest.fixture(autouse=True)
+def binaries_are_their_dumps(monkeypatch):
+    monkeypatch.setattr(spills, "dumped", lambda compiled, option: compiled[option != "--dump-resource-usage"])
+
+
+def binary(stack, in_loop):
+    """A loop over tiles inside another, a spill between the two, and a wait that returns from out of line."""
+    code = ["STL [R1], R0", "HGMMA.64x64x16 R24", *["LDL R2, [R1]"] * in_loop, "@P0 BRA 0x10", "@!P1 BRA 0x0", "EXIT"]
+    return f"STACK:{stack}", "\n".join(f"/*{16 * at:04x}*/ {x} ;" for at, x in enumerate([*code, "BRA 0x10"]))
+
+
+def test_only_the_innermost_loop_counts():
+    assert spills_of(binary(24, 3)) == Spills(3, 24)
+    assert spills_of(("STACK:8", "/*0000*/ EXIT ;")) == Spills(0, 0)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "chosen", "compiled"),
+    [
+        ([[(0, 0), (0, 0)], [(0, 0)]], (0, 0), 1),
+        ([[(16, 0), (0, 0)], [(0, 0)]], (0, 1), 2),
+        ([[(48, 2)], [(0, 0)]], (0, 0), 1),
+        ([[(48, 30)], [(400, 0)], [(16, 1)], [(0, 0)]], (2, 0), 3),
+        ([[(400, 0)], [(48, 30)], [(48, 20)]], (2, 0), 3),
+    ],
+)
+def test_a_few_spills_do_not_cost_a_smaller_tile(tiles, chosen, compiled):
+    built = []
+
+    def ways(tile):
+        for way, spilled in enumerate(tiles[tile]):
+            built.append((tile, way))
+            yield built[-1], binary(*spilled)
+
+    assert first_with_few_spills(map(ways, range(len(tiles))))[1] == chosen
+    assert len(built) == compiled
