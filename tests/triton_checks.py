@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -105,6 +106,16 @@ def test_decoding_compiles_for_sm_90(name):
         softfuse.fuse(PROGRAMS[name].fn, strict=True)(*PROGRAMS[name].inputs(Shape(2, 16, 512, 128, torch.bfloat16)))
     assert [(bool(sweep.split), spills_of(binary).in_loop) for sweep, _, binary in binaries] == [(True, 0), (False, 0)]
     assert "cp.async" in binaries[0][2].asm["ptx"]
+
+
+@compiled
+def test_compiles_for_sm_90_without_overwriting_a_running_product():
+    """Weights that wait for no scores would be made anew while the product of the tile before still reads them."""
+    binaries, (x, y, v) = [], (torch.randn(size).bfloat16() for size in ((200, 1), (200,), (200, 64)))
+    with running_on(triton_compiler(90, binaries)):
+        softfuse.fuse(lambda x, y, v: (x - y).sigmoid() @ v, strict=True)(x, y, v)
+    ((_, _, binary),) = binaries
+    assert set(re.findall(r"wgmma.wait_group\S* (\d)", binary.asm["ptx"])) == {"0"}
 
 
 @compiled

@@ -16,7 +16,19 @@ from softfuse.ir.nodes import FLOAT, Node, make
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
 from softfuse.plan.hopper import Unfit
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout, reads, writes
+from softfuse.tile.statements import (
+    Kernel,
+    Let,
+    Loop,
+    Product,
+    Statement,
+    Store,
+    Visit,
+    downstream,
+    layout,
+    reads,
+    writes,
+)
 
 
 class Level(NamedTuple):
@@ -139,7 +151,7 @@ def _products(
 ) -> tuple[list[Product], list[Product], dict[Node, Store]]:
     """Those that give scores, with the most work behind them first; the others; and the stores of those."""
     products = [x for x in body if isinstance(x, Product)]
-    scores = sorted((x for x in products if x.target.is_large), key=lambda x: -len(_downstream(body, {x.target})))
+    scores = sorted((x for x in products if x.target.is_large), key=lambda x: -len(downstream(body, {x.target})))
     sums = [x for x in products if not x.target.is_large]
     additions = {x.value: x for x in body if isinstance(x, Store) and x.value in _written(sums)}
     if any(x.target not in (state if x.depth is columns else additions) for x in sums):
@@ -221,18 +233,11 @@ def _inputs(statement: Statement) -> list[Node]:
     return [x for x in (statement.left, statement.keep) if x and x.op == "var"]
 
 
-def _downstream(body: Iterable[Statement], sources: set[Node]) -> set[Node]:
-    for statement in body:
-        if not sources.isdisjoint(reads(statement)):
-            sources = sources.union(writes(statement))
-    return sources
-
-
 def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: Axis) -> list[Node]:
     """The vectors along the columns that come from memory or a conversion, and from nothing that has rows."""
     lets = [x for x in body if isinstance(x, Let) and layout(x.target) == (columns,)]
-    loaded = _downstream(body, {x.target for x in lets if x.value.op in ("load", "cast")})
-    with_rows = _downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
+    loaded = downstream(body, {x.target for x in lets if x.value.op in ("load", "cast")})
+    with_rows = downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
     return [x.target for x in lets if x.target in loaded - with_rows and rows not in x.value.over]
 
 
@@ -252,13 +257,13 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
     """`first` and `others` are the variables that hold scores."""
     sums = {x.target for x in body if isinstance(x, Product) and not x.target.is_large}
     body = _needed([x for x in body if not (isinstance(x, Store) and x.value in sums)], state | sums, given)
-    behind = _downstream(body, state | first | others)
+    behind = downstream(body, state | first | others)
     tiles = [x.target for x in body if isinstance(x, Let) and x.value.op == "load" and x.target.is_large]
     loads = _needed(body, [x for x in tiles if x not in behind], given, stores=False)
     body, given = [x for x in body if x not in loads], given.union(_written(loads))
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
-    free = _downstream(body, first) - _downstream(body, others | reduced) if others else set()
-    free &= _downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})
+    free = downstream(body, first) - downstream(body, others | reduced) if others else set()
+    free &= downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})
     for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and x.target.dtype == FLOAT):
         rest = _needed(body, state | sums, given | {let.target})
         if first.isdisjoint(x for statement in rest for x in _inputs(statement)):  # or both would take registers

@@ -143,3 +143,11 @@ def reads(statement: Statement) -> list[Node]:
 
 def writes(statement: Statement) -> list[Node]:
     return list(dict.fromkeys(x.target for x in every_statement([statement]) if isinstance(x, Let | Product)))
+
+
+def downstream(body: Iterable[Statement], sources: set[Node]) -> set[Node]:
+    """These variables, and those that are made from them."""
+    for statement in body:
+        if not sources.isdisjoint(reads(statement)):
+            sources = sources.union(writes(statement))
+    return sources

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from softfuse.emit.triton.signature import Printed, Signature
 from softfuse.emit.triton.spelling import (
@@ -13,11 +13,38 @@ from softfuse.emit.triton.values import Values
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import DOUBLE, FLOAT, HALVES, Node
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Visit, layout
+from softfuse.tile.statements import (
+    Kernel,
+    Let,
+    Loop,
+    Product,
+    Statement,
+    Store,
+    Visit,
+    downstream,
+    every_statement,
+    layout,
+)
 
 
 def print_kernel(kernel: Kernel, by_descriptor: Container[Let] = ()) -> Printed:
     return _Printer(kernel, by_descriptor).printed()
+
+
+def _may_be_pipelined(body: Sequence[Statement]) -> bool:
+    """Triton leaves a product running into the next step, and 3.6 may overwrite its operand's registers there.
+
+    That cannot happen to operands in shared memory, or to those that wait for scores (triton-lang/triton#9433).
+    """
+    scores = {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
+    loads = {x.target: x.value.attr.dtype for x in body if isinstance(x, Let) and x.value.op == "load"}
+    waiting, products = downstream(body, scores), [x for x in body if isinstance(x, Product)]
+    finished = {x.target for x in products if not x.keep}
+    return all(
+        not waiting.isdisjoint((x.left, x.right)) or loads.get(x.left) == loads.get(x.right) in HALVES
+        for x in products
+        if x.target not in finished
+    )
 
 
 class _Printer(Values):
@@ -85,18 +112,21 @@ class _Printer(Values):
         axis, size = loop.axis, self.arguments.size(loop.axis)
         if axis not in self.kernel.blocks:
             step = self.names.of(("step", axis), "step")
-            with self.out.block(f"for {step} in range({size}):"):
+            steps = f"range({size})" if _may_be_pipelined(loop.body) else f"tl.range({size}, num_stages=1)"
+            with self.out.block(f"for {step} in {steps}:"):
                 self.out.add(f"{self.names.axis(axis)} = tl.cast({step}, tl.int64)")
                 self.body(loop.body)
         elif axis.long:  # only the last block pays for edge masks
             edge = f"{size} // {self.kernel.blocks[axis]} * {self.kernel.blocks[axis]}"
             self.run(axis, "0", edge, loop.body, whole=True)
-            self.run(axis, edge, size, loop.body, whole=False, options=", num_stages=1")
+            self.run(axis, edge, size, loop.body, whole=False, is_long=False)
         else:
             self.run(axis, "0", size, loop.body, whole=axis in self.whole)
 
-    def run(self, axis: Axis, start: str, stop: str, body: Iterable[Statement], whole: bool, options: str = "") -> None:
-        before = set(self.whole)
+    def run(
+        self, axis: Axis, start: str, stop: str, body: Sequence[Statement], whole: bool, is_long: bool = True
+    ) -> None:
+        before, options = set(self.whole), "" if is_long and _may_be_pipelined(body) else ", num_stages=1"
         self.whole |= {axis} if whole else set()
         with self.out.block(
             f"for {self.names.axis(axis)} in tl.range({start}, {stop}, {self.kernel.blocks[axis]}{options}):"
