@@ -18,7 +18,6 @@ MUTATIONS = [
     ("row factors", "algebra/sums.py", "* numerator / denominator", "* numerator * denominator", ALGEBRA),
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
-    ("scales that are shared", "algebra/scales.py", "uses[arg] == 1 and ", "", TIES),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
     ("differences", "algebra/bounds.py", '_both("sub", a.low, b.high)', '_both("sub", a.low, b.low)', SKIPPING),

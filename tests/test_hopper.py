@@ -140,6 +140,13 @@ def test_tanh_is_the_hardwares_only_where_eager_has_fewer_bits(function, is_roug
     assert simulated(whole, args)
 
 
+def test_the_scales_inside_a_soft_cap_are_one_product():
+    function, args = CASES["softcap"]()
+    with running_on(gluon_simulator()):
+        forward, *_ = softfuse.explain(function, *args).kernels
+    assert {line.count(" * ") for line in forward.splitlines() if "= rough_tanh(" in line} == {1}
+
+
 def test_more_axes_than_tma_has_take_portable_triton():
     assert simulated(PROGRAMS["causal"].fn, torch.randn(3, 2, 2, 2, 2, 40, 16).bfloat16().unbind()) == []
 

@@ -19,7 +19,11 @@ def binary(stack, in_loop):
 
 def test_only_the_innermost_loop_counts():
     assert spills_of(binary(24, 3)) == Spills(3, 24)
-    assert spills_of(("STACK:8", "/*0000*/ EXIT ;")) == Spills(0, 0)
+
+
+@pytest.mark.parametrize("code", ["/*0000*/ EXIT ;", "/*0000*/ STL [R1+0x18], R4 ; /*0010*/ LDL R2, [R15+0x18] ;"])
+def test_an_unused_frame_or_the_array_of_a_sine_is_no_spill(code):
+    assert spills_of(("STACK:32", code)) == Spills(0, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from softfuse.ir.nodes import FINE, FLOAT, Node, labelled, rebuild, reduce, with_precision
+from softfuse.ir.nodes import FINE, FLOAT, ROUGH, Node, labelled, rebuild, reduce, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
@@ -19,6 +19,21 @@ def in_base_two(node: Node) -> Node | None:
     if x.op == "mul" and 1e-30 < abs(x.args[1].number or 0) < 1e30:
         return (x.args[0] * (x.args[1].number * LOG2E)).apply("exp2")
     return (x * LOG2E).apply("exp2")
+
+
+def fold_rough_scales(node: Node) -> Node | None:
+    """f(x * a * b) = f(x * (a * b)), where f needs so few bits that nothing can rely on the last."""
+    if node.attr != ROUGH or not (outer := _scale(node.args[0])) or not (inner := _scale(node.args[0].args[0])):
+        return None
+    x = node.args[0].args[0].args[0]
+    is_ordinary = x.op == "sum" and all(1e-6 < abs(scale) < 1e6 for scale in (inner, outer))
+    return rebuild(node, [x * (inner * outer)]) if is_ordinary else None
+
+
+def _scale(node: Node) -> float | None:
+    """The constant by which this multiplies its first argument."""
+    number = node.args[1].number if node.op in ("mul", "div") else None
+    return 1 / number if number and node.op == "div" else number
 
 
 def keep_cancellations(program: Program) -> Program:
@@ -67,11 +82,11 @@ def scales_after_pivots(program: Program) -> dict[Node, Node]:
 
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Looks through masks of -inf, which any scale leaves as they are."""
-    if node.op in ("mul", "div") and (number := node.args[1].number):
+    if scale := _scale(node):
         # A finite mask in it could overflow with the scale and not without, or the other way round.
         if node.args[0].op not in ("sum", "tanh"):
             return node, 1
-        return node.args[0], number if node.op == "mul" else 1 / number
+        return node.args[0], scale
     hidden = [x.number == -math.inf for x in node.args[1:]]
     if node.op != "where" or not any(hidden):
         return node, 1

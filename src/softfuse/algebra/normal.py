@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from softfuse.algebra.derivatives import drop_detach
 from softfuse.algebra.distances import distance_as_product
-from softfuse.algebra.exponents import keep_cancellations
+from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.moments import write_as_moments
-from softfuse.algebra.scales import fold_scales
 from softfuse.algebra.shifts import drop_ignored_maxima
 from softfuse.algebra.sums import (
     merge_nested_sums,
@@ -22,9 +21,9 @@ from softfuse.ir.program import Program
 
 def normalise(program: Program) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
-    program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product)
+    program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product, fold_rough_scales)
     program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, write_as_moments, group_matrix_product)
-    return keep_cancellations(fold_scales(program))
+    return keep_cancellations(program)
 
 
 def finalise(program: Program) -> Program:

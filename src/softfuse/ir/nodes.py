@@ -43,8 +43,6 @@ ALONG_AN_AXIS = ("scan", "rowwise")
 ROUGH = "rough"
 # Its result may have to cancel another's, so it must not be found in a cheaper way.
 FINE = "fine"
-# Of a sum whose first argument is a product: the two are rounded as one.
-FUSED = "fused"
 
 Operand: TypeAlias = "Node | int | float | bool"
 

@@ -76,8 +76,6 @@ OPS: dict[str, Op] = {
     "sub": Op(torch.sub, lambda g, y, a, b: (g, -g)),
     "mul": Op(torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Op(torch.div, lambda g, y, a, b: (g / b, -(g * y) / b)),
-    # Only kernels have it, so it needs no derivative.
-    "fma": Op(lambda a, b, c: (a.double() * b + c).to(c.dtype)),
     "neg": Op(torch.neg, lambda g, y, x: (-g,), "falling"),
     "abs": Op(torch.abs, lambda g, y, x: (g * x.apply("sign"),)),
     "maximum": Op(torch.maximum, _share_between_ties, "rising"),

@@ -21,7 +21,7 @@ class Target:
     gemm_halves: tuple[torch.dtype, ...]
     # Partial tiles are run in strips of this many rows, each cut to its live columns.
     strip: int | None = None
-    # Every extent of a tile is a power of two.
+    # A printed tile's extents must be powers of two, so other features are cut in pieces.
     powers_of_two: bool = False
     # Sweeps are planned for the pipelines of `hopper.py`, and may use the hardware's approximations.
     is_hopper: bool = False

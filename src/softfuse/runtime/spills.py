@@ -13,6 +13,7 @@ Choice = TypeVar("Choice")
 
 MOST_BYTES = 128  # a thread; a block's then still fit what shared memory leaves of L1
 _FEW_INSTRUCTIONS = 8  # of the hundreds that a tile takes; a smaller tile would cost more
+_ARRAY_BYTES = 32  # in which a sine reduces a huge argument, whatever the tile
 
 
 class Spills(NamedTuple):
@@ -42,8 +43,10 @@ def spills_of(compiled: Any) -> Spills:
         return Spills(0, 0)
     code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
     local = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
-    in_loop = max((sum(at in loop for at in local) for loop in _tile_loops(code)), default=len(local))
-    return Spills(in_loop, stack if local else 0)  # some frames are never used
+    has_array = any(not re.search(r"\[R1\b", code[at]) for at in local)  # a spill has a fixed place
+    if (code and not local) or (has_array and stack <= _ARRAY_BYTES):
+        return Spills(0, 0)
+    return Spills(max((sum(at in loop for at in local) for loop in _tile_loops(code)), default=len(local)), stack)
 
 
 def _tile_loops(code: dict[int, str]) -> list[range]:

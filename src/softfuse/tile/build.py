@@ -13,22 +13,7 @@ from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
-from softfuse.ir.nodes import (
-    FUSED,
-    INT,
-    ROUGH,
-    Label,
-    Node,
-    cast,
-    const,
-    index,
-    load,
-    lowest,
-    make,
-    position,
-    reduce,
-    var,
-)
+from softfuse.ir.nodes import INT, ROUGH, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
@@ -301,9 +286,6 @@ class _Builder:
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         if cheaper := in_base_two(node):
             return self.derived(cheaper)
-        if node.op == "add" and node.attr == FUSED and node.args[0].op == "mul":
-            terms = (*node.args[0].args, node.args[1])
-            return make("fma", tuple(self.argument(term, node) for term in terms), node.dtype)
         if self.target.is_hopper and (by_lines := self.widths.cast_by_lines(node)):
             return self.derived(by_lines)
         args = [self.argument(arg, node) for arg in node.args]

@@ -11,7 +11,7 @@ from softfuse.emit.triton.spelling import triton_type
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, Node
 from softfuse.tile.roles import Work
-from softfuse.tile.statements import Product, Store, layout
+from softfuse.tile.statements import Let, Product, Store, layout
 
 
 class Sums(NamedTuple):
@@ -37,7 +37,9 @@ class Consumer(Role):
         self.blocks[self.rows] //= self.pipeline.groups
         self.scores: Dim = (self.rows, self.columns)
         self.stored_as.update({x.target: self.half for x in roles.resident})
-        self.for_memory: dict[Dim, str] = {}
+        self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
+        lets = (x for work in (roles.partial, roles.full) for x in work.rest if isinstance(x, Let))
+        self.column_sums = {x.target for x in lets if x.value.op == "sum" and x.value.over == {self.rows}}
         self.resident = {x.target for x in roles.resident}
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
@@ -103,16 +105,14 @@ class Consumer(Role):
 
     def store(self, store: Store) -> None:
         axes, width = layout(store.value), store.place.attr.dtype.itemsize
-        if axes == (self.columns,) and store.add:
+        value = self.expression(store.value, axes)
+        if store.value in self.column_sums:
             self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.tile(self.scores)), 1)
-            super().store(store)
-            return self.for_memory.clear()
-        if len(axes) < 2 or width not in (2, 4):
-            return super().store(store)
-        value = f"{self.expression(store.value, axes)}.to({triton_type(store.place.attr.dtype)})"
-        self.for_memory[axes] = self.layouts.for_memory(self.tile(axes))
-        self.write(store, f"gl.convert_layout({value}, {self.for_memory[axes]})")
-        del self.for_memory[axes]
+        elif len(axes) == 2 and width in (2, 4):
+            self.for_memory[axes] = self.layouts.for_memory(self.tile(axes))
+            value = f"gl.convert_layout({value}.to({triton_type(store.place.attr.dtype)}), {self.for_memory[axes]})"
+        self.write(store, value)
+        self.for_memory.clear()
 
     # ---- the loop -------------------------------------------------------------------------------
 
@@ -181,12 +181,13 @@ class Consumer(Role):
             self.finish_sums(self.accumulations)
             self.out.add("signal(free.index(slot))")
             self.prepare_to_accumulate()
-            return self.next_ticket()
-        self.prepare_to_accumulate()
-        running = self.sums_at_once()
-        self.next_ticket()  # during the last product
-        self.finish_sums(running)
-        self.out.add("signal(free.index(slot))")
+            self.next_ticket()
+        else:
+            self.prepare_to_accumulate()
+            running = self.sums_at_once()
+            self.next_ticket()  # during the last product
+            self.finish_sums(running)
+            self.out.add("signal(free.index(slot))")
 
     def elementwise(self, work: Work, whole: set[Axis]) -> None:
         outside, self.whole = self.whole, self.whole | whole

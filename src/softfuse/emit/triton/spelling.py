@@ -17,7 +17,6 @@ _SIGNS = {
 SPELLING = (
     {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
     | {op: f"tl.{op}({{0}})" for op in ("abs", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
-    | {"fma": "tl.fma({all})"}
     | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow")}
     | {
         op: f"{op}({{all}})"
