@@ -119,6 +119,18 @@ def test_compiles_for_sm_90_without_overwriting_a_running_product():
 
 
 @compiled
+def test_compiles_for_sm_90_so_that_float32_scores_tie():
+    """TF32 passes round about one score in thousands otherwise in the keys' sweep, which then loses its gradient."""
+    binaries = []
+    with running_on(triton_compiler(90, binaries)):
+        step(softfuse.fuse(lambda q, k: (q @ k.mT).amax(-1), strict=True), leaves(qkv(2, 70, 16)[:2]))
+    assert len(binaries) == 4
+    for sweep, _, binary in binaries:
+        assert ("tf32" in binary.asm["ptx"]) == any(x.depth.long for x in sweep.products)
+        assert 'input_precision="ieee"' in binary.src.fn.src
+
+
+@compiled
 @pytest.mark.parametrize(("name", "capability"), [("softcap", 80), *itertools.product(CORE + MASKS[:2], [90])])
 def test_compiles_to_large_tiles_whose_loops_do_not_spill(name, capability):
     binaries = []
