@@ -82,6 +82,10 @@ class Arguments:
         key = ("stride", view.buffer, repr(view.forms), axis)
         return self.number(key, f"{view.buffer.name}_stride_{self.names.axis(axis)}", lambda b: view.stride(axis, b))
 
+    @property
+    def strides(self) -> set[str]:
+        return {x.name for key, x in self.parameters.items() if isinstance(key, tuple) and key[0] == "stride"}
+
     def start(self, place: Node) -> list[str]:
         """The terms of a view's address at the current position of each axis that is not along the tile."""
         terms = [self.pointer(place.attr), *self.offset(place)]

@@ -9,6 +9,7 @@ from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import Buffer, Node, index
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
@@ -103,6 +104,10 @@ class Sweep:
     @cached_property
     def needs_pytorch(self) -> bool:
         return any(node.op in BY_PYTORCH for node in self.nodes)
+
+    @cached_property
+    def finds_ties(self) -> bool:
+        return finds_ties(self.nodes)
 
     @cached_property
     def products(self) -> list[MatrixProduct]:

@@ -9,7 +9,7 @@ import torch
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate, extent
-from softfuse.ir.interpret import Interpreter, Recipe, finds_ties
+from softfuse.ir.interpret import Interpreter, Recipe
 from softfuse.ir.nodes import DOUBLE
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
@@ -42,7 +42,7 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
 
     # The backward pass must find the scores that the forward pass did. On a CPU, in float32, that costs little.
     is_cheap = device.type == "cpu" and not sweep.needs_pytorch and all(x.dtype != DOUBLE for x in sweep.nodes)
-    recipe, repeatable = Recipe(sweep.program.values), is_cheap or finds_ties(sweep.nodes)
+    recipe, repeatable = Recipe(sweep.program.values), is_cheap or sweep.finds_ties
 
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):

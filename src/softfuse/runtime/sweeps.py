@@ -14,7 +14,7 @@ from torch import Tensor
 from softfuse import compat
 from softfuse.emit.arguments import Binding
 from softfuse.errors import Unavailable
-from softfuse.ir.interpret import allocate, finds_ties
+from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.plan.splitting import can_split, split_columns
@@ -125,6 +125,6 @@ class SweepRunner:
         except Exception as error:  # a fault of ours must not stop the user's program either
             cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
             self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
-            if finds_ties(self.sweep.nodes):
+            if self.sweep.finds_ties:
                 self.in_pytorch.set()
         return in_chunks(self.sweep, self.device, binding)

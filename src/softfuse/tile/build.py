@@ -13,7 +13,6 @@ from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
-from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import INT, ROUGH, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
@@ -115,7 +114,7 @@ class _Builder:
             self.counters,
             self.rows_last,
             skipping.passes if skipping else None,
-            finds_ties(sweep.nodes),
+            sweep.finds_ties,
         )
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:

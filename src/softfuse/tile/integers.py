@@ -25,10 +25,13 @@ class Widths:
 
     def cast_by_lines(self, node: Node) -> Node | None:
         """float(j - i) = float(j) - float(i), where all three are exact. That converts each line, not each score."""
-        x = node.args[0] if node.op == "cast" and node.dtype == FLOAT and node.is_large else node
-        if x.dtype != INT or x is node or x.op not in ("add", "sub") or self.magnitude(x) > 2**24:
+        if node.op != "cast" or node.dtype != FLOAT or not node.is_large:
             return None
-        return None if any(arg.is_large for arg in x.args) else apply(x.op, *(cast(arg, FLOAT) for arg in x.args))
+        (x,) = node.args
+        is_of_lines = x.dtype == INT and x.op in ("add", "sub") and not any(arg.is_large for arg in x.args)
+        if not is_of_lines or self.magnitude(x) > 2**24:
+            return None
+        return apply(x.op, *(cast(arg, FLOAT) for arg in x.args))
 
     def magnitude(self, node: Node) -> float:
         if node not in self._magnitudes:

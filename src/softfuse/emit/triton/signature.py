@@ -62,10 +62,8 @@ class Signature:
         doubles = {x.name for x in numbers if x.dtype == DOUBLE}
         varying = [x.name for x in numbers if x.name not in doubles | self.aligned]
         # Widened by the kernel, each would take a register. As it is given, it stays in constant memory.
-        strides = (
-            x.name for key, x in self.arguments.parameters.items() if isinstance(key, tuple) and key[0] == "stride"
-        )
-        types = {x: ": tl.int64" for x in strides if x in varying} | dict.fromkeys(doubles, ": tl.float64")
+        wide = self.arguments.strides - self.aligned
+        types = dict.fromkeys(wide, ": tl.int64") | dict.fromkeys(doubles, ": tl.float64")
         source = [
             "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n",
             *preamble,
