@@ -24,18 +24,45 @@ SKELETONS = {
     ("causal", 192): [*USUAL, IN_TURN],
     ("causal", 256): [OVERLAPPED, IN_TURN] * 2,
 }
-# Bytes a thread, outside the tile loop.
-KEPT_ON_THE_STACK = {("documents", 128, ATOMIC): 8, ("forgetting", 128, ATOMIC): 8, ("causal", 64, ATOMIC): 24}
-# Instructions in the tile loop.
-SPILLS_WITH_NEWEST = {("forgetting", ATOMIC): 16}
-# A product that ptxas had serialised would be followed at once by a wait for 0.
-ORDER = {OVERLAPPED: r"PP+(nE)+0P+0", ATOMIC: r"PP+nE(0?n?E)*0E?PPP+n0", IN_TURN: r"PP+(n?E0)+P+0"}
+# The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes. Any other spills nothing.
+SPILLS = {
+    "3.6": {("documents", 128, ATOMIC): (0, 8), ("forgetting", 128, ATOMIC): (0, 8), ("causal", 64, ATOMIC): (0, 24)},
+    "3.9": {
+        ("prefix_lm", 128, ATOMIC): (1, 8),
+        ("documents", 128, ATOMIC): (2, 40),
+        ("alibi", 128, ATOMIC): (0, 16),
+        ("softcap", 128, ATOMIC): (0, 8),
+        ("grouped_query", 128, ATOMIC): (2, 16),
+        ("additive_padding", 128, OVERLAPPED): (0, 8),
+        ("additive_padding", 128, ATOMIC): (0, 8),
+        ("neighbourhood", 128, ATOMIC): (1, 16),
+        ("forgetting", 128, ATOMIC): (16, 72),
+        ("causal", 64, ATOMIC): (2, 56),
+        ("causal", 192, ATOMIC): (1, 8),
+    },
+}
+
+
+def order(name, sweep, pipeline):
+    """A product that ptxas had serialised would be followed at once by a wait for 0."""
+
+    def pieces(products):
+        return [pipeline.blocks[x.feature].bit_count() for x in products]
+
+    scores = pieces(x for x in sweep.products if not x.depth.long)
+    sums = pieces(x for x in sweep.products if x.depth.long)
+    first, last, running = "P" * sum(scores), "P" * sum(sums), min(scores + sums)
+    if pipeline.skeleton == OVERLAPPED:
+        return f"{first}{last}({running}E+)+0{last}0"
+    # A soft cap has exponentials after the second wait too, and two kinds of evoformer's tiles may share that wait.
+    work = {"softcap": f"{running}E(0E)+", "evoformer": f"({running}E0?)*{running}E0"}.get(name, f"({running}?E0)+")
+    return f"{first}{work}{last}{running if pipeline.skeleton == ATOMIC else ''}0"
 
 
 def asynchronous_steps(code):
-    """Groups of products (P), waits for all of them (0) or not for all (n), and a tile's exponentials (E)."""
+    """Groups of products (P), waits by how many they leave running, and a tile's exponentials (E)."""
     marks = re.findall(r"HGMMA.*(gsb0)|WARPGROUP.DEPBAR.LE gsb0, 0x(\d)|MUFU.(EX2|TANH)", code)
-    steps = "".join("P" if product else "E" if slow else "n" if int(wait) else "0" for product, wait, slow in marks)
+    steps = "".join("P" if product else "E" if slow else wait for product, wait, slow in marks)
     return re.sub("E+", lambda run: "E" * (len(run[0]) >= 16), steps)  # fewer are those of the rows
 
 
@@ -45,15 +72,13 @@ def test_machine_code(name, dim, dtype):
     with running_on(gluon_compiler(binaries)):
         step(softfuse.fuse(program.fn, strict=True), leaves(program.inputs(Shape(2, 8, 256, dim, dtype))))
     assert [pipeline.skeleton for _, pipeline, _ in binaries] == SKELETONS.get((name, dim), USUAL)
-    for _, pipeline, binary in binaries:
+    for sweep, pipeline, binary in binaries:
         code = dumped(binary, "-sass")
         assert binary.metadata.shared <= CARDS[90].shared_bytes
-        assert re.fullmatch(f"({ORDER[pipeline.skeleton]})+", asynchronous_steps(code))
+        assert re.fullmatch(f"({order(name, sweep, pipeline)})+", asynchronous_steps(code))
         assert "USETMAXREG" in code and "UTMALDG" in code
         spills = spills_of(binary)
-        if hardware.triton_release() == "3.6":
-            assert spills.in_loop == 0 and spills.bytes <= KEPT_ON_THE_STACK.get((name, dim, pipeline.skeleton), 0)
-        else:
-            assert spills.in_loop <= SPILLS_WITH_NEWEST.get((name, pipeline.skeleton), 2)
+        in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))
+        assert spills.in_loop <= in_loop and spills.bytes <= stack
         assert "STG.E.U16" not in code  # as with a matrix whose alignment is not known
         assert ("REDG.E.ADD.F32x4" in code) == (pipeline.skeleton == ATOMIC)

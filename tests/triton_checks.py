@@ -120,7 +120,7 @@ def test_compiles_for_sm_90_without_overwriting_a_running_product():
 
 @compiled
 def test_compiles_for_sm_90_so_that_float32_scores_tie():
-    """TF32 passes round about one score in thousands otherwise in the keys' sweep, which then loses its gradient."""
+    """TF32 passes round a rare score otherwise in the keys' sweep, which then loses its gradient."""
     binaries = []
     with running_on(triton_compiler(90, binaries)):
         step(softfuse.fuse(lambda q, k: (q @ k.mT).amax(-1), strict=True), leaves(qkv(2, 70, 16)[:2]))
@@ -140,7 +140,7 @@ def test_compiles_to_large_tiles_whose_loops_do_not_spill(name, capability):
     assert len(binaries) >= 3
     for sweep, tiling, binary in binaries:
         spills = spills_of(binary)
-        assert spills.are_few and (spills.in_loop == 0 or capability == 80)
+        assert spills.are_few and spills.in_loop <= (2 if capability == 80 else 0)
         if sweep.products:
             assert tiling.blocks[sweep.rows] == 128
             assert ("wgmma" if capability == 90 else "mma.sync") in binary.asm["ptx"]
