@@ -21,8 +21,9 @@ from softfuse.plan.target import CPU, GPU, HOPPER
 from softfuse.runtime import cache, executable, gpu, hopper, toolchain
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.cpu import CppBackend, tiled
+from softfuse.runtime.descriptors import describer
 from softfuse.runtime.launch import shape_of
-from softfuse.runtime.summaries import summariser, with_summaries
+from softfuse.runtime.summaries import summariser, summariser_by_kernels, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.interpret import run_kernel
 
@@ -53,15 +54,27 @@ class Chunks:
         return in_chunks(self.sweep, self.device, binding)
 
 
+def interpreted_tiles(sweep, target, blocks, *where):
+    shape = shape_of(sweep, where[0])
+    kernel = build_kernel(sweep, target, blocks | shape.sizes(sweep), shape.sizes(sweep), shape.limit)
+    summarised = summariser(kernel.summaries, blocks, *where) if target is CPU else pooled_by_tiles(kernel, *where)
+    return lambda given: run_kernel(kernel, summarised(given), *where)
+
+
+def pooled_by_tiles(kernel, *where):
+    def prepare(sweep):
+        blocks = {axis: kernel.blocks.get(axis, 1) for axis in (*sweep.pools, sweep.columns)}
+        return interpreted_tiles(sweep, GPU, blocks, *where)
+
+    return summariser_by_kernels(kernel, *where, prepare)
+
+
 def tile_interpreter(target=CPU, block=32):
     class Tiles(Chunks):
         def prepare(self, binding, buffers):
-            sweep, shape = self.sweep, shape_of(self.sweep, binding.symbols)
-            blocks = {sweep.rows: block, sweep.columns: block, **shape.sizes(sweep)}
-            blocks |= dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
-            kernel = build_kernel(sweep, target, blocks, shape.sizes(sweep), shape.limit)
-            where = binding.symbols, self.device
-            return lambda given: run_kernel(kernel, summariser(kernel.summaries, blocks, *where)(given), *where)
+            sweep = self.sweep
+            blocks = {sweep.rows: block, sweep.columns: block} | dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
+            return interpreted_tiles(sweep, target, blocks, binding.symbols, self.device)
 
     Tiles.target = target
     return Tiles
@@ -166,13 +179,15 @@ def gluon_simulator(launches=None, choice=0):
             return hopper_simulator.load(source).kernel
 
         def gluon_descriptor(self, described, block, binding):
-            return gpu.describer(hopper_simulator.TensorDescriptor, described, block, binding)
+            return describer(hopper_simulator.TensorDescriptor, described, block, binding)
 
         def pipeline_launch(self, shape, pipeline, binding, buffers):
             built = self.build_pipeline(shape, pipeline, binding, buffers)
             if launches is not None:
                 launches.append((self.sweep, pipeline, built.function))
-            return lambda buffers: built.function[(built.programs,)](*built.arguments(buffers), **built.options)
+            summarised = pooled_by_tiles(built.kernel, binding.symbols, self.device)
+            start = functools.partial(built.function[(built.programs,)], **built.options)
+            return lambda buffers: start(*built.arguments(summarised(built.laid_out(buffers))))
 
         def portable(self, binding, buffers):
             return others(self.sweep, self.device).prepare(binding, buffers)

@@ -22,7 +22,6 @@ import softfuse
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import evaluate
 from softfuse.runtime import gpu, hardware, hopper, sweeps
-from softfuse.runtime.summaries import summariser, with_summaries
 
 LAUNCH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
@@ -79,6 +78,7 @@ class Watcher:
 
     def __init__(self):
         self.printed, self.compiled, self.launches, self.faults, self.kept = {}, set(), [], [], []
+        self.strides = {}  # of the summaries
 
     def on_launch(self, function, blocks, stream, block, size):
         try:
@@ -89,8 +89,7 @@ class Watcher:
 
     def check(self, compiled, blocks, stream, block):
         kernel, printed = self.printed[self.backend, compiled.src.fn]
-        binding = with_summaries(kernel, Binding(self.symbols, {x: t.stride() for x, t in self.buffers.items()}))
-        summarised = summariser(kernel.summaries, kernel.blocks, self.symbols, torch.device("cpu"))(self.buffers)
+        binding = Binding(self.symbols, self.strides | {x: t.stride() for x, t in self.buffers.items()})
         given, source = parameters(compiled.asm["ptx"], block), compiled.src
         launch = Seen(source.fn.is_gluon(), stream)
 
@@ -105,11 +104,14 @@ class Watcher:
             return value
 
         for buffer, name in printed.arguments.pointers.items():
-            address, wanted = take(name, "Q"), summarised[buffer]
+            address = take(name, "Q")
             if buffer in self.buffers:
-                assert address == wanted.data_ptr(), name
+                assert address == self.buffers[buffer].data_ptr(), name
+            elif kernel.summaries:
+                assert address == self.summaries[buffer], name
             else:
-                assert same(memory(address, wanted.dtype, wanted.shape, wanted.stride()), wanted), name
+                assert address not in self.summaries.values(), name
+                self.summaries[buffer] = address
         for name, view, axes in printed.descriptors:
             tensor, rank = self.buffers[view.buffer], len(axes)
             sizes, steps = [evaluate(x.size, self.symbols) for x in axes], [view.stride(x, binding) for x in axes]
@@ -137,6 +139,7 @@ class Watcher:
         def binding(backend, kernel, printed, *rest):
             built = bind(backend, kernel, printed, *rest)
             self.printed[backend, built.function] = kernel, printed
+            self.strides |= {x.buffer: built.binding.strides[x.buffer] for x in kernel.summaries}
             return built
 
         def compiling(built, buffers):
@@ -149,11 +152,11 @@ class Watcher:
             def watched(buffers):
                 self.backend, self.symbols, self.buffers = runner.backend, binding.symbols, dict(buffers)
                 self.kept.append(self.buffers)  # so that no address comes twice
-                before = len(self.launches)
+                before, self.summaries = len(self.launches), {}
                 launch(buffers)
                 if self.faults:
                     raise self.faults.pop()
-                assert len(self.launches) == before + 1
+                assert len(self.launches) == before + 1 + bool(self.summaries)
                 for buffer in runner.sweep.outputs:
                     buffers[buffer].copy_(torch.rand(buffers[buffer].shape))
 
@@ -207,17 +210,39 @@ def test_launches_of_a_training_step(library, watcher):
             used.extend(weakref.ref(x.untyped_storage()) for x in inputs)
             return watcher.during(step, fused, inputs)
 
-        for library.stream in range(4):  # the last replays the tape of the summaries
+        for library.stream in range(3):
             launches = train()
-            assert [x.is_gluon for x in launches] == [True, False, True, False]
+            assert [x.is_gluon for x in launches] == [True, False, False, True, False]
             assert {(x.stream, x.copies) for x in launches} == {(library.stream, 0)}
-        assert len(other_thread.submit(train).result()) == 4  # which has no context yet
+        assert len(other_thread.submit(train).result()) == 5  # which has no context yet
 
         assert all(x() is not None for x in used)
         for buffers in watcher.kept:
             buffers.clear()
         gc.collect()
         assert all(x() is None for x in used)
+
+
+def test_launches_at_addresses_that_come_again(library, watcher):
+    function, args = CASES["causal_128"]()
+    q, k, v = (randn(*x.shape) for x in args)
+    with running_on(hopper.HopperBackend), ThreadPoolExecutor(1) as other_thread:
+        fused, encodings = softfuse.fuse(function, strict=True), ctypes.c_int.in_dll(library, "encodings")
+
+        def encoded(*tensors):
+            before = encodings.value
+            assert [x.stream for x in watcher.during(fused, *tensors)] == [library.stream]
+            return encodings.value - before
+
+        assert [encoded(q, k, v), encoded(q, k, v), encoded(q, v, k)] == [3, 0, 2]
+        library.stream += 1
+        assert other_thread.submit(encoded, q, k, v).result() == 0
+
+
+def test_launches_with_a_triton_that_is_not_known(watcher):
+    function, args = CASES["causal_128"]()
+    with running_on(hopper.HopperBackend), mock.patch.multiple(gpu, TRITONS=(), relauncher=None):
+        assert len(watcher.during(step, softfuse.fuse(function, strict=True), leaves(args))) == 5
 
 
 def later_keys(q, k, v):

@@ -22,6 +22,7 @@ typedef struct {
 _Static_assert(sizeof(Map) == sizeof(CUtensorMap), "");
 
 void (*on_launch)(CUfunction, unsigned blocks, CUstream, const char *parameters, int bytes);
+int encodings;
 static _Thread_local CUcontext current;
 static _Thread_local const char *broken;
 
@@ -138,6 +139,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *out, CUtensorMapDataType type, cuui
     REQUIRE(strides[dim] % 16 == 0 && strides[dim] < 1ull << 40);
     map.strides[dim] = strides[dim];
   }
+  encodings++;
   return memcpy(out, &map, sizeof map), CUDA_SUCCESS;
 }
 

@@ -1,8 +1,10 @@
 """Run by test_triton.py, in a process of its own: Triton decides at import whether it interprets or compiles."""
 
 import itertools
+import math
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +15,11 @@ from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
 
 import softfuse
+from softfuse.plan.pooling import can_pool
 from softfuse.plan.target import HOPPER
+from softfuse.runtime import gpu
 from softfuse.runtime.spills import spills_of
+from softfuse.runtime.summaries import summariser
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 compiled = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs the compiler")
@@ -86,6 +91,35 @@ def test_interpreted_with_split_keys(name):
         torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args))
         (variant,) = regions_of(function, *args)
     assert all(half.backend.chosen for runner in variant.forward.sweeps.values() for half in runner.halves)
+
+
+def every_kind_of_mask(q, k, v, bias, visible, document, keep):
+    s = (q @ k.mT + bias).masked_fill(~visible | (document[:, None] != document), -math.inf)
+    return s.masked_fill(~keep, -1e4).softmax(-1) @ v
+
+
+@interpreted
+def test_interpreted_summaries_are_those_of_pytorch():
+    q, k, v = qkv(2, 150, 24, dtype=torch.float16)
+    bias, visible, keep = torch.randn(150, 150).half(), torch.ones(150, 150).bool().tril(), torch.arange(150) < 140
+    k[1, 149, 23], bias[3, 70], bias[149, 149] = math.inf, math.nan, -math.inf
+    by_kernels, kinds = gpu.summariser_by_kernels, set()
+
+    def checked(kernel, symbols, device, prepare):
+        def summarised(buffers):
+            got = by_kernels(kernel, symbols, device, prepare)(buffers)
+            wanted = summariser(kernel.summaries, kernel.blocks, symbols, device)(buffers)
+            for x in kernel.summaries:
+                torch.testing.assert_close(got[x.buffer], wanted[x.buffer], equal_nan=True)
+                kinds.add((x.buffer.dtype, x.value.is_large, bool(x.norm_along), can_pool(x)))
+            return got
+
+        return summarised
+
+    with running_on(triton_interpreter(90)), mock.patch.object(gpu, "summariser_by_kernels", checked):
+        softfuse.fuse(every_kind_of_mask, strict=True)(q, k, v, bias, visible, torch.arange(150) // 40 - 2, keep)
+    vectors = {(torch.int64, False, False), (torch.bool, False, False), (torch.float32, False, True)}
+    assert kinds == {(*x, True) for x in (*vectors, (torch.bool, True, False), (torch.float32, True, False))}
 
 
 @interpreted

@@ -196,10 +196,21 @@ def _is_captured() -> bool:
 
 
 def allocator(device: torch.device) -> Callable[[tuple, tuple, torch.dtype], torch.Tensor]:
-    """`empty_strided`. On a CPU it is Inductor's, which takes half the time."""
-    if device.type == "cpu":
-        return torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    """`empty_strided`. Where it can be, it is Inductor's, which takes half the time."""
+    inductors: Any = torch._C._dynamo.guards
+
+    def anywhere(shape: tuple, strides: tuple, dtype: torch.dtype) -> torch.Tensor:
+        if card is not None and card == torch._C._cuda_getDevice():
+            return inductors._empty_strided_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    card = device.index if device.type == "cuda" else None
+    return inductors._empty_strided_cpu if device.type == "cpu" else anywhere
+
+
+def on_card(index: int) -> contextlib.AbstractContextManager:
+    """`torch.cuda.device`, but quick where there is nothing to change. A negative index is no card."""
+    return _AS_USUAL if index < 0 or index == torch._C._cuda_getDevice() else torch.cuda.device(index)
 
 
 def no_autocast() -> Any:

@@ -27,6 +27,13 @@ def padded(size: int) -> int:
     return max(_NARROWEST_PIECE, min(first + rest, 2 * first))
 
 
+def pooling_tiling(sweep: Sweep, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int]) -> Tiling:
+    """For the summaries of a kernel that has these `blocks`."""
+    features = {axis: min(_WIDEST_FEATURE // 2, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
+    own = {axis: blocks[axis] for axis in sweep.pools} | features
+    return Tiling({sweep.columns: 1, **own}, 8 if len(own) > 1 else 1, 1)
+
+
 def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
     def features(widest: int) -> dict[Axis, int]:
         widths = {axis: _SMALLEST_DOT if size <= _SMALLEST_DOT else padded(size) for axis, size in sizes.items()}

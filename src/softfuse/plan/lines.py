@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import sympy
 
 from softfuse.algebra.online import derive_recurrence
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, Dim, long_axes, ordered
+from softfuse.ir.axes import Axis, Dim, largest, long_axes, ordered
 from softfuse.ir.nodes import Node, const
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program
@@ -29,9 +29,8 @@ def as_line_sweeps(step: Program, features: Collection[Axis], parts: Collection[
     step = step.rewritten(only_part)
     by_grid: dict[frozenset[Axis], list[Output]] = defaultdict(list)
     for output in step.outputs:
-        by_grid[frozenset(output.axes).difference(features) if _is_by_lines(output, features) else frozenset()].append(
-            output
-        )
+        grid = frozenset(output.axes).difference(features)
+        by_grid[grid if _is_by_lines(output, features) else frozenset()].append(output)
     rest = by_grid.pop(frozenset(), [])
     sweeps = [_sweep(grid, outputs, features) for grid, outputs in by_grid.items()]
     return [*sweeps, *[Program(tuple(rest))] * bool(rest)]
@@ -41,12 +40,16 @@ def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
     nodes, rows = walk([output.value]), long_axes(output.axes)
 
     def fits(node: Node) -> bool:
-        if node.op == "load" and not all(map(affine, node.args)):
+        if node.op == "load" and _count(node.axes, features) and not all(map(affine, node.args)):
             return False
-        is_local = node.op in _FORMULAS or (is_row_reduction(node) and _count(node.over, features) == 1)
+        is_local = is_formula(node) or (is_row_reduction(node) and _count(node.over, features) == 1)
         return is_local and {*long_axes(node.axes)} <= {*rows} and _count(node.axes, features) < 2
 
-    return len(rows) == 1 and _count(output.axes, features) < 2 and all(map(fits, nodes))
+    return len(rows) < 2 and _count(output.axes, features) < 2 and all(map(fits, nodes))
+
+
+def is_formula(node: Node) -> bool:
+    return node.op in _FORMULAS
 
 
 def _count(axes: Collection[Axis], features: Collection[Axis]) -> int:
@@ -54,17 +57,16 @@ def _count(axes: Collection[Axis], features: Collection[Axis]) -> int:
 
 
 def _sweep(grid: frozenset[Axis], outputs: list[Output], features: Collection[Axis]) -> Sweep:
-    (rows,), nothing = long_axes(grid), derive_recurrence(frozenset(), [], {})
-    lanes: Dim = tuple(dict.fromkeys(axis for output in outputs for axis in output.axes if axis in features))
-    no_columns = (Axis(1, 1, long=True),)
+    rows = largest(long_axes(grid) or ordered(grid))  # a table by offset has no long axis
+    lanes = tuple(dict.fromkeys(axis for output in outputs for axis in output.axes if axis in features))
+    return sweep_without_tiles(grid - {rows}, rows, outputs, lanes)
+
+
+def sweep_without_tiles(
+    batch: Iterable[Axis], rows: Axis, outputs: list[Output], lanes: Dim = (), pools: Mapping[Axis, Axis] | None = None
+) -> Sweep:
+    no_columns, nothing = (Axis(1, 1, long=True),), derive_recurrence(frozenset(), [], {})
+    part = Axis(sympy.Dummy("parts"), 1)
     return Sweep(
-        ordered(grid - {rows}),
-        rows,
-        no_columns,
-        Axis(sympy.Dummy("parts"), 1),
-        nothing,
-        tuple(outputs),
-        (),
-        (),
-        lanes=lanes,
+        ordered(batch), rows, no_columns, part, nothing, tuple(outputs), (), (), lanes=lanes, pools=pools or {}
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from softfuse.algebra.bounds import Interval, intervals
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.axes import Axis, Dim, long_axes, ordered
 from softfuse.ir.nodes import Buffer, Node, index, load, reduce, size_of
 from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep
@@ -27,6 +27,15 @@ class Summary(NamedTuple):
     value: Node
     greatest: bool
     norm_along: Axis | None = None
+
+    @property
+    def axes(self) -> Dim:
+        return ordered(self.value.axes - {self.norm_along})
+
+
+def least(node: Node, axis: Axis) -> Node:
+    flip = Node.__neg__ if node.dtype.is_floating_point else Node.__invert__
+    return flip(reduce("max", flip(node), [axis]))
 
 
 def block_count(axis: Axis, block: int) -> Axis:
@@ -49,8 +58,7 @@ class Ranges:
         return intervals([node], self._given)[node]
 
     def over_rows(self, node: Node) -> Interval:
-        rows, flip = [self.sweep.rows], (Node.__neg__ if node.dtype.is_floating_point else Node.__invert__)
-        return Interval(flip(reduce("max", flip(node), rows)), reduce("max", node, rows))
+        return Interval(least(node, self.sweep.rows), reduce("max", node, [self.sweep.rows]))
 
     def _given(self, node: Node) -> Interval | None:
         rows, columns = self.sweep.rows, self.sweep.columns

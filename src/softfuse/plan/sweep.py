@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
@@ -34,7 +35,8 @@ class Sweep:
     crossing  the states of `down`, a recurrence over rows; each part keeps its own, and every tile advances them
 
     With `split`, a batch axis, each position of that takes a share of the tiles. A sweep that `merges` has no tiles.
-    Nor has one with `lanes`, which are the features of its outputs.
+    Nor has one with `lanes`, which are the features of its outputs. If that has `pools`, it reduces each block of
+    these long axes by itself, and the axes that they map to number the results.
     """
 
     batch: Dim
@@ -50,6 +52,7 @@ class Sweep:
     split: Axis | None = None
     merges: Sweep | None = None
     lanes: Dim | None = None
+    pools: Mapping[Axis, Axis] = field(default_factory=dict)
 
     @property
     def columns(self) -> Axis:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
 import math
@@ -11,25 +10,30 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from softfuse import compat
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.triton.printer import print_kernel
-from softfuse.emit.triton.signature import Descriptor, Printed, descriptor_axes
+from softfuse.emit.triton.signature import Descriptor, Printed
 from softfuse.errors import Unavailable
 from softfuse.ir.axes import Symbols, evaluate, extent
-from softfuse.plan.gpu_tiles import Tiling, tilings
+from softfuse.ir.interpret import allocate
+from softfuse.ir.nodes import Buffer
+from softfuse.plan.gpu_tiles import Tiling, pooling_tiling, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
-from softfuse.runtime.hardware import triton_release, why_not_gluon
+from softfuse.runtime.descriptors import describer, suits_tma
+from softfuse.runtime.hardware import TRITONS, triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
+from softfuse.runtime.relaunch import relauncher
 from softfuse.runtime.spills import first_with_few_spills
-from softfuse.runtime.summaries import summariser, with_summaries
+from softfuse.runtime.summaries import summariser_by_kernels, with_summaries
 from softfuse.runtime.tuning import fastest, milliseconds_on_card
 from softfuse.tile.build import build_kernel
-from softfuse.tile.statements import Kernel, Let, Store, every_statement, layout
+from softfuse.tile.statements import Kernel, Let, Store, every_statement
 
-_TMA_ALIGNMENT, _TMA_RANK = 16, 5
 PORTABLE = "Triton (printed for the first tile size that is tried)"
 _RACED = 3
 _BLOCKS_IN_FLIGHT = 2  # on each multiprocessor
@@ -48,15 +52,31 @@ def card_of(device: torch.device) -> Card:
 
 
 class Built(NamedTuple):
-    """A kernel bound to one set of sizes and strides."""
+    """A kernel bound to one set of sizes and strides. `laid_out` copies the tensors that lack those."""
 
     function: Any
-    arguments: Callable[[Buffers], list[Any]]
-    programs: int
+    kernel: Kernel
+    binding: Binding
+    tensors: list[tuple[Buffer, Callable[[Tensor], Any]]]  # each with the way to make its argument
+    numbers: list[int | float]
     options: dict[str, Any]
+    laid_out: Callable[[Buffers], Buffers] = lambda buffers: buffers
+
+    @property
+    def programs(self) -> int:
+        blocks, grid = self.kernel.blocks, (*self.kernel.owned, *self.kernel.grid)
+        return math.prod(-(-evaluate(x.size, self.binding.symbols) // blocks.get(x, 1)) for x in grid)
+
+    def arguments(self, buffers: Buffers) -> list[Any]:
+        return [*(make(buffers[buffer]) for buffer, make in self.tensors), *self.numbers]
+
+    def examples(self, buffers: Buffers) -> Buffers:
+        """Tensors like those of a launch."""
+        device, summaries = next(iter(buffers.values())).device, (x.buffer for x in self.kernel.summaries)
+        return {**self.laid_out(buffers), **{x: allocate(x, self.binding.symbols, device) for x in summaries}}
 
     def compile(self, buffers: Buffers) -> Any:
-        return self.function.warmup(*self.arguments(buffers), grid=(1,), **self.options)
+        return self.function.warmup(*self.arguments(self.examples(buffers)), grid=(1,), **self.options)
 
 
 class TritonBackend:
@@ -125,20 +145,37 @@ class TritonBackend:
     def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build(kernel, tiling, binding, buffers)
         with self.on_device():
-            return self.launcher(built, built.compile(buffers))
+            return self.launcher(built, built.compile(buffers), buffers)
 
-    def launcher(self, built: Built, compiled: Any) -> Launch:
+    def launcher(self, built: Built, compiled: Any, buffers: Buffers) -> Launch:
         """Later calls have the same layouts and alignments, so they skip Triton's search for the compiled kernel."""
-        grid, arguments, index = (built.programs, 1, 1), built.arguments, self.index
-        run = built.function[grid] if compiled is None else compiled[grid]  # Triton's interpreter compiles nothing
+        examples, laid_out, index = built.examples(buffers), built.laid_out, self.index
+        pooling, run = functools.partial(self.pooling_launch, built, examples), self.runner(built, compiled, examples)
+        summarised = summariser_by_kernels(built.kernel, built.binding.symbols, self.device, pooling)
 
         def launch(buffers: Buffers) -> None:
-            with torch.cuda.device(index):
-                # A new thread has no context, and Triton encodes descriptors before it makes sure of one.
-                torch.cuda.set_device(index)
-                run(*arguments(buffers))
+            with compat.on_card(index):
+                run(summarised(laid_out(buffers)))
 
         return launch
+
+    def runner(self, built: Built, compiled: Any, examples: Buffers) -> Launch:
+        if compiled and triton_release() in TRITONS:  # Triton's interpreter compiles nothing
+            tensors = [(buffer, examples[buffer]) for buffer, _ in built.tensors]
+            return relauncher(compiled, built.programs, tensors, built.arguments(examples), self.index)
+        start = (compiled or built.function)[built.programs, 1, 1]
+
+        def run(buffers: Buffers) -> None:
+            torch.cuda.set_device(self.index)  # which gives a new thread the context that descriptors need
+            start(*built.arguments(buffers))
+
+        return run
+
+    def pooling_launch(self, built: Built, examples: Buffers, sweep: Sweep) -> Launch:
+        shape = shape_of(sweep, built.binding.symbols)
+        tiling = pooling_tiling(sweep, built.kernel.blocks, shape.sizes(sweep))
+        kernel = build_kernel(sweep, self.target, tiling.blocks, shape.sizes(sweep), shape.limit)
+        return self.launch(kernel, tiling, built.binding, examples)
 
     @functools.cached_property
     def index(self) -> int:
@@ -146,7 +183,7 @@ class TritonBackend:
         return torch.cuda.device(self.device).idx if self.device.type == "cuda" else -1
 
     def on_device(self) -> contextlib.AbstractContextManager:
-        return torch.cuda.device(self.index)
+        return compat.on_card(self.index)
 
     def candidates(self, shape: Shape) -> list[tuple[Kernel, Tiling]]:
         sizes = shape.sizes(self.sweep)
@@ -188,33 +225,26 @@ class TritonBackend:
             kernel, printed, descriptors, {"num_warps": tiling.warps, "num_stages": tiling.stages}, binding
         )
 
-    def descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
-        from triton import knobs
+    def descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Tensor], Any]:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        return describer(TensorDescriptor, described, block, binding, is_compiled=not knobs.runtime.interpret)
+        return describer(TensorDescriptor, described, block, binding)
 
     def bind(
         self,
         kernel: Kernel,
         printed: Printed,
-        descriptors: list[Callable[[Buffers], Any]],
+        descriptors: list[Callable[[Tensor], Any]],
         options: dict[str, Any],
         binding: Binding,
     ) -> Built:
         _require_small_offsets(kernel, binding)
-        symbols, numbers = binding.symbols, [x.value(binding) for x in printed.arguments.parameters.values()]
-        summarised = summariser(kernel.summaries, kernel.blocks, symbols, self.device)
-        pointers = list(printed.arguments.pointers)
-
-        def arguments(buffers: Buffers) -> list[Any]:
-            buffers = summarised(buffers)
-            return [*map(buffers.__getitem__, pointers), *[make(buffers) for make in descriptors], *numbers]
-
-        grid = (-(-evaluate(x.size, symbols) // kernel.blocks.get(x, 1)) for x in (*kernel.owned, *kernel.grid))
+        tensors = [(buffer, lambda tensor: tensor) for buffer in printed.arguments.pointers]
+        tensors += zip((x.view.buffer for x in printed.descriptors), descriptors, strict=True)
+        numbers = [x.value(binding) for x in printed.arguments.parameters.values()]
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
         options = {**options, "enable_fp_fusion": False}
-        return Built(self.load(printed.source), arguments, math.prod(grid), options)
+        return Built(self.load(printed.source), kernel, binding, tensors, numbers, options)
 
     def load(self, source: str) -> Any:
         return load_module(source).kernel
@@ -241,54 +271,3 @@ def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
             view = View(place)
             if sum(abs(view.stride(axis, binding)) * block for axis, block in kernel.blocks.items()) >= 2**31:
                 raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")
-
-
-def suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
-    view, tile = View(let.value), layout(let.target)
-    if view.gathered or len(tile) != 2 or tile[1] not in kernel.sizes:
-        return False
-    *outer, last = axes = descriptor_axes(kernel, let)
-    width = view.buffer.dtype.itemsize
-    steps = [view.stride(axis, binding) * width for axis in outer if axis in view.axes]
-    address = buffers[view.buffer].data_ptr() + view.offset(binding) * width
-    aligned = address % _TMA_ALIGNMENT == 0 and all(step > 0 and step % _TMA_ALIGNMENT == 0 for step in steps)
-    return aligned and len(axes) <= _TMA_RANK and view.stride(last, binding) == 1
-
-
-@dataclasses.dataclass(slots=True)
-class _Inside:
-    """A place in a tensor, with all that a compiled kernel asks of a pointer. A view takes longer to make."""
-
-    tensor: torch.Tensor
-    dtype: torch.dtype
-    offset: int
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() + self.offset * self.dtype.itemsize
-
-
-def describer(
-    kind: type, described: Descriptor, block: list[int], binding: Binding, *rest: Any, is_compiled: bool = False
-) -> Callable[[Buffers], Any]:
-    """Only the address differs between calls, so the descriptor is checked once, and then copied."""
-    _, view, axes = described
-    fields: dict[str, Any] = {}
-    shape = [evaluate(axis.size, binding.symbols) for axis in axes]
-    strides = [view.stride(axis, binding) for axis in axes]
-    strides = [stride or max(strides) for stride in strides]  # an axis that only pads has one position
-    buffer, offset = view.buffer, view.offset(binding)
-
-    def make(buffers: Buffers) -> Any:
-        base: Any = buffers[buffer]
-        if offset and is_compiled:
-            base = _Inside(base, buffer.dtype, offset)
-        elif offset:
-            base = base.as_strided((), (), base.storage_offset() + offset)
-        if not fields:
-            fields.update(vars(kind(base, shape, strides, block, *rest)), base=None)
-        descriptor: Any = object.__new__(kind)
-        descriptor.__dict__ = fields.copy()
-        descriptor.base = base
-        return descriptor
-
-    return make

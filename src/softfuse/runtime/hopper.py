@@ -18,7 +18,8 @@ from softfuse.ir.axes import Symbols
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of, describer, suits_tma
+from softfuse.runtime.descriptors import describer, suits_tma
+from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
 from softfuse.runtime.progress import log
@@ -169,15 +170,17 @@ class HopperBackend(TritonBackend):
         ]
         options = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
         built = self.bind(kernel, printed, descriptors, options, binding)
-        return built._replace(arguments=lambda buffers: built.arguments(with_copies(buffers))) if awkward else built
+        return built._replace(laid_out=with_copies) if awkward else built
 
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build_pipeline(shape, pipeline, binding, buffers)
-        return self.launcher(built, _compiled(built, buffers))
+        return self.launcher(built, _compiled(built, buffers), buffers)
 
-    def gluon_descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Buffers], Any]:
+    def gluon_descriptor(
+        self, described: Descriptor, block: list[int], binding: Binding
+    ) -> Callable[[torch.Tensor], Any]:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         shared = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
-        return describer(TensorDescriptor, described, block, binding, shared, is_compiled=True)
+        return describer(TensorDescriptor, described, block, binding, shared)

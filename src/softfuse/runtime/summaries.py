@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.emit.arguments import Binding
-from softfuse.ir.axes import Axis, Symbols, long_axes, ordered
+from softfuse.ir.axes import Axis, Symbols, long_axes
 from softfuse.ir.interpret import Interpreter, Recipe, allocate, as_stored
-from softfuse.ir.nodes import BOOL, Buffer, Node
+from softfuse.ir.nodes import BOOL, Node
 from softfuse.ir.transform import walk
+from softfuse.plan.pooling import can_pool, pooling_sweeps
 from softfuse.plan.ranges import Summary
+from softfuse.plan.sweep import Sweep
+from softfuse.runtime.launch import Buffers, Launch
 from softfuse.runtime.tapes import Taped
 from softfuse.tile.statements import Kernel
 
@@ -28,17 +32,17 @@ def with_summaries(kernel: Kernel, binding: Binding) -> Binding:
 
 def summariser(
     summaries: Sequence[Summary], blocks: Mapping[Axis, int], symbols: Symbols, device: torch.device
-) -> Callable[[Mapping[Buffer, Tensor]], Mapping[Buffer, Tensor]]:
+) -> Callable[[Buffers], Buffers]:
     """A function that gives the buffers, and the summaries beside them. Their strides must be the same at each call."""
     if not summaries:
         return lambda buffers: buffers
     values, extremes = zip(*map(_reduction, summaries), strict=True)
     recipe = Recipe([as_stored(value) for value in values])
 
-    def compute(buffers: Mapping[Buffer, Tensor]) -> list[Tensor]:
+    def compute(buffers: Buffers) -> list[Tensor]:
         results, found = [], Interpreter(buffers, symbols, device).follow(recipe)
         for summary, extreme, value in zip(summaries, extremes, found, strict=True):
-            axes = ordered(summary.value.axes - {summary.norm_along})
+            axes = summary.axes
             tensor = value.along((*axes, *filter(None, [summary.norm_along])))
             if summary.norm_along:
                 tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=summary.value.dtype)
@@ -55,8 +59,31 @@ def summariser(
     return lambda buffers: {**buffers, **dict(zip((x.buffer for x in summaries), taped(buffers), strict=True))}
 
 
+def summariser_by_kernels(
+    kernel: Kernel, symbols: Symbols, device: torch.device, prepare: Callable[[Sweep], Launch]
+) -> Callable[[Buffers], Buffers]:
+    """As `summariser`, which is left with those that no sweep can make."""
+    pooled = list(filter(can_pool, kernel.summaries))
+    others = summariser([x for x in kernel.summaries if x not in pooled], kernel.blocks, symbols, device)
+    if not pooled:
+        return others
+    launches, empty = list(map(prepare, pooling_sweeps(pooled, kernel.blocks))), compat.allocator(device)
+    blanks = {x.buffer: allocate(x.buffer, symbols, _META) for x in pooled}
+    shapes = [(buffer, tuple(x.shape), x.stride(), x.dtype) for buffer, x in blanks.items()]
+
+    def summarised(buffers: Buffers) -> Buffers:
+        buffers = dict(others(buffers))
+        for buffer, shape, strides, dtype in shapes:
+            buffers[buffer] = empty(shape, strides, dtype)
+        for launch in launches:
+            launch(buffers)
+        return buffers
+
+    return summarised
+
+
 def _reduction(summary: Summary) -> tuple[Node, Callable[..., Tensor]]:
-    """What is pooled, and how. Each op is a launch on a GPU, and the greatest magnitude of a vector takes only one."""
+    """What is pooled, and how. The greatest magnitude of a vector takes only one op."""
     value = summary.value
     if summary.greatest and value.op == "abs" and value.dtype.is_floating_point and len(long_axes(value.axes)) == 1:
         return value.args[0], functools.partial(torch.linalg.vector_norm, ord=math.inf, dtype=value.dtype)

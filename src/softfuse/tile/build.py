@@ -64,7 +64,7 @@ class _Builder:
         self.rows_last = target.rows_last and not sweep.has_few_rows
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
         counted = (sweep.rows, sweep.columns) if any(x.across for x in sweep.products) else sweep.block_numbers
-        self.counters = {axis: block_count(axis, blocks[axis]) for axis in counted}
+        self.counters = {axis: block_count(axis, blocks[axis]) for axis in counted} | dict(sweep.pools)
         self.bands = Bands(sweep, blocks, self.counters)
         for band in self.bands.axes.values():
             self.blocks[band] = self.sizes[band] = band.size
@@ -82,10 +82,10 @@ class _Builder:
             old: self.declare(old, cast(self.value(init), old.dtype)) for old, init in sweep.recurrence.init.items()
         }
         skipping = self.skipping
-        if skipping is None:
+        if skipping is None and sweep.lanes is None:
             with self.loops(sweep.streamed[:-1]):
                 self.emit(Loop(sweep.columns, self.tile(state, {})))
-        else:
+        elif skipping:
             self.count_users([skipping.kind])
             with self.loops((*filter(None, [skipping.passes]), *sweep.streamed[:-1], skipping.tiles)):
                 self.scopes[-1].known.update(state.items())
@@ -101,7 +101,7 @@ class _Builder:
 
         padding = tuple(Axis(1, 1) for _ in range(_BATCH_AXES - len(sweep.batch)))
         owned = sweep.owned_batch
-        grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, sweep.rows)
+        grid = (*(axis for axis in sweep.batch if axis not in owned), *self.wide, *(sweep.pools or [sweep.rows]))
         body, summaries = tuple(self.scopes[0].statements), skipping.summaries if skipping else ()
         return Kernel(
             (*padding, *owned),
