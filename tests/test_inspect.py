@@ -117,6 +117,24 @@ def causal(q, k, v):
     return weights @ v
 
 
+@pytest.mark.parametrize("small", [formulas.SMALL, 2000])
+def test_a_part_of_huge_scores_rounds_them_as_their_maximum_did(small, monkeypatch):
+    def function(q, k):
+        s = q @ k.mT / 3
+        across, down, best = s.softmax(-1), s.softmax(-2), (s - s.amax(-1, keepdim=True)).exp() == 1
+        return (across + down + best).sum(-1)
+
+    monkeypatch.setattr(formulas, "SMALL", small)
+    torch.manual_seed(0)
+    q, k, _ = (3e4 * x for x in qkv(1, 200, 24))
+    seen, s = softfuse.inspect(function, q, k), q.double() @ k.double().mT
+    column = int(s[0, 5].argmax())
+    for name, dim in {"across": -1, "best": -1, "down": -2}.items():
+        wanted = s == s.amax(dim, keepdim=True)
+        for index in [(..., column), (..., slice(100)), (0, 5, column), (0, slice(4, 9), slice(100)), (0, 5)]:
+            assert torch.equal(seen[name][index].float(), wanted[index].float()), (name, index)
+
+
 def test_a_part_has_the_ties_of_the_whole():
     def function(q, k):
         s = q @ k.mT * 0.3

@@ -62,17 +62,27 @@ class Formula:
             return torch.empty(self.shape, dtype=self.value.dtype, device=self.device)
         return self.function()({})
 
+    @property
+    def is_small(self) -> bool:
+        return not self.value.is_large or _widest(self.value.expr) <= SMALL
+
+    def has_maximum_along(self, dim: int) -> bool:
+        """A part must then round its scores as that did, or a huge one would overflow beside its own maximum."""
+        maxima = (x for x in transform.walk([self.value.expr]) if x.op in ("pivot", "max") and x.inexact)
+        return any(x.over.intersection(self.value.dims[dim]) for x in maxima)
+
     def at(self, dim: int, place: Node, axes: Sequence[Axis]) -> Formula:
         """With one dimension read at `place`, which varies along these new axes."""
         dims = replaced(self.value, dim, tuple(axes))
-        if not _compares_along(self.value.expr, self.value.dims[dim]):
-            expr = without_flat(Shapes({}, None).at(self.value, {dim: place}))
-        elif hinted_extent(axes) <= _MOST_PICKED:
+        compares = _compares_along(self.value.expr, self.value.dims[dim])
+        if hinted_extent(axes) <= _MOST_PICKED and (compares or self.has_maximum_along(dim)):
             short = {axis: axis.fresh(long=False) for axis in axes}
             expr = pick(self.value.expr, self.value.dims[dim], transform.rename(place, short))
             dims = tuple(tuple(short.get(axis, axis) for axis in own) for own in dims)
-        else:
+        elif compares:
             raise Unsupported("compares scores with others of their row")
+        else:
+            expr = without_flat(Shapes({}, None).at(self.value, {dim: place}))
         return replace(self, value=Value(expr, dims, self.value.dtype))
 
     def part(self, dim: int, places: range | Tensor) -> Formula:

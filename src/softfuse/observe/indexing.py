@@ -16,16 +16,15 @@ from softfuse.observe.formulas import Formula
 
 def indexed(formula: Formula, index: Any) -> Tensor:
     items = _one_for_each_dimension(index if isinstance(index, tuple) else (index,), formula.shape)
-    rest, dim = [], 0
-    for item in items:
-        if item is not None and item is not ...:
-            places, within = _positions(item, dim, formula.shape[dim])
+    slots = [at for at, item in enumerate(items) if item is not None and item is not ...]
+    for dim in sorted(range(len(slots)), key=formula.has_maximum_along):
+        places, within = _positions(items[slots[dim]], dim, formula.shape[dim])
+        # Kernels round a score alike wherever it lies, and PyTorch does not. The maximum needs all of them anyway.
+        if not (formula.has_maximum_along(dim) and formula.is_small):
             with contextlib.suppress(Unsupported):
-                formula, item = formula.part(dim, places), within
-            dim += 1
-        rest.append(item)
+                formula, items[slots[dim]] = formula.part(dim, places), within
     whole = formula.computed()
-    return whole[tuple(x.to(whole.device) if isinstance(x, Tensor) else x for x in rest)]
+    return whole[tuple(x.to(whole.device) if isinstance(x, Tensor) else x for x in items)]
 
 
 def _one_for_each_dimension(index: tuple, shape: torch.Size) -> list[Any]:
