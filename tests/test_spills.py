@@ -1,9 +1,12 @@
 """The choice among compiled GPU kernels, on made-up machine code."""
 
+import functools
+import types
+
 import pytest
 
 from softfuse.runtime import spills
-from softfuse.runtime.spills import Spills, first_with_few_spills, spills_of
+from softfuse.runtime.spills import Spills, cheapest, first_with_few_spills, spills_of
 
 
 @pytest.fixture(autouse=True)
@@ -11,9 +14,10 @@ def binaries_are_their_dumps(monkeypatch):
     monkeypatch.setattr(spills, "dumped", lambda compiled, option: compiled[option != "--dump-resource-usage"])
 
 
-def binary(stack, in_loop):
+def binary(stack, in_loop, others=0):
     """A loop over tiles inside another, a spill between the two, and a wait that returns from out of line."""
-    code = ["STL [R1], R0", "HGMMA.64x64x16 R24", *["LDL R2, [R1]"] * in_loop, "@P0 BRA 0x10", "@!P1 BRA 0x0", "EXIT"]
+    body = ["HGMMA.64x64x16 R24", *["LDL R2, [R1]"] * in_loop, *["FADD R3, R3, R2"] * others]
+    code = ["STL [R1], R0", *body, "@P0 BRA 0x10", "@!P1 BRA 0x0", "EXIT"]
     return f"STACK:{stack}", "\n".join(f"/*{16 * at:04x}*/ {x} ;" for at, x in enumerate([*code, "BRA 0x10"]))
 
 
@@ -45,4 +49,33 @@ def test_a_few_spills_do_not_cost_a_smaller_tile(tiles, chosen, compiled):
             yield built[-1], binary(*spilled)
 
     assert first_with_few_spills(map(ways, range(len(tiles))))[1] == chosen
+    assert len(built) == compiled
+
+
+class Binary(tuple):
+    metadata = types.SimpleNamespace(num_warps=8, shared=100_000)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "chosen", "compiled"),
+    [
+        ([(1, 0, 0), (2, 0, 0)], 0, 1),
+        ([None, (2, 0, 0), (4, 0, 0)], 1, 2),
+        ([(1, 200, 30), (2, 0, 0), (4, 0, 0)], 0, 2),
+        ([(1, 200, 150), (2, 0, 0), (4, 0, 0)], 1, 2),
+        ([(1, 900, 30), (2, 0, 0)], 1, 2),  # which L1 does not hold
+        ([(1, 900, 400), (64, 0, 0)], 0, 1),
+        ([None], None, 1),
+    ],
+)
+def test_many_spills_cost_less_than_a_tiny_tile(tiles, chosen, compiled):
+    """A tile has its steps for a score, its stack, and its spills in a loop of 300 other instructions."""
+    built = []
+
+    def compile_it(at):
+        built.append(at)
+        return tiles[at] and Binary(binary(*tiles[at][1:], others=300))
+
+    ways = [(at, tile[0] if tile else 1, functools.partial(compile_it, at)) for at, tile in enumerate(tiles)]
+    assert cheapest(ways, 227 * 1024) == chosen
     assert len(built) == compiled

@@ -18,7 +18,7 @@ import softfuse
 from softfuse.plan.pooling import can_pool
 from softfuse.plan.target import HOPPER
 from softfuse.runtime import gpu
-from softfuse.runtime.spills import spills_of
+from softfuse.runtime.spills import MOST_BYTES, spills_of
 from softfuse.runtime.summaries import summariser
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
@@ -29,6 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CORE = ["causal", "softcap", "grouped_query", "wide_keys", "with_statistics", "linear_cross_entropy"]
 MASKS = ["documents", "relative_bias", "additive_padding"]
 OTHERS = ["key_importance", "evoformer", "nearest_neighbour", "relative_keys", "sinks", "gaussian", "stick_breaking"]
+# The sweeps that spill in a loop, by number, and in how many instructions. A tile of half the width would cost more.
+SPILLS = {("softcap", 80): {0: 11, 1: 20, 2: 22}, ("relative_bias", 90): {2: 6}}
 TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 
@@ -165,17 +167,30 @@ def test_compiles_for_sm_90_so_that_float32_scores_tie():
 
 
 @compiled
+@pytest.mark.parametrize(("dim", "dtype", "blocks"), [(192, torch.bfloat16, 192), (128, torch.float32, 64)], ids=str)
+def test_compiles_for_sm_90_to_tall_tiles_where_registers_are_short(dim, dtype, blocks):
+    """A tiny tile with narrow features spills nothing, and takes tens of times the instructions."""
+    binaries = []
+    with running_on(triton_compiler(90, binaries)):
+        step(softfuse.fuse(PROGRAMS["plain"].fn, strict=True), leaves(qkv(2, 2, 64, dim, dtype=dtype)))
+    for sweep, tiling, _ in binaries:
+        assert [tiling.blocks[x] for x in (sweep.rows, *sweep.features)] == [128, blocks, blocks]
+        assert tiling.blocks[sweep.columns] >= 32
+
+
+@compiled
 @pytest.mark.parametrize(("name", "capability"), [("softcap", 80), *itertools.product(CORE + MASKS[:2], [90])])
-def test_compiles_to_large_tiles_whose_loops_do_not_spill(name, capability):
+def test_compiles_to_large_tiles(name, capability):
     binaries = []
     with running_on(triton_compiler(capability, binaries)):
         args = PROGRAMS[name].inputs(Shape(2, 4, 64, 64 if name != "linear_cross_entropy" else 32, torch.bfloat16))
         step(softfuse.fuse(PROGRAMS[name].fn, strict=True), leaves(args))
     assert len(binaries) >= 3
-    for sweep, tiling, binary in binaries:
+    for at, (sweep, tiling, binary) in enumerate(binaries):
         spills = spills_of(binary)
-        assert spills.are_few and spills.in_loop <= (2 if capability == 80 else 0)
+        assert spills.bytes <= MOST_BYTES and spills.in_loop <= SPILLS.get((name, capability), {}).get(at, 0)
+        assert ("tanh.approx" in binary.asm["ptx"]) == (name == "softcap")
         if sweep.products:
-            assert tiling.blocks[sweep.rows] == 128
+            assert tiling.blocks[sweep.rows] == 128 and tiling.blocks[sweep.columns] >= 64
             assert ("wgmma" if capability == 90 else "mma.sync") in binary.asm["ptx"]
             assert ("cp.async.bulk.tensor" in binary.asm["ptx"]) == (capability == 90)

@@ -1,17 +1,19 @@
-"""Tile sizes to try on a GPU, best first. The first that fits the card and spills next to nothing is used."""
+"""Tile sizes to try on a GPU, best first. `runtime/spills.py` chooses among those that fit the card."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from softfuse.ir.axes import Axis
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
 _SMALLEST_DOT = 16
+_WIDEST_BLOCK, _WIDEST_FLOAT32 = 128, 64  # of a feature that is cut
+_STAGED_ELEMENTS = 96 * 1024  # in half precision, what shared memory holds beside the rows' matrix
 _NARROWEST_PIECE = 32  # a narrower product takes as long
-# A wider feature is cut into blocks: its accumulator alone would fill the registers.
-_WIDEST_FEATURE = 256
+WIDEST_ACCUMULATORS = 256  # in all; they then take 128 of a thread's registers
 
 
 class Tiling(NamedTuple):
@@ -27,39 +29,54 @@ def padded(size: int) -> int:
     return max(_NARROWEST_PIECE, min(first + rest, 2 * first))
 
 
+def feature_block(size: int, widest: int = WIDEST_ACCUMULATORS) -> int:
+    """A feature that is too wide is cut into blocks, and the scores are found again for each block of a result."""
+    width = _SMALLEST_DOT if size <= _SMALLEST_DOT else padded(size)
+    return width if width <= widest else min(widest, _WIDEST_BLOCK)
+
+
+def steps_for_a_score(sweep: Sweep, sizes: Mapping[Axis, int], tiling: Tiling) -> float:
+    """Of an innermost loop, by all warps. A cut feature is a loop within the tile, or takes the tile again."""
+    blocks = {axis: -(-size // tiling.blocks[axis]) for axis, size in sizes.items()}
+    within = 1 + sum(blocks[x.depth] for x in sweep.products if not x.depth.long and blocks[x.depth] > 1)
+    repeats = math.prod(blocks[axis] for axis in {x.width for x in sweep.products if x.depth.long})
+    return within * repeats * tiling.warps / (tiling.blocks[sweep.rows] * tiling.blocks[sweep.columns])
+
+
 def pooling_tiling(sweep: Sweep, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int]) -> Tiling:
     """For the summaries of a kernel that has these `blocks`."""
-    features = {axis: min(_WIDEST_FEATURE // 2, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
+    features = {axis: min(_WIDEST_BLOCK, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
     own = {axis: blocks[axis] for axis in sweep.pools} | features
     return Tiling({sweep.columns: 1, **own}, 8 if len(own) > 1 else 1, 1)
 
 
 def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list[Tiling]:
-    def features(widest: int) -> dict[Axis, int]:
-        widths = {axis: _SMALLEST_DOT if size <= _SMALLEST_DOT else padded(size) for axis, size in sizes.items()}
-        return {axis: width if width <= widest else widest // 2 for axis, width in widths.items()}
+    def tiling(rows: int, columns: int, warps: int, stages: int, widest: int = WIDEST_ACCUMULATORS) -> Tiling:
+        # Float32 products add up otherwise once they are cut otherwise, and all sweeps must round a score alike.
+        widest = widest if element_bytes <= 2 else _WIDEST_FLOAT32
+        features = {axis: feature_block(size, widest) for axis, size in sizes.items()}
+        fixed = dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
+        return Tiling({sweep.rows: rows, sweep.columns: columns, **features, **fixed}, warps, stages)
 
-    # (rows, columns, warps, stages). Four warps take 64 rows of a Hopper matrix instruction, and a narrower tile
-    # leaves registers for the accumulators of a backward pass.
-    shapes = [
-        (128, 128, 8, 3),
-        (128, 64, 8, 3),
-        (128, 32, 8, 2),
-        (128, 16, 8, 2),
-        (128, 32, 8, 1),
-        (64, 16, 8, 1),
-        (32, 16, 8, 1),
-    ]
-    if len(sweep.products) > 2:
-        del shapes[0]
-    if element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice
-        shapes = [(128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     if sweep.has_few_rows or not sweep.has_tiles:  # bound by memory: deep pipelines, and small blocks so that many fit
-        shapes = [(_SMALLEST_DOT, 128, 4, 3), (_SMALLEST_DOT, 64, 4, 3), (_SMALLEST_DOT, 32, 4, 2)]
-    choices = [(shape, _WIDEST_FEATURE * 2 // max(2, element_bytes)) for shape in shapes]
-    choices += [((32, 16, 8, 1), 64), ((16, 16, 8, 1), 32)]
-    fixed = dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
-    return [
-        Tiling({sweep.rows: rows, sweep.columns: columns, **features(widest), **fixed}, warps, stages)
-        for (rows, columns, warps, stages), widest in choices
-    ]
+        shapes: list[tuple[int, ...]] = [(16, 128, 4, 3), (16, 64, 4, 3), (16, 32, 4, 2)]
+    elif element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice
+        shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
+    else:
+        shapes = [*_large_shapes(sweep, sizes), (128, 16, 8, 2), (128, 32, 8, 1), (64, 16, 8, 1), (32, 16, 8, 1)]
+    choices = [tiling(*shape) for shape in (*shapes, (32, 16, 8, 1, 32), (16, 16, 8, 1, 16))]
+    return [x for at, x in enumerate(choices) if x not in choices[:at]]
+
+
+def _large_shapes(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[tuple[int, ...]]:
+    """Rows, columns, warps, stages, and the widest feature that is not cut. Four warps take a product's 64 rows."""
+    matrices = {x: product.feature for product in sweep.products for x in (product.left, product.right)}
+    streamed = sum(feature_block(sizes[y]) for x, y in matrices.items() if sweep.columns in x.axes and not x.is_large)
+    accumulators = sum(feature_block(sizes[x.width]) for x in sweep.products if x.depth is sweep.columns)
+    if len(sweep.products) <= 2 and 3 * 128 * streamed <= _STAGED_ELEMENTS:
+        yield 128, 128, 8, 3
+    # A narrower tile leaves registers for the accumulators of a backward pass. So does a stage less, for its addresses.
+    has_room = accumulators < WIDEST_ACCUMULATORS and 4 * 64 * streamed < _STAGED_ELEMENTS
+    yield 128, 64, 8, 3 if has_room else 2
+    yield 128, 32, 8, 2
+    yield 128, 64, 8, 2, _WIDEST_BLOCK

@@ -12,8 +12,7 @@ from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
-from softfuse.plan.gpu_tiles import padded
-from softfuse.plan.hopper import WIDEST_ACCUMULATORS
+from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
 from softfuse.plan.sweep import whole_axes
 from softfuse.plan.target import CPU, Target
 
@@ -125,16 +124,22 @@ def _group(
     owned = list(filter(can_own, ready))
     across = [node for node in ready if as_matrix_product(node) and columns not in node.over]
     shares_sums = target.keeps_partials or (target.shares_products and len(across) == 1 and bool(owned))
-    if target.is_hopper and sum(map(_width, owned)) > WIDEST_ACCUMULATORS:  # the rest wait for another sweep
-        owned = [node for node in owned if node is next(filter(_width, owned)) or not _width(node)]
+    if not target.keeps_partials:
+        owned = _within_registers(owned)
     narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))
     streamed = narrowest if all(narrowest <= node.over for node in owned) else frozenset({columns})
     return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
 
 
-def _width(node: Node) -> int:
-    product = as_matrix_product(node)
-    return padded(product.width.hint) if product else 0
+def _within_registers(reductions: list[Node]) -> list[Node]:
+    """The others wait for another sweep, which costs less than a tile that is small enough for all."""
+    kept, room = [], WIDEST_ACCUMULATORS
+    for node in reductions:
+        product = as_matrix_product(node)
+        if (width := feature_block(product.width.hint) if product else 0) <= room:
+            kept.append(node)
+            room -= width
+    return kept
 
 
 def _merit(group: Group, target: Target) -> tuple[int, ...]:

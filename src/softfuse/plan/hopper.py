@@ -12,12 +12,11 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
-from softfuse.plan.gpu_tiles import padded
+from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, padded
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep
 
 ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
-WIDEST_ACCUMULATORS = 256  # in all; they then take 128 of a thread's registers
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
 _SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions

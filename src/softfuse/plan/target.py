@@ -23,12 +23,14 @@ class Target:
     strip: int | None = None
     # A printed tile's extents must be powers of two, so other features are cut in pieces.
     powers_of_two: bool = False
-    # Sweeps are planned for the pipelines of `hopper.py`, and may use the hardware's approximations.
+    # It has instructions for the functions that may be rough.
+    approximates: bool = False
+    # Sweeps are planned for the pipelines of `hopper.py`.
     is_hopper: bool = False
     # One product of a sweep may be added up with atomics, so that a backward pass finds its scores only once.
     shares_products: bool = False
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
-GPU = Target(False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True)
+GPU = Target(False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True, approximates=True)
 HOPPER = replace(GPU, is_hopper=True, shares_products=True)

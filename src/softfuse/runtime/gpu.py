@@ -20,7 +20,7 @@ from softfuse.errors import Unavailable
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
-from softfuse.plan.gpu_tiles import Tiling, pooling_tiling, tilings
+from softfuse.plan.gpu_tiles import Tiling, pooling_tiling, steps_for_a_score, tilings
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
@@ -28,7 +28,7 @@ from softfuse.runtime.descriptors import describer, suits_tma
 from softfuse.runtime.hardware import TRITONS, triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.relaunch import relauncher
-from softfuse.runtime.spills import first_with_few_spills
+from softfuse.runtime.spills import cheapest
 from softfuse.runtime.summaries import summariser_by_kernels, with_summaries
 from softfuse.runtime.tuning import fastest, milliseconds_on_card
 from softfuse.tile.build import build_kernel
@@ -196,20 +196,21 @@ class TritonBackend:
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
         causes = ["no tile size fits its shared memory"]
 
-        def fitting(candidate: tuple[Kernel, Tiling]) -> Iterator[tuple[tuple[Kernel, Tiling], Any]]:
+        def fitting(kernel: Kernel, tiling: Tiling) -> Any:
             try:
-                compiled = self.build(*candidate, binding, buffers).compile(buffers)
+                compiled = self.build(kernel, tiling, binding, buffers).compile(buffers)
             except Unavailable:
                 raise
             except Exception as error:
                 causes.append(f"Triton raised {error!r:.300}")
-                return
-            if compiled.metadata.shared <= self.card.shared_bytes:
-                yield candidate, compiled
+                return None
+            return compiled if compiled.metadata.shared <= self.card.shared_bytes else None
 
-        if not (found := first_with_few_spills(map(fitting, self.candidates(shape)))):
+        steps = functools.partial(steps_for_a_score, self.sweep, shape.sizes(self.sweep))
+        tiles = ((x, steps(x[1]), functools.partial(fitting, *x)) for x in self.candidates(shape))
+        if not (found := cheapest(tiles, self.card.shared_bytes)):
             raise Unavailable(f"could not build a kernel for this GPU: {causes[-1]}")
-        return found[1]
+        return found
 
     def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
         binding = with_summaries(kernel, binding)

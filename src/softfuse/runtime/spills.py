@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 Choice = TypeVar("Choice")
@@ -14,6 +16,10 @@ Choice = TypeVar("Choice")
 MOST_BYTES = 128  # a thread; a block's then still fit what shared memory leaves of L1
 _FEW_INSTRUCTIONS = 8  # of the hundreds that a tile takes; a smaller tile would cost more
 _ARRAY_BYTES = 32  # in which a sine reduces a huge argument, whatever the tile
+_SHORTEST_STEP = 200  # instructions, of addresses, copies and barriers
+# What a spill costs in instructions, of which 4 are issued in a cycle. L1 moves its 128 bytes in 1 cycle, and L2 in 4.
+_IN_L1, _IN_L2 = 4, 16
+_LEAST_L1 = 28 * 1024  # what is left when a block takes all the shared memory that it may
 
 
 class Spills(NamedTuple):
@@ -38,11 +44,45 @@ def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tupl
     return min(found, key=lambda pair: (pair[0].bytes > MOST_BYTES, pair[0]), default=None)
 
 
+def cheapest(tiles: Iterable[tuple[Choice, float, Callable[[], Any]]], shared_bytes: int) -> Choice | None:
+    """Each tile, best first, has its loop steps for a score, and a way to its binary, or to None if it cannot run.
+
+    The first with few spills ends the search. A larger one may still win: many spills cost less than a tiny tile.
+    """
+    found: list[tuple[float, Choice]] = []
+    for choice, steps, compile_it in tiles:
+        if any(cost <= steps * _SHORTEST_STEP for cost, _ in found) or not (compiled := compile_it()):
+            continue
+        if (is_last := spills_of(compiled).are_few) and not found:
+            return choice
+        found.append((steps * _cost_of_a_step(compiled, shared_bytes), choice))
+        if is_last:
+            break
+    return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _cost_of_a_step(compiled: Any, shared_bytes: int) -> float:
+    """In instructions, on average over the tile loops."""
+    code, threads = _code(compiled), 32 * compiled.metadata.num_warps
+    fits_l1 = spills_of(compiled).bytes * threads + compiled.metadata.shared <= shared_bytes + _LEAST_L1
+    costs = {at: (_IN_L1 if fits_l1 else _IN_L2) if _is_local(text) else 1 for at, text in code.items()}
+    loops = _tile_loops(code) or [range(max(code) + 1)]
+    return statistics.mean(sum(x for at, x in costs.items() if at in loop) for loop in loops)
+
+
+def _code(compiled: Any) -> dict[int, str]:
+    return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
+
+
+def _is_local(instruction: str) -> bool:
+    return bool(re.search(r"\b(LDL|STL)\b", instruction))
+
+
 def spills_of(compiled: Any) -> Spills:
     if not (stack := sum(map(int, re.findall(r"STACK:(\d+)", dumped(compiled, "--dump-resource-usage"))))):
         return Spills(0, 0)
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
-    local = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
+    code = _code(compiled)
+    local = [at for at, text in code.items() if _is_local(text)]
     has_array = any(not re.search(r"\[R1\b", code[at]) for at in local)  # a spill has a fixed place
     if (code and not local) or (has_array and stack <= _ARRAY_BYTES):
         return Spills(0, 0)
@@ -58,6 +98,7 @@ def _tile_loops(code: dict[int, str]) -> list[range]:
     return [x for x in loops if not any(y != x and x.start <= y.start and y.stop <= x.stop for y in loops)]
 
 
+@functools.lru_cache(2)
 def dumped(compiled: Any, option: str) -> str:
     import triton
 

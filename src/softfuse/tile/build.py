@@ -296,7 +296,7 @@ class _Builder:
         if INT in (self.widths.dtype(node), *(arg.dtype for arg in args)) or node.op.startswith("shift"):
             args = [cast(arg, INT) if arg.dtype == INT32 else arg for arg in args]
         dtype = node.dtype if node.op not in OPS or OPS[node.op].predicate else args[-1].dtype
-        attr = None if node.attr == ROUGH and not self.target.is_hopper else node.attr
+        attr = None if node.attr == ROUGH and not self.target.approximates else node.attr
         result = make(node.op, tuple(args), args[0].dtype if node.op == "narrow" else dtype, attr)
         return cast(result, self.widths.dtype(node))
 

@@ -69,7 +69,7 @@ class Consumer(Role):
     def positions(self, axis: Axis, axes: Dim) -> str:
         if axis is not self.columns or self.for_memory:
             return super().positions(axis, axes)
-        return f"across({self.names.axis(axis)}, {self.lanes(axis, axes)})"
+        return f"across({self.names.axis(axis)}, {self.lanes(axis, axes)}, 1)"
 
     def inside(self, axis: Axis, axes: Dim) -> str:
         if axis is not self.columns or self.for_memory:

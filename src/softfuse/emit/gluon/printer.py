@@ -38,12 +38,6 @@ def read(cell):
 
 
 @gluon.jit
-def across(first, lanes):
-    """A thread's own bits are added first. The others are constants, which then need no registers."""
-    return (first + (lanes & 6)) + (lanes & ~6)
-
-
-@gluon.jit
 def sum_down(x, LAYOUT: gl.constexpr):
     """Each thread adds its two lines. One trip through shared memory then spares a tree of shuffles for each column."""
     pairs = gl.sum(x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]), 1)
@@ -67,7 +61,7 @@ _BARRIERS = ("loaded", "published", "ready", "free", "tickets")
 _RESERVED = (
     "gl gluon fence_async_shared mbarrier tma warpgroup_mma warpgroup_mma_wait load_tile barrier write read signal"
 )
-_RESERVED += " GROUP across sum_down take produce consume step slot own ticket queue band heads maxnreg"
+_RESERVED += " GROUP sum_down take produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
 

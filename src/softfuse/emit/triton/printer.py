@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
+from softfuse.emit.arguments import View
 from softfuse.emit.triton.signature import Printed, Signature
 from softfuse.emit.triton.spelling import (
     helpers_for,
@@ -51,6 +52,8 @@ class _Printer(Values):
     def __init__(self, kernel: Kernel, by_descriptor: Container[Let]) -> None:
         super().__init__(kernel, Signature(kernel))
         self.by_descriptor = by_descriptor
+        loops = (x for x in every_statement(kernel.body) if isinstance(x, Loop | Visit))
+        self.columns = {x.axis for x in loops if x.axis.long}
 
     def printed(self) -> Printed:
         kernel, arguments = self.kernel, self.arguments
@@ -81,15 +84,25 @@ class _Printer(Values):
     def inside(self, axis: Axis, axes: Dim = ()) -> str:
         return self.names.of(("inside", axis), f"inside_{self.names.axis(axis)}")
 
+    def positions(self, axis: Axis, axes: Dim) -> str:
+        if axis not in self.columns:
+            return super().positions(axis, axes)
+        return f"across({self.names.axis(axis)}, {self.lanes(axis)}, 1)"
+
+    def addresses(self, place: Node, axes: Dim) -> str:
+        """Triton loads a column term in every thread that needs it, and would keep a pointer for each element."""
+        if len(axes) != 1 or axes[0] not in self.columns.intersection(place.axes) or View(place).gathered:
+            return super().addresses(place, axes)
+        self.signature.aligned.add(stride := self.arguments.stride(place, axes[0]))
+        return f"across({self.corner(place, axes)}, {self.lanes(axes[0])}, {stride})"
+
     def enter(self, axis: Axis) -> None:
         self.out.add(f"{self.lanes(axis)} = tl.arange(0, {self.kernel.blocks[axis]})")
         if counter := self.kernel.counters.get(axis):
             number = f"tl.cast({self.names.axis(axis)} // {self.kernel.blocks[axis]}, tl.int64)"
             self.out.add(f"{self.names.axis(counter)} = {number}")
         if axis not in self.whole:
-            self.out.add(
-                f"{self.inside(axis)} = {self.lanes(axis)} < {self.arguments.size(axis)} - {self.names.axis(axis)}"
-            )
+            self.out.add(f"{self.inside(axis)} = {self.positions(axis, (axis,))} < {self.arguments.size(axis)}")
 
     # ---- statements -----------------------------------------------------------------------------
 

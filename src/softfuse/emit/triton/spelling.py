@@ -95,6 +95,12 @@ def scramble(seed):
 def max_with_nan(x, axis: tl.constexpr):
     return tl.where(tl.max((x != x).to(tl.int32), axis) > 0, float("nan"), tl.max(x, axis))
 """,
+    "across": '''
+@triton.jit
+def across(first, lanes, step):
+    """first + lanes * step, along a tile. A thread's own bits go first: the rest are constants, in no register."""
+    return (first + (lanes & 6) * step) + (lanes & ~6) * step
+''',
     "next_tile": '''
 @triton.jit
 def next_tile(wanted, start, COUNT: tl.constexpr):
