@@ -98,7 +98,7 @@ def _tile_loops(code: dict[int, str]) -> list[range]:
     return [x for x in loops if not any(y != x and x.start <= y.start and y.stop <= x.stop for y in loops)]
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(16)
 def dumped(compiled: Any, option: str) -> str:
     import triton
 

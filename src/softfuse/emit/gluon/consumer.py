@@ -38,8 +38,7 @@ class Consumer(Role):
         self.scores: Dim = (self.rows, self.columns)
         self.stored_as.update({x.target: self.half for x in roles.resident})
         self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
-        lets = (x for work in (roles.partial, roles.full) for x in work.rest if isinstance(x, Let))
-        self.column_sums = {x.target for x in lets if x.value.op == "sum" and x.value.over == {self.rows}}
+        self.column_sums: set[Node] = set()  # which have a layout of their own
         self.resident = {x.target for x in roles.resident}
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
@@ -80,10 +79,12 @@ class Consumer(Role):
         wanted = self.layout_along(axis, axes)
         return text if wanted == self.layout((axis,)) else f"gl.convert_layout({text}, {wanted})"
 
-    def reduced(self, function: str, text: str, axes: Dim, dim: int) -> str:
-        if (function, axes, dim) != ("tl.sum", self.scores, 0):
-            return super().reduced(function, text, axes, dim)
-        return f"sum_down({text}, {self.layouts.for_column_sums(self.tile(axes))})"
+    def let(self, let: Let) -> str:
+        if (let.value.op, let.value.over, layout(let.target)) != ("sum", {self.rows}, (self.columns,)):
+            return super().let(let)
+        self.column_sums.add(let.target)
+        terms = self.terms(let.value, self.scores)
+        return f"sum_down({terms}, {self.layouts.for_column_sums(self.tile(self.scores))})"
 
     def reduction(self, value: Node, kept: Dim) -> str:
         text = super().reduction(value, kept)

@@ -97,10 +97,7 @@ class Values(abc.ABC):
         (axis,), x = value.over, value.args[0]
         layouts = (layout(y) for y in walk([x]) if y.op == "var" and len(layout(y)) > len(kept))
         axes = next(layouts, (*kept, axis))
-        text, dim = self.filled(x, axes), axes.index(axis)
-        if mask := self.mask([axis], axes):
-            identity = const(0, x.dtype) if value.op == "sum" else lowest(x.dtype)
-            text = f"tl.where({mask}, {text}, {self.literal(identity)})"
+        text, dim = self.terms(value, axes), axes.index(axis)
         if x.dtype == BOOL:
             return f"tl.max({text}.to(tl.int32), {dim}) > 0"
         function = (
@@ -110,10 +107,14 @@ class Values(abc.ABC):
             if value.op == "max" and x.dtype.is_floating_point
             else "tl.max"
         )
-        return self.reduced(function, text, axes, dim)
-
-    def reduced(self, function: str, text: str, axes: Dim, dim: int) -> str:
         return f"{function}({text}, {dim})"
+
+    def terms(self, reduction: Node, axes: Dim) -> str:
+        """Its argument, with the identity past the end of the axis."""
+        x = reduction.args[0]
+        text, identity = self.filled(x, axes), const(0, x.dtype) if reduction.op == "sum" else lowest(x.dtype)
+        mask = self.mask(reduction.over, axes)
+        return f"tl.where({mask}, {text}, {self.literal(identity)})" if mask else text
 
     # ---- memory ---------------------------------------------------------------------------------
 
