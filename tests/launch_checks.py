@@ -269,3 +269,14 @@ def test_launches_with_other_layouts(watcher, backend):
             assert launch(rows, columns) == (3, 1, 0)
         for _ in range(2):  # keys that TMA cannot load are copied, or else loaded without it
             assert launch(16, 17, offset=1) == ((3, 1, 1) if is_gluon else (2, 0, 0))
+
+
+def test_launches_of_summaries_for_a_few_features(watcher):
+    """TMA loads no fewer than 16 bytes of a row."""
+
+    def function(q, k, v, keep):
+        return (q[..., :4] @ k[..., :4].mT).masked_fill(~keep, -1e4).softmax(-1) @ v
+
+    with running_on(gpu.TritonBackend):
+        args = *(randn(2, 2, 40, 32) for _ in range(3)), torch.arange(40) < 30
+        assert [x.maps for x in watcher.during(softfuse.fuse(function, strict=True), *args)] == [1, 3]

@@ -79,3 +79,7 @@ def test_many_spills_cost_less_than_a_tiny_tile(tiles, chosen, compiled):
     ways = [(at, tile[0] if tile else 1, functools.partial(compile_it, at)) for at, tile in enumerate(tiles)]
     assert cheapest(ways, 227 * 1024) == chosen
     assert len(built) == compiled
+
+
+def test_a_tile_is_chosen_even_without_a_disassembler():
+    assert cheapest([(at, 1 + at, lambda: Binary(("STACK:400", ""))) for at in range(2)], 227 * 1024) == 0

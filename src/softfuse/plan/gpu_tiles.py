@@ -45,7 +45,7 @@ def steps_for_a_score(sweep: Sweep, sizes: Mapping[Axis, int], tiling: Tiling) -
 
 def pooling_tiling(sweep: Sweep, blocks: Mapping[Axis, int], sizes: Mapping[Axis, int]) -> Tiling:
     """For the summaries of a kernel that has these `blocks`."""
-    features = {axis: min(_WIDEST_BLOCK, 1 << (size - 1).bit_length()) for axis, size in sizes.items()}
+    features = {axis: feature_block(size, _WIDEST_BLOCK) for axis, size in sizes.items()}
     own = {axis: blocks[axis] for axis in sweep.pools} | features
     return Tiling({sweep.columns: 1, **own}, 8 if len(own) > 1 else 1, 1)
 

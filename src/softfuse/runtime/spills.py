@@ -66,7 +66,7 @@ def _cost_of_a_step(compiled: Any, shared_bytes: int) -> float:
     code, threads = _code(compiled), 32 * compiled.metadata.num_warps
     fits_l1 = spills_of(compiled).bytes * threads + compiled.metadata.shared <= shared_bytes + _LEAST_L1
     costs = {at: (_IN_L1 if fits_l1 else _IN_L2) if _is_local(text) else 1 for at, text in code.items()}
-    loops = _tile_loops(code) or [range(max(code) + 1)]
+    loops = _tile_loops(code) or [range(max(code, default=0) + 1)]
     return statistics.mean(sum(x for at, x in costs.items() if at in loop) for loop in loops)
 
 
