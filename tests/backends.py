@@ -104,7 +104,10 @@ def _interpreted(source):
 
 @functools.cache
 def _mend_interpreter():
-    """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons."""
+    """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons.
+
+    Its products round by their shape, as a card's do not, and would lose ties.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -119,6 +122,11 @@ def _mend_interpreter():
         is_test = result.dtype == np.bool_
         return interpreter.TensorHandle(result, tl.int1) if is_test else arithmetic(self, a, b, op)
 
+    def create_dot(self, a, b, total, *options):
+        product = np.matmul(a.data, b.data, dtype=np.float64).astype(total.data.dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
     arithmetic, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
     interpreter._patch_lang_tensor = patch_more
 

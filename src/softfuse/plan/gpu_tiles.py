@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import DOUBLE
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
 _SMALLEST_DOT = 16
@@ -60,7 +61,8 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
 
     if sweep.has_few_rows or not sweep.has_tiles:  # bound by memory: deep pipelines, and small blocks so that many fit
         shapes: list[tuple[int, ...]] = [(16, 128, 4, 3), (16, 64, 4, 3), (16, 32, 4, 2)]
-    elif element_bytes > 2:  # three tensor-core passes per product hold their operands in registers twice
+    elif element_bytes > 2 or any(x.dtype == DOUBLE and x.is_large for x in sweep.nodes):
+        # A float64 takes two registers, and so does an operand of three tensor-core passes.
         shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     else:
         shapes = [*_large_shapes(sweep, sizes), (128, 16, 8, 2), (128, 32, 8, 1), (64, 16, 8, 1), (32, 16, 8, 1)]

@@ -195,8 +195,11 @@ class TritonBackend:
 
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
         causes = ["no tile size fits its shared memory"]
+        fitted = []
 
         def fitting(kernel: Kernel, tiling: Tiling) -> Any:
+            if tiling.blocks in fitted:  # fewer stages are only for want of shared memory
+                return None
             try:
                 compiled = self.build(kernel, tiling, binding, buffers).compile(buffers)
             except Unavailable:
@@ -204,7 +207,10 @@ class TritonBackend:
             except Exception as error:
                 causes.append(f"Triton raised {error!r:.300}")
                 return None
-            return compiled if compiled.metadata.shared <= self.card.shared_bytes else None
+            if compiled.metadata.shared > self.card.shared_bytes:
+                return None
+            fitted.append(tiling.blocks)
+            return compiled
 
         steps = functools.partial(steps_for_a_score, self.sweep, shape.sizes(self.sweep))
         tiles = ((x, steps(x[1]), functools.partial(fitting, *x)) for x in self.candidates(shape))
