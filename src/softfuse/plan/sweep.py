@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -124,6 +124,17 @@ class Sweep:
         return tuple(
             dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged, *(self.lanes or ())])
         )
+
+
+def must_all_run_in_pytorch(sweeps: Collection[Sweep]) -> bool:
+    """Whether a score as PyTorch rounds it could be compared with the same score from a kernel.
+
+    A sweep that only finds positions is harmless.
+    """
+    gives_scores = (
+        x.finds_ties or any(y.dtype.is_floating_point for y in x.outputs) for x in sweeps if x.needs_pytorch
+    )
+    return any(gives_scores) and any(x.finds_ties for x in sweeps)
 
 
 def are_few(rows: Axis) -> bool:

@@ -19,7 +19,7 @@ from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 from softfuse.plan.schedule import Step, schedule
-from softfuse.plan.sweep import BY_PYTORCH, Sweep
+from softfuse.plan.sweep import BY_PYTORCH, Sweep, must_all_run_in_pytorch
 from softfuse.plan.target import CPU, Target
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
@@ -88,6 +88,8 @@ class Executable:
             [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(self.steps))
         ]
         self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
+        if must_all_run_in_pytorch(self.sweeps):
+            self.in_pytorch.set()
         self.runners = [self.runner(step, spent, setting) for step, spent in zip(self.steps, self.spent, strict=True)]
         self.read = [buffer for buffer in program.inputs if buffer in last_reader]
         self.outputs = [output.buffer for output in program.outputs]

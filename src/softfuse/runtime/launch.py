@@ -51,8 +51,8 @@ def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: i
 class Setting(NamedTuple):
     """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel.
 
-    A kernel and PyTorch round a score differently. So if a sweep that compares scores gets no kernel, `in_pytorch` is
-    set, and then holds for every sweep of its region.
+    A kernel and PyTorch round a score differently. So if a region compares scores and one of its sweeps gets no kernel,
+    `in_pytorch` is set, and then holds for all of them.
     """
 
     device: torch.device

@@ -127,4 +127,4 @@ class SweepRunner:
             self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
             if self.sweep.finds_ties:
                 self.in_pytorch.set()
-        return in_chunks(self.sweep, self.device, binding)
+        return in_chunks(self.sweep, self.device, binding, feeds_ties=self.in_pytorch.is_set())
