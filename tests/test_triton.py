@@ -16,7 +16,6 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reas
 def run_checks(selection, **environment):
     checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch")]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks, "-k", selection]
-    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # the same machine code, sooner
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
 
