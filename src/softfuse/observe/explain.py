@@ -121,6 +121,8 @@ class _Describer:
             buffer: functools.partial(run.value, node) for buffer, node in zip(region.inputs, given, strict=True)
         }
         guessed = {x for x, node in zip(region.inputs, given, strict=True) if _follows_a_region(run, node)}
+        # Planned first, since it may send the forward pass to PyTorch too.
+        backward = variant.backward().executable if variant.cotangents else None
         survey = TileSurvey(variant.forward, sources, guessed, symbols)
         ops = [op for op in site.ops if kind(op) != "view" or (op in tracked and tracked[op].is_large)]
         source = marked_source((x for stack in from_common_caller(ops) for x in stack), FUSED)
@@ -130,10 +132,10 @@ class _Describer:
             return self.described[key]
         blocks: list[Any] = [*source, Section("As written", [Code(program_text(region.program, text).splitlines())])]
         blocks += described_steps("Forward", variant.forward, symbols, text, self.listings, pictures)
-        if variant.cotangents:
+        if backward:
             saved = "".join(f", {text.names.of(buffer, buffer.name)}" for buffer in variant.derived.saved)
             blocks.append(f"Saved for the backward pass: the inputs{saved}.")
-            blocks += described_steps("Backward", variant.backward().executable, symbols, text, self.listings, {})
+            blocks += described_steps("Backward", backward, symbols, text, self.listings, {})
         blocks.append(f"Not stored: {amount(_avoided(run, site))}, which eager allocates in the forward pass.")
         return self.described.setdefault(key, blocks)
 

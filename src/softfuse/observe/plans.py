@@ -59,6 +59,8 @@ def _backend(runner: SweepRunner, symbols: Symbols, listings: list[Listing]) -> 
     in_chunks = "Back end: PyTorch, on bounded chunks of rows."
     if runner.backend is None:
         return [in_chunks]
+    if runner.in_pytorch.is_set():
+        return [f"{in_chunks} This region compares scores, and a kernel would round them otherwise than PyTorch does."]
     try:
         listing = runner.backend.listing(symbols)
         if listing.prelude:

@@ -67,6 +67,7 @@ class TileSurvey(dict):
         super().__init__()
         self.steps, self.sources, self.guessed, self.symbols = executable.steps, sources, guessed, symbols
         self.is_meta, self.is_exact = executable.device.type == "meta", True
+        self.in_pytorch = executable.in_pytorch.is_set()
         self.device = torch.device("cpu") if self.is_meta else executable.device
         sides = (side for sweep in executable.sweeps for x in sweep.products for side in (x.left, x.right))
         self.operands = {side.attr for side in sides if side.op == "load" and not side.is_large}
@@ -90,7 +91,8 @@ class TileSurvey(dict):
         return torch.full((), number, dtype=buffer.dtype, device=self.device).expand(shape)
 
     def picture(self, sweep: Sweep) -> list[Any]:
-        skipping = None if sweep.needs_pytorch else plan_skipping(sweep, {sweep.rows: BLOCK, sweep.columns: BLOCK})
+        in_chunks = sweep.needs_pytorch or self.in_pytorch
+        skipping = None if in_chunks else plan_skipping(sweep, {sweep.rows: BLOCK, sweep.columns: BLOCK})
         if skipping is None:
             return ["Every tile is live."]
         needed = [skipping.kind, *(summary.value for summary in skipping.summaries)]
