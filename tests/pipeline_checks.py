@@ -26,19 +26,13 @@ SKELETONS = {
 }
 # The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes. Any other spills nothing.
 SPILLS = {
-    "3.6": {("documents", 128, ATOMIC): (0, 8), ("forgetting", 128, ATOMIC): (0, 8), ("causal", 64, ATOMIC): (0, 24)},
+    "3.6": {},
     "3.9": {
-        ("prefix_lm", 128, ATOMIC): (1, 8),
-        ("documents", 128, ATOMIC): (2, 40),
-        ("alibi", 128, ATOMIC): (0, 16),
-        ("softcap", 128, ATOMIC): (0, 8),
         ("grouped_query", 128, ATOMIC): (2, 16),
         ("additive_padding", 128, OVERLAPPED): (0, 8),
-        ("additive_padding", 128, ATOMIC): (0, 8),
-        ("neighbourhood", 128, ATOMIC): (1, 16),
-        ("forgetting", 128, ATOMIC): (16, 72),
+        ("neighbourhood", 128, ATOMIC): (1, 8),
+        ("forgetting", 128, ATOMIC): (10, 40),
         ("causal", 64, ATOMIC): (2, 56),
-        ("causal", 192, ATOMIC): (1, 8),
     },
 }
 
@@ -82,3 +76,9 @@ def test_machine_code(name, dim, dtype):
         assert spills.in_loop <= in_loop and spills.bytes <= stack
         assert "STG.E.U16" not in code  # as with a matrix whose alignment is not known
         assert ("REDG.E.ADD.F32x4" in code) == (pipeline.skeleton == ATOMIC)
+        if pipeline.skeleton == ATOMIC:  # straight from the product's registers, 512 bytes to a warp
+            (added,) = (x for x in sweep.products if x.depth is sweep.rows)
+            offsets = re.findall(r"REDG.E.ADD.F32x4.*\.64(?:\+(0x\w+))?\]", code)
+            assert len(offsets) == pipeline.blocks[sweep.columns] * pipeline.blocks[added.width] // 1024
+            assert all(int(x or "0", 16) % 512 == 0 for x in offsets)
+            assert "SHFL" not in code[code.rindex("HGMMA", 0, code.index("F32x4")) : code.rindex("F32x4")]

@@ -7,14 +7,15 @@ import hopper_record
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import CARDS, gluon_simulator, running_on
+from backends import CARDS, Chunks, gluon_simulator, running_on, tile_interpreter
 from hopper_cases import CASES, program
-from oracle import assert_agrees, leaves, step
+from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS
-from softfuse.runtime import gpu, hardware, hopper, tuning
+from softfuse.plan.target import HOPPER
+from softfuse.runtime import chunks, gpu, hardware, hopper, tuning
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -87,6 +88,19 @@ def test_no_product_is_padded(dim):
     (_, forward), *_ = simulated(*program("plain", dim, length=128, heads=1)())
     products = [x.detail for x in forward.trace[0][0] if x.kind == "wgmma"][:4]
     assert sum(depth for _, _, depth in products[:2]) == sum(width for _, width, _ in products[2:]) == dim
+
+
+@pytest.mark.parametrize("backend", [Chunks, tile_interpreter(HOPPER, 48)], ids=["chunks", "tiles"])
+def test_other_back_ends_add_to_the_buffer_of_a_pipeline(backend, monkeypatch):
+    """Its lines lie in the order of a warp's registers, whoever fills it."""
+    monkeypatch.setattr(backend, "target", HOPPER)
+    monkeypatch.setattr(chunks, "_CHUNK", 5000)
+    function, args = program("causal", 24, length=141)()
+    with running_on(backend):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *leaves(args))
+        (added,) = (x for sweep in variant.backward().executable.sweeps for x in sweep.shared)
+    assert added.places
 
 
 def test_the_same_bits_take_two_sweeps_and_no_atomics():

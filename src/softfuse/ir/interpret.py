@@ -127,6 +127,13 @@ class Interpreter:
         whole = self.buffers[output.buffer].view([evaluate(axis.size, self.symbols) for axis in output.axes])
         return whole[tuple(slice(w.start, w.stop) for w in map(self.window, output.axes))]
 
+    def add_to(self, output: Output, value: Named) -> None:
+        if output.places:
+            places = tuple(x.along(output.axes) for x in self.run(output.places))
+            self.buffers[output.buffer][places] += value.along(output.axes)
+        else:
+            self.destination(output).add_(value.along(output.axes))
+
     def _node(self, node: Node, args: list[Named]) -> Named:
         axes = ordered(node.axes)
         if node.op in OPS:

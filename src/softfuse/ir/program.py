@@ -14,11 +14,15 @@ from softfuse.ir.transform import Rule, rewrite, walk
 
 @dataclass(frozen=True)
 class Output:
-    """`buffer[dims] = value`. The value is repeated along any axis that it lacks."""
+    """`buffer[dims] = value`. The value is repeated along any axis that it lacks.
+
+    A sum that a sweep adds to may lie in another order. `places` are then its subscripts, distinct for each element.
+    """
 
     buffer: Buffer
     dims: tuple[Dim, ...]
     value: Node
+    places: tuple[Node, ...] = ()
 
     @property
     def axes(self) -> Dim:
@@ -26,7 +30,7 @@ class Output:
 
     def read(self, buffer: Buffer | None = None) -> Node:
         """The stored value, or that of another buffer of the same shape."""
-        return load(buffer or self.buffer, map(position, self.dims))
+        return load(buffer or self.buffer, self.places or map(position, self.dims))
 
 
 def output_of(value: Node, name: str, dims: Iterable[Dim] | None = None, dtype: torch.dtype | None = None) -> Output:

@@ -17,6 +17,7 @@ from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep
 
 ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
+LONGEST_TILE = 128
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
 _SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
@@ -68,7 +69,7 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int]) -> list[Pipeline]:
         raise Unfit(cause)
     widths, first_rows_first = {axis: padded(size) for axis, size in sizes.items()}, _first_rows_are_longest(sweep)
     found = []
-    for columns, skeleton in itertools.product((128, 64, 32), _skeletons(sweep)):
+    for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
         needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
         stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
         if stages < 2 or (skeleton == ATOMIC and columns < 64):

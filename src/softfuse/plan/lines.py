@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping
 import sympy
 
 from softfuse.algebra.online import derive_recurrence
-from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, largest, long_axes, ordered
 from softfuse.ir.nodes import Node, const
 from softfuse.ir.ops import OPS
@@ -40,7 +39,7 @@ def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
     nodes, rows = walk([output.value]), long_axes(output.axes)
 
     def fits(node: Node) -> bool:
-        if node.op == "load" and _count(node.axes, features) and not all(map(affine, node.args)):
+        if node.op == "load" and _count(node.axes, features) and any(x.op == "load" for x in walk(node.args)):
             return False
         is_local = is_formula(node) or (is_row_reduction(node) and _count(node.over, features) == 1)
         return is_local and {*long_axes(node.axes)} <= {*rows} and _count(node.axes, features) < 2

@@ -12,14 +12,19 @@ from softfuse.ir.axes import Axis, ordered
 from softfuse.ir.nodes import Node, const, reduce
 from softfuse.ir.program import Output, output_of
 from softfuse.ir.transform import frontier, walk
+from softfuse.plan.fragments import in_fragments
 
 
-def partial_sums(sums: list[Node], roots: list[Node], part: Axis) -> tuple[tuple[Output, ...], dict[Node, Node]]:
+def partial_sums(
+    sums: list[Node], roots: list[Node], part: Axis, for_pipeline: bool
+) -> tuple[tuple[Output, ...], dict[Node, Node]]:
     """An output for each sum, and what stands for it in `roots`. Sums that are only added up share one buffer."""
     outputs: list[Output] = []
     totals: dict[Node, Node] = {}
     for first, *others in _like_terms(sums, roots):
         output = _buffer_for(first, part)
+        if for_pipeline and first.op == "sum" and as_matrix_product(first):
+            output = in_fragments(output)
         outputs += [output, *(replace(output, value=other) for other in others)]
         totals |= {first: reduce("sum", output.read(), [part]), **dict.fromkeys(others, const(0, first.dtype))}
     return tuple(outputs), totals

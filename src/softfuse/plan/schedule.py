@@ -180,7 +180,8 @@ class _Scheduler:
         part = Axis(sympy.Dummy("parts"), 1)
         down = _recurrence(frozenset({group.rows}), group.crossing) if group.crossing else None
         crossing, merged = crossing_states(down, part) if down else ((), {})
-        shared, totals = partial_sums(group.shared, [output.value for output in self.pending], part)
+        for_pipeline = self.target.shares_products and not whole_axes(group.members)
+        shared, totals = partial_sums(group.shared, [output.value for output in self.pending], part, for_pipeline)
         self.pending = [output for output in self.pending if output not in group.written]
         owned, stored = self.epilogue(group, frozenset({*batch, group.rows}))
         self.substitute(stored | totals | merged)

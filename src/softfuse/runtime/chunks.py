@@ -49,7 +49,9 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding, feeds_ties: 
         for chunk in itertools.product(*windows):
             interpreter = Interpreter(buffers, symbols, device, {**dict(chunk), sweep.part: range(1)}, repeatable)
             for output, value in zip(sweep.program.outputs, interpreter.follow(recipe), strict=True):
-                place, tensor = interpreter.destination(output), value.along(output.axes)
-                place.add_(tensor) if output in sweep.shared else place.copy_(tensor)
+                if output in sweep.shared:
+                    interpreter.add_to(output, value)
+                else:
+                    interpreter.destination(output).copy_(value.along(output.axes))
 
     return launch

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from softfuse.emit.gluon.layouts import Tile
-from softfuse.emit.gluon.role import AT_EDGE, END, MASKED, Role
+from softfuse.emit.gluon.role import END, MASKED, Role
 from softfuse.emit.triton.spelling import triton_type
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import FLOAT, Node
+from softfuse.ir.nodes import FLOAT, Node, const
+from softfuse.ir.transform import substitute
 from softfuse.tile.roles import Work
 from softfuse.tile.statements import Let, Product, Store, layout
 
@@ -291,11 +292,18 @@ class Consumer(Role):
                 self.multiply(product, turned, self.matrix(product.right))
         self.accumulate(last)
         self.finish_sums([*first, *self.additions], len(_products(last)))
-        if self.additions:  # each masked atomic would be a branch of its own
-            with self.out.block(f"if ticket & {AT_EDGE} == 0:"):
-                self.whole.add(self.columns)
-                self.body(self.roles.additions.values())
-                self.whole.remove(self.columns)
-            with self.out.block("else:"):
-                self.body(self.roles.additions.values())
+        for store in self.roles.additions.values():
+            self.add_fragments(store)
         return last
+
+    def add_fragments(self, store: Store) -> None:
+        """To a buffer that `plan/fragments.py` has laid out."""
+        place, (lines, features), arguments = store.place, layout(store.value), self.arguments
+        _, down = arguments.dimension(place.attr, len(place.args) - 2)
+        piece = substitute(place.args[-1], {lines: const(0), features: const(0)}).number
+        corner = [*arguments.start(place), f"({self.names.axis(lines)} >> 4).to(tl.int64) * {down}", str(piece)]
+        self.note_alignment(place)
+        self.signature.aligned.add(down)
+        found_anew = f"{down} + (own - GROUP) * 16"  # or a thread's address would be kept, and spill
+        given = " + ".join(corner), found_anew, self.name(store.value), arguments.size(features)
+        self.out.add(f"add_fragments({', '.join(given)})")

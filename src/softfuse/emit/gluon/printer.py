@@ -45,6 +45,17 @@ def sum_down(x, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
+def add_fragments(corner, down, x, FEATURES: gl.constexpr):
+    """Adds x to a buffer in the order of its registers, in which each strip of 16 lines is `down` from the last."""
+    STRIPS: gl.constexpr = x.shape[0] // 16
+    WIDTH: gl.constexpr = x.shape[1] * 16
+    x = x.reshape([STRIPS, 2, 8, WIDTH // 128, 4, 2]).permute((0, 3, 2, 4, 1, 5)).reshape([STRIPS, WIDTH])
+    strips = gl.arange(0, STRIPS, gl.SliceLayout(1, x.type.layout))[:, None]
+    along = gl.arange(0, WIDTH, gl.SliceLayout(0, x.type.layout))[None, :]
+    gl.atomic_add(corner + strips * down + along, x, along < FEATURES * 16, sem="relaxed")
+
+
+@gluon.jit
 def signal(cell):
     """One thread arrives for all, so it must wait until they are done."""
     barrier()
@@ -61,7 +72,7 @@ _BARRIERS = ("loaded", "published", "ready", "free", "tickets")
 _RESERVED = (
     "gl gluon fence_async_shared mbarrier tma warpgroup_mma warpgroup_mma_wait load_tile barrier write read signal"
 )
-_RESERVED += " GROUP sum_down take produce consume step slot own ticket queue band heads maxnreg"
+_RESERVED += " GROUP add_fragments sum_down take produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
 
