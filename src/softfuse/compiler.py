@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from softfuse.algebra.normal import finalise
 from softfuse.ir import transform
 from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
+from softfuse.ir.ties import compares_ratios
 from softfuse.ir.transform import walk
 from softfuse.plan.saving import choose_saved
 from softfuse.plan.target import Target
@@ -44,12 +46,13 @@ class Derived:
         self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target | None
     ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
+        self._final = functools.partial(finalise, keeps_ratios=compares_ratios(program.values))
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         self._cheaper = scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
         self._ahead = self._gradients_ahead(program, gradients, target) if target else ()
         self._passes = choose_saved(program, gradients)
-        self.forward = finalise(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
+        self.forward = self._final(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
         self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())
         self.saves_gradients = bool(self._ahead)
 
@@ -62,7 +65,7 @@ class Derived:
             return ()
         (given,) = self._cotangents.values()
         ahead = gradients.rewritten(lambda x: const(1, x.dtype) if x.op == "load" and x.attr is given else None).outputs
-        return ahead if ahead and in_row_batches(finalise(Program(forward.outputs + ahead)), target) else ()
+        return ahead if ahead and in_row_batches(self._final(Program(forward.outputs + ahead)), target) else ()
 
     def backward(self, used: Collection[int]) -> Backward:
         """Only the outputs in `used` count: a cotangent of zeros could meet an infinite slope."""
@@ -71,7 +74,7 @@ class Derived:
             scale = load(next(iter(self._cotangents.values())), ())
             scaled = (Output(replace(x.buffer), x.dims, x.read() * cast(scale, x.read().dtype)) for x in self._ahead)
             return Backward(of, Program(tuple(scaled)), unsaved)
-        return Backward(of, finalise(self._passes.reading_saved(unsaved)), unsaved)
+        return Backward(of, self._final(self._passes.reading_saved(unsaved)), unsaved)
 
     def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:
         gradients = differentiate([(self._normal.outputs[at], self._cotangents[at]) for at in used], self._wanted)

@@ -26,8 +26,8 @@ def normalise(program: Program) -> Program:
     return keep_cancellations(program)
 
 
-def finalise(program: Program) -> Program:
+def finalise(program: Program, keeps_ratios: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
     program = program.rewritten(drop_detach, split_scattered_products)
     program = program.rewritten(pull_factor_out_of_sum, merge_nested_sums, group_matrix_product)
-    return program.rewritten(multiply_by_reciprocal, pull_out_divisor)
+    return program if keeps_ratios else program.rewritten(multiply_by_reciprocal, pull_out_divisor)

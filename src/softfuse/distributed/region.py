@@ -15,9 +15,7 @@ from softfuse.distributed.mesh import Mesh, layout_of, placements
 from softfuse.distributed.passes import Pass
 from softfuse.distributed.sharding import CannotSplit, Layout, Sharding
 from softfuse.ir.axes import Symbols
-from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import Buffer
-from softfuse.ir.transform import walk
 from softfuse.runtime.region import Region
 
 
@@ -43,7 +41,6 @@ class ShardedRegion:
         }
         self.derived = Derived(region.normal, self.cotangents, self.wanted, None)
         self.gradients = self.derived.backward(tuple(self.cotangents)).program
-        self.finds_ties = finds_ties(walk([*self.derived.forward.values, *self.gradients.values]))
         self.gathered: list[str] = []
         layouts = dict(zip(region.inputs, map(layout_of, tensors), strict=True))
         while (sharding := self.attempt(layouts, symbols)) is None:
@@ -86,7 +83,7 @@ class ShardedRegion:
 
         Ranks that communicate decide together: a block may run on another rank in the next pass.
         """
-        if not self.finds_ties:
+        if not self.region.setting.keeps_ties:
             return False
         ways = was_in_pytorch, self.region.in_pytorch.is_set()
         ranks_differ = any(x.communicates for x in passes) and not self.mesh.agrees(ways, self.region.device)

@@ -124,6 +124,7 @@ class Interpreter:
 
     def destination(self, output: Output) -> Tensor:
         """The output's window of its buffer, with one dimension per axis."""
+        assert not output.places
         whole = self.buffers[output.buffer].view([evaluate(axis.size, self.symbols) for axis in output.axes])
         return whole[tuple(slice(w.start, w.stop) for w in map(self.window, output.axes))]
 
@@ -264,22 +265,16 @@ def contract_repeatably(a: Named, b: Named, axes: tuple[Axis, ...]) -> Named:
     return Named(functools.reduce(torch.add, map(torch.mul, x, y)), axes)
 
 
-def finds_ties(nodes: Iterable[Node]) -> bool:
-    """Whether scores are compared with their own extremes, here or in the gradient."""
-    tests = (x for x in nodes if (x.op == "max" and len(x.args) == 1) or (x.op in OPS and OPS[x.op].stepwise))
-    operands = (x.args for x in tests if all(arg.dtype.is_floating_point and arg.op != "const" for arg in x.args))
-    return any(arg.is_large and arg.inexact for args in operands for arg in args)
-
-
 def run_program(
     program: Program,
     buffers: MutableMapping[Buffer, Tensor],
     symbols: Symbols,
     device: torch.device,
     recipe: Recipe | None = None,
+    repeatable: bool = False,
 ) -> list[Tensor]:
     """Compute the program's outputs, and add them to `buffers`."""
-    interpreter, recipe = Interpreter(buffers, symbols, device), recipe or Recipe(program.values)
+    interpreter, recipe = Interpreter(buffers, symbols, device, None, repeatable), recipe or Recipe(program.values)
     values = interpreter.follow(recipe)
     for output in program.outputs:
         tensor, wanted = values.pop(0).along(output.axes), allocate(output.buffer, symbols, _META)

@@ -18,7 +18,8 @@ class Op:
     """`derivative(g, y, *args)` gives each argument's cotangent from the result `y` and its cotangent `g`.
 
     `monotone` says how the result moves when any argument rises, which bounds its range. A `stepwise` op
-    can turn one bit of rounding into a different result; an `approximate` one is not correctly rounded.
+    can turn one bit of rounding into a different result, and a `kinked` one into a different gradient. An
+    `approximate` one is not correctly rounded.
     """
 
     meaning: Callable[..., torch.Tensor]
@@ -26,6 +27,7 @@ class Op:
     monotone: Literal["rising", "falling"] | None = None
     predicate: bool = False
     stepwise: bool = False
+    kinked: bool = False
     approximate: bool = False
 
 
@@ -77,12 +79,12 @@ OPS: dict[str, Op] = {
     "mul": Op(torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Op(torch.div, lambda g, y, a, b: (g / b, -(g * y) / b)),
     "neg": Op(torch.neg, lambda g, y, x: (-g,), "falling"),
-    "abs": Op(torch.abs, lambda g, y, x: (g * x.apply("sign"),)),
-    "maximum": Op(torch.maximum, _share_between_ties, "rising"),
-    "minimum": Op(torch.minimum, _share_between_ties, "rising"),
+    "abs": Op(torch.abs, lambda g, y, x: (g * x.apply("sign"),), kinked=True),
+    "maximum": Op(torch.maximum, _share_between_ties, "rising", kinked=True),
+    "minimum": Op(torch.minimum, _share_between_ties, "rising", kinked=True),
     # The same values as maximum and minimum, but a tie gives the whole gradient to the first argument.
-    "at_least": Op(torch.maximum, lambda g, y, x, low: _unless(x < low, g), "rising"),
-    "at_most": Op(torch.minimum, lambda g, y, x, high: _unless(x > high, g), "rising"),
+    "at_least": Op(torch.maximum, lambda g, y, x, low: _unless(x < low, g), "rising", kinked=True),
+    "at_most": Op(torch.minimum, lambda g, y, x, high: _unless(x > high, g), "rising", kinked=True),
     "where": Op(torch.where, lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g))),
     "sqrt": Op(torch.sqrt, lambda g, y, x: (g / (y * 2),), "rising"),
     "exp": _smooth(torch.exp, lambda x, y: y),

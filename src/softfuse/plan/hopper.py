@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.algebra.factors import MatrixProduct, as_matrix_product, as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
@@ -99,6 +99,8 @@ def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
         yield "moves scores along a tile"
     if any(output.value.op == "scatter" for output in sweep.shared):
         yield "adds to a table"
+    if any(as_matrix_product(output.value) and not output.places for output in sweep.shared):
+        yield "adds a product to a buffer that has no room for whole tiles"
     if not all(x.op == "load" and all(map(affine, x.args)) for x in operands):
         yield "multiplies rows that it looks up"
     if {x.attr.dtype for x in operands} not in ({dtype} for dtype in HALVES):

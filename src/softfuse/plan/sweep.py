@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,9 +10,9 @@ from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import Buffer, Node, index
 from softfuse.ir.program import Output, Program
+from softfuse.ir.ties import ties
 from softfuse.ir.transform import walk
 
 # A running sum restarts in each block of this length, so tiles must have that length too.
@@ -53,6 +53,7 @@ class Sweep:
     merges: Sweep | None = None
     lanes: Dim | None = None
     pools: Mapping[Axis, Axis] = field(default_factory=dict)
+    keeps_ties: bool = False  # its scores must have the bits that those of the region's other sweeps have
 
     @property
     def columns(self) -> Axis:
@@ -109,10 +110,6 @@ class Sweep:
         return any(node.op in BY_PYTORCH for node in self.nodes)
 
     @cached_property
-    def finds_ties(self) -> bool:
-        return finds_ties(self.nodes)
-
-    @cached_property
     def products(self) -> list[MatrixProduct]:
         return [product for node in self.nodes if (product := as_matrix_product(node))]
 
@@ -126,15 +123,9 @@ class Sweep:
         )
 
 
-def must_all_run_in_pytorch(sweeps: Collection[Sweep]) -> bool:
-    """Whether a score as PyTorch rounds it could be compared with the same score from a kernel.
-
-    A sweep that only finds positions is harmless.
-    """
-    gives_scores = (
-        x.finds_ties or any(y.dtype.is_floating_point for y in x.outputs) for x in sweeps if x.needs_pytorch
-    )
-    return any(gives_scores) and any(x.finds_ties for x in sweeps)
+def leaves_scores_to_pytorch(program: Program) -> bool:
+    """Whether a sweep without a kernel gives or compares scores. One that only ranks them does neither."""
+    return any(x.op != "ranking" or ties(x.args) for x in walk(program.values) if x.op in BY_PYTORCH)
 
 
 def are_few(rows: Axis) -> bool:

@@ -29,6 +29,8 @@ class Target:
     is_hopper: bool = False
     # One product of a sweep may be added up with atomics, so that a backward pass finds its scores only once.
     shares_products: bool = False
+    # Every sweep must round a score alike: see `ir/ties.py`.
+    keeps_ties: bool = False
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)

@@ -18,7 +18,6 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.indices import simplify_indices
 from softfuse.ir import transform
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.interpret import finds_ties
 from softfuse.ir.nodes import ALONG_AN_AXIS, FLOAT, Buffer, Node, const, index, rebuild
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, substitute, walk
@@ -76,7 +75,7 @@ def in_row_batches(program: Program, target: Target) -> list[Program | RowBatche
     )
     if not any(has_weights) or (target.keeps_partials and len(products) == len(expansions)):
         return None
-    if finds_ties(nodes):  # a GEMM would round a score in another way each time
+    if target.keeps_ties:  # a GEMM would round a score in another way each time
         return None
     pairs = {long_axes(node.axes) for node in nodes if node.is_large}
     is_odd = any(x.op in (*BY_PYTORCH, *ALONG_AN_AXIS, "scatter") and x.args[0].is_large for x in nodes)

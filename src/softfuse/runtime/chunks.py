@@ -19,8 +19,7 @@ from softfuse.runtime.launch import Buffers, Launch
 _CHUNK = 2**21
 
 
-def in_chunks(sweep: Sweep, device: torch.device, binding: Binding, feeds_ties: bool = False) -> Launch:
-    """With `feeds_ties`, another sweep may compare its scores with what this one finds."""
+def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
     symbols = binding.symbols
     # An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole.
     added = {output.value for output in sweep.shared}
@@ -43,7 +42,7 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding, feeds_ties: 
 
     # The backward pass must find the scores that the forward pass did. On a CPU, in float32, that costs little.
     is_cheap = device.type == "cpu" and not sweep.needs_pytorch and all(x.dtype != DOUBLE for x in sweep.nodes)
-    recipe, repeatable = Recipe(sweep.program.values), is_cheap or feeds_ties or sweep.finds_ties
+    recipe, repeatable = Recipe(sweep.program.values), is_cheap or sweep.keeps_ties
 
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):

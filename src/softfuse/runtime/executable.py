@@ -19,7 +19,7 @@ from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 from softfuse.plan.schedule import Step, schedule
-from softfuse.plan.sweep import BY_PYTORCH, Sweep, must_all_run_in_pytorch
+from softfuse.plan.sweep import BY_PYTORCH, Sweep
 from softfuse.plan.target import CPU, Target
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
@@ -43,18 +43,21 @@ def backend_for(device: torch.device) -> type[Backend] | None:
     return CppBackend if device.type in ("cpu", "meta") else None
 
 
-def target_for(device: torch.device) -> Target:
-    backend = backend_for(device)
-    return backend.target if backend else CPU
+def target_for(setting: Setting) -> Target:
+    backend = backend_for(setting.device)
+    return dataclasses.replace(backend.target if backend else CPU, keeps_ties=setting.keeps_ties)
 
 
 class SmallStep:
     """Runs a step in PyTorch."""
 
-    def __init__(self, step: Program, spent: Collection[Buffer], device: torch.device) -> None:
+    def __init__(self, step: Program, spent: Collection[Buffer], setting: Setting) -> None:
         self.inputs, self.outputs = step.inputs, [output.buffer for output in step.outputs]
-        self.run = functools.partial(run_program, step, device=device, recipe=Recipe(step.values, donated=spent))
-        self.can_tape = not any(x.op in BY_PYTORCH or (x.is_large and x.inexact) for x in walk(step.values))
+        nodes, recipe = walk(step.values), Recipe(step.values, donated=spent)
+        has_scores = any(x.is_large and x.inexact for x in nodes)
+        repeatable = has_scores and setting.keeps_ties
+        self.run = functools.partial(run_program, step, device=setting.device, recipe=recipe, repeatable=repeatable)
+        self.can_tape = not has_scores and not any(x.op in BY_PYTORCH for x in nodes)
 
     def prepare(self, buffers: Buffers, symbols: dict) -> Call:
         run: Callable = functools.partial(self.run, symbols=dict(symbols))
@@ -70,26 +73,26 @@ class Executable:
     ) -> None:
         self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
         backend, self.is_meta = backend_for(self.device), self.device.type == "meta"
-        target = target_for(self.device)
+        target = target_for(setting)
         if setting.must_repeat:
             target = dataclasses.replace(target, shares_products=False)
         # For calls after `torch.use_deterministic_algorithms(True)`, which may come between two passes.
         replanned = functools.cache(lambda: Executable(program, setting, check, donated))
         self.without_atomics = replanned if target.shares_products else None
+        self.in_pytorch = setting.in_pytorch or threading.Event()
         try:
             self.steps = schedule(program, target)
         except Unsupported as cause:
             setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]
-        self.in_pytorch = setting.in_pytorch or threading.Event()
+            if setting.keeps_ties:
+                self.in_pytorch.set()
         last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
         needed = {*program.inputs, *(output.buffer for output in program.outputs)}.difference(donated)
         self.spent = [
             [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(self.steps))
         ]
         self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
-        if must_all_run_in_pytorch(self.sweeps):
-            self.in_pytorch.set()
         self.runners = [self.runner(step, spent, setting) for step, spent in zip(self.steps, self.spent, strict=True)]
         self.read = [buffer for buffer in program.inputs if buffer in last_reader]
         self.outputs = [output.buffer for output in program.outputs]
@@ -100,7 +103,7 @@ class Executable:
             return self.sweeps[step]
         if isinstance(step, RowBatches):
             return BatchRunner(step, self.device, lambda inner: Executable(inner, setting))
-        return SmallStep(step, spent, self.device)
+        return SmallStep(step, spent, setting)
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:
         """Adds the outputs to `buffers`."""

@@ -51,7 +51,7 @@ def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: i
 class Setting(NamedTuple):
     """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel.
 
-    A kernel and PyTorch round a score differently. So if a region compares scores and one of its sweeps gets no kernel,
+    A kernel and PyTorch round a score differently. So if a region `keeps_ties` and one of its sweeps gets no kernel,
     `in_pytorch` is set, and then holds for all of them.
     """
 
@@ -60,6 +60,7 @@ class Setting(NamedTuple):
     on_fallback: Callable[[str], None]
     builds_kernels: bool = True
     options: Options = DEFAULTS
+    keeps_ties: bool = False
     in_pytorch: threading.Event | None = None
 
     @property

@@ -18,6 +18,8 @@ from softfuse.compiler import Derived, reached_from
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
+from softfuse.ir.ties import ties
+from softfuse.plan.sweep import leaves_scores_to_pytorch
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
@@ -31,9 +33,10 @@ class Region:
 
     def __init__(self, program: Program, setting: Setting, check: Check | None = None) -> None:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
-        self.in_pytorch = threading.Event()
-        self.setting = setting._replace(in_pytorch=self.in_pytorch)
-        self.check, self.normal = check, normalise(program)
+        self.check, self.normal, self.in_pytorch = check, normalise(program), threading.Event()
+        self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
+        if self.setting.keeps_ties and leaves_scores_to_pytorch(self.normal):
+            self.in_pytorch.set()
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
 
@@ -64,7 +67,7 @@ class Variant:
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }
-        self.derived = Derived(region.normal, self.cotangents, self.wanted, target_for(region.device))
+        self.derived = Derived(region.normal, self.cotangents, self.wanted, target_for(region.setting))
         self.forward = Executable(self.derived.forward, region.setting.of_pass("forward"), region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
@@ -93,6 +96,7 @@ class Variant:
         given: Sequence[Tensor],
         symbols: Symbols,
         saved: Sequence[Tensor] | None = None,
+        was_in_pytorch: bool = False,
     ) -> list[Tensor | None]:
         """Without what the forward pass `saved`, they come from a region, and so can be differentiated in turn."""
         buffers = dict(zip(self.region.inputs, tensors, strict=True))
@@ -108,7 +112,7 @@ class Variant:
             buffers.update(zip(self.derived.saved, saved, strict=True))
             is_last = self.derived.saves_gradients and not compat.is_tracing() and not compat.keeps_graph()
             terms = (backward.in_place if is_last else backward.traceable)(buffers, symbols)
-            if self.region.in_pytorch.is_set():  # perhaps since the forward pass
+            if self.region.in_pytorch.is_set() and not was_in_pytorch:  # so what was saved came from kernels
                 buffers.update(zip(self.derived.saved, self.saved(self.run(tensors, symbols)), strict=True))
                 terms = backward.traceable(buffers, symbols)
         totals = {buffer: torch.zeros_like(buffers[buffer]) for buffer in backward.zero}
@@ -148,7 +152,7 @@ class BackwardPass:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, variant: Variant, symbols: Symbols, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = variant.run(tensors, symbols)
+        ctx.in_pytorch, results = variant.region.in_pytorch.is_set(), variant.run(tensors, symbols)
         outputs, ctx.witnesses = tuple(results[: variant.count]), []
         # Eager lets the caller edit a result in place. `.data` permits that too, and a witness notices it: that
         # shares the result's version counter, without keeping its memory alive.
@@ -173,4 +177,4 @@ class _Differentiable(torch.autograd.Function):
             saved = None
         elif ctx.versions != list(map(_version, ctx.witnesses)):
             saved = variant.saved(variant.run(tensors, ctx.symbols))
-        return None, None, *variant.gradients(tensors, given, ctx.symbols, saved)
+        return None, None, *variant.gradients(tensors, given, ctx.symbols, saved, ctx.in_pytorch)

@@ -125,6 +125,6 @@ class SweepRunner:
         except Exception as error:  # a fault of ours must not stop the user's program either
             cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
             self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
-            if self.sweep.finds_ties:
+            if self.sweep.keeps_ties:
                 self.in_pytorch.set()
-        return in_chunks(self.sweep, self.device, binding, feeds_ties=self.in_pytorch.is_set())
+        return in_chunks(self.sweep, self.device, binding)

@@ -114,7 +114,7 @@ class _Builder:
             self.counters,
             self.rows_last,
             skipping.passes if skipping else None,
-            sweep.finds_ties,
+            sweep.keeps_ties,
         )
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:

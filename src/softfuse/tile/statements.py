@@ -100,7 +100,7 @@ class Kernel:
     counters: Mapping[Axis, Axis]
     rows_last: bool
     passes: Axis | None  # of the outermost loop, if dead tiles get a second look
-    finds_ties: bool  # so that its scores must have the bits that another kernel's have
+    keeps_ties: bool
 
     @property
     def batch(self) -> Dim:

@@ -182,7 +182,7 @@ class _Printer(Values):
         if product.keep is not None:
             operands.append(self.expression(product.target * product.keep, axes))
         # The three passes add up in another order once a tile is turned, or its features are cut otherwise.
-        precision = "ieee" if self.kernel.finds_ties and product.target.is_large else "tf32x3"
+        precision = "ieee" if self.kernel.keeps_ties and product.target.is_large else "tf32x3"
         operands += {FLOAT: [f'input_precision="{precision}"'], DOUBLE: ["out_dtype=tl.float64"]}.get(dtype, [])
         self.out.add(f"{target} = tl.dot({', '.join(operands)})")
 

@@ -1,0 +1,45 @@
+"""Where the last bit of a score can decide a result.
+
+Every sweep computes the scores anew. If one of them is compared with itself, as a row's maximum or its threshold, all
+sweeps of both passes must round alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from softfuse.ir.nodes import Node
+from softfuse.ir.ops import OPS
+from softfuse.ir.transform import dependents, walk
+
+
+def ties(roots: Sequence[Node]) -> list[Node]:
+    """The nodes whose value or gradient jumps where a score equals something that may be that very score."""
+    shifted = dependents(roots, lambda x: x.op in ("pivot", "centre"))
+
+    def picks_a_score(node: Node) -> bool:
+        # A sum may have one term. Those of a softmax have more, unless a mask picks one out.
+        has_one_term = node.op in ("sum", "scatter") and (node not in shifted or node.args[0].op == "where")
+        return (has_one_term or node.op in ("max", "take", "rowwise")) and _holds_scores(node.args[0])
+
+    picked = dependents(roots, picks_a_score)
+
+    def is_tie(node: Node) -> bool:
+        if node.op == "max" and len(node.args) == 1:  # its gradient goes to the scores that equal it
+            return True
+        op = OPS.get(node.op)
+        if op and (op.stepwise or (op.kinked and len(node.args) > 1)) and all(x.op != "const" for x in node.args):
+            return True  # an input may be a score too, from another region
+        truncates = node.op == "cast" and not node.dtype.is_floating_point
+        return node in picked and (op.stepwise or op.kinked if op else truncates or node.op == "foreign")
+
+    return [node for node in walk(roots) if any(map(_holds_scores, node.args)) and is_tie(node)]
+
+
+def compares_ratios(roots: Sequence[Node]) -> bool:
+    """A score over itself is 1, which it need not be times its reciprocal."""
+    return any(x.op == "div" and _holds_scores(x.args[0]) and x.args[1].op != "const" for x in walk(ties(roots)))
+
+
+def _holds_scores(node: Node) -> bool:
+    return node.is_large and node.inexact and node.dtype.is_floating_point

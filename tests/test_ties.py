@@ -1,0 +1,86 @@
+"""A score that is compared with itself must equal itself, whichever sweeps and passes computed the two."""
+
+import pytest
+import torch
+from backends import Chunks, running_on
+from oracle import assert_agrees, leaves, qkv, regions_of, step
+
+import softfuse
+from softfuse.errors import Unsupported
+from softfuse.runtime import executable
+
+pytestmark = pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
+
+
+def of_scores(chosen):
+    """A kernel's `tanh` is not PyTorch's, so a mix of the two shows."""
+    return lambda q, k, v: chosen(8 * torch.tanh(q @ k.mT / 16)).to(v.dtype) @ v
+
+
+def third(s):
+    return s.sort(-1).values[..., -3, None]
+
+
+def top(s):
+    return s.amax(-1, keepdim=True)
+
+
+def last_of_top_k(s):
+    return s.topk(3).values[..., -1:]
+
+
+CASES = {
+    "sorted": lambda s: s >= third(s),
+    "running maximum": lambda s: s == s.cummax(-1).values[..., -1:],
+    "sorted test": lambda s: (s == top(s)).float().sort(-1).values,
+    "beside positions": lambda s: (s == top(s)) * (s.topk(2).indices[..., :1] >= 0),
+    "top-k": lambda s: s >= last_of_top_k(s),
+    "difference": lambda s: s - third(s) >= 0,
+    "cast": lambda s: (s - third(s)).bool(),
+    "relu": lambda s: (s - third(s)).relu(),
+    "in the gradient only": lambda s: s.clamp(min=third(s).detach()),
+    "beside an op of PyTorch": lambda s: (s - last_of_top_k(s) >= 0) * torch.special.i0(s / 4),
+    "weights": lambda s: ((p := s.softmax(-1)) - last_of_top_k(p) >= 0) * torch.special.i0(s / 4),
+    "ratio": lambda s: s / top(s) == 1,
+    "sorted ratio": lambda s: s / third(s) >= 1,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name):
+    function = of_scores(CASES[name])
+    assert_agrees(function, qkv(2, 150, 32), softfuse.fuse(function))
+
+
+def test_a_backward_pass_changes_no_later_result():
+    fused, args = softfuse.fuse(of_scores(lambda s: s.clamp(min=third(s)))), qkv(2, 150, 32)
+    torch.testing.assert_close(step(fused, leaves(args)), step(fused, leaves(args)), rtol=0, atol=0)
+
+
+def test_a_backward_pass_that_cannot_be_planned(monkeypatch):
+    def refuse(program, target):
+        raise Unsupported("is refused")
+
+    function, args = of_scores(lambda s: top(s) * s), leaves(qkv(2, 150, 32))
+    loss = softfuse.fuse(function)(*args).sum()
+    monkeypatch.setattr(executable, "schedule", refuse)
+    got, wanted = (torch.autograd.grad(x, args) for x in (loss, function(*args).sum()))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "has_ties"),
+    [
+        (lambda s: s >= s.diagonal(0, -2, -1)[..., None], True),
+        (lambda s: (s - s.max(-1, keepdim=True).values).relu(), True),
+        (lambda s: (s + torch.arange(s.shape[-1])).relu(), False),
+        (lambda s: s.softmax(-1).clamp(min=1e-9).log(), False),
+        (lambda s: (s - top(s)).exp() / (s - top(s)).exp().sum(-1, keepdim=True), False),
+    ],
+)
+def test_all_sweeps_or_none_keep_ties(chosen, has_ties):
+    """On a GPU they then multiply in another way, the one that only picks a score too."""
+    with running_on(Chunks):
+        (variant,) = regions_of(of_scores(chosen), *leaves(qkv(2, 70, 16)))
+        sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
+    assert {sweep.keeps_ties for sweep in sweeps} == {has_ties}
