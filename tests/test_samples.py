@@ -113,7 +113,9 @@ def test_every_op_of_the_table():
     used, failures = set(), []
     for info in INFOS:
         for dtype in (x for x in (torch.float64, torch.int64, torch.bool) if x in info.supported_dtypes("cpu")):
-            samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 5 * _MOST_SAMPLES))
+            torch.manual_seed(0)
+            # `sample_inputs` gives these too, after a slow search of the stack for the name of the test.
+            samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 5 * _MOST_SAMPLES))
             count = _MOST_SAMPLES if dtype.is_floating_point else 2
             for sample in samples[:: max(1, len(samples) // count)]:
                 try:
