@@ -19,7 +19,8 @@ from softfuse.runtime.launch import Buffers, Launch
 _CHUNK = 2**21
 
 
-def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
+def in_chunks(sweep: Sweep, device: torch.device, binding: Binding, beside_kernels: bool = False) -> Launch:
+    """A sweep `beside_kernels` may read their maxima, so it keeps the plain product, which rounds most as they do."""
     symbols = binding.symbols
     # An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole.
     added = {output.value for output in sweep.shared}
@@ -42,7 +43,7 @@ def in_chunks(sweep: Sweep, device: torch.device, binding: Binding) -> Launch:
 
     # The backward pass must find the scores that the forward pass did. On a CPU, in float32, that costs little.
     is_cheap = device.type == "cpu" and not sweep.needs_pytorch and all(x.dtype != DOUBLE for x in sweep.nodes)
-    recipe, repeatable = Recipe(sweep.program.values), is_cheap or sweep.keeps_ties
+    recipe, repeatable = Recipe(sweep.program.values), is_cheap or (sweep.keeps_ties and not beside_kernels)
 
     def launch(buffers: Buffers) -> None:
         for chunk in itertools.product(*windows):

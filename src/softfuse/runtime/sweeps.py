@@ -127,4 +127,5 @@ class SweepRunner:
             self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
             if self.sweep.keeps_ties:
                 self.in_pytorch.set()
-        return in_chunks(self.sweep, self.device, binding)
+        beside_kernels = self.setting.builds_kernels and not self.in_pytorch.is_set()
+        return in_chunks(self.sweep, self.device, binding, beside_kernels)
