@@ -274,7 +274,8 @@ def run_program(
     repeatable: bool = False,
 ) -> list[Tensor]:
     """Compute the program's outputs, and add them to `buffers`."""
-    interpreter, recipe = Interpreter(buffers, symbols, device, None, repeatable), recipe or Recipe(program.values)
+    interpreter = Interpreter(buffers, symbols, device, repeatable=repeatable)
+    recipe = recipe or Recipe(program.values)
     values = interpreter.follow(recipe)
     for output in program.outputs:
         tensor, wanted = values.pop(0).along(output.axes), allocate(output.buffer, symbols, _META)

@@ -185,8 +185,10 @@ class _Scheduler:
         self.pending = [output for output in self.pending if output not in group.written]
         owned, stored = self.epilogue(group, frozenset({*batch, group.rows}))
         self.substitute(stored | totals | merged)
-        outputs = owned, tuple(group.written), shared, crossing
-        return Sweep(batch, group.rows, streamed, part, recurrence, *outputs, down, keeps_ties=self.target.keeps_ties)
+        return Sweep(
+            batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), shared, crossing, down,
+            keeps_ties=self.target.keeps_ties,
+        )  # fmt: skip
 
     def epilogue(self, group: Group, grid: frozenset[Axis]) -> tuple[tuple[Output, ...], dict[Node, Node]]:
         """Take what follows the reductions as far as a block can, and store that instead of them."""

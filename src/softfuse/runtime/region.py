@@ -152,7 +152,8 @@ class BackwardPass:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, variant: Variant, symbols: Symbols, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.in_pytorch, results = variant.region.in_pytorch.is_set(), variant.run(tensors, symbols)
+        ctx.in_pytorch = variant.region.in_pytorch.is_set()  # read first: another thread may set it after the run
+        results = variant.run(tensors, symbols)
         outputs, ctx.witnesses = tuple(results[: variant.count]), []
         # Eager lets the caller edit a result in place. `.data` permits that too, and a witness notices it: that
         # shares the result's version counter, without keeping its memory alive.
