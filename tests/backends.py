@@ -22,7 +22,7 @@ from softfuse.runtime import cache, executable, gpu, hopper, toolchain
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.cpu import CppBackend, tiled
 from softfuse.runtime.descriptors import describer
-from softfuse.runtime.launch import shape_of
+from softfuse.runtime.launch import Setting, shape_of
 from softfuse.runtime.summaries import summariser, summariser_by_kernels, with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.interpret import run_kernel
@@ -38,6 +38,10 @@ def running_on(backend):
     torch.compiler.reset()
 
 
+def in_pytorch(sweep, device, binding):
+    return in_chunks(sweep, Setting(device, "", print, keeps_ties=sweep.keeps_ties), binding)
+
+
 class Chunks:
     target, adds_atomically = CPU, False
 
@@ -51,7 +55,7 @@ class Chunks:
         return 1
 
     def prepare(self, binding, buffers):
-        return in_chunks(self.sweep, self.device, binding)
+        return in_pytorch(self.sweep, self.device, binding)
 
 
 def interpreted_tiles(sweep, target, blocks, *where):
@@ -168,7 +172,7 @@ def triton_compiler(capability, binaries):
             chosen = self.choose(shape_of(self.sweep, binding.symbols), binding, buffers)
             binaries.append((self.sweep, chosen[1], self.build(*chosen, binding, buffers).compile(buffers)))
             is_half = self.sweep.split or self.sweep.merges  # which chunks cannot run
-            return (lambda buffers: None) if is_half else in_chunks(self.sweep, self.device, binding)
+            return (lambda buffers: None) if is_half else in_pytorch(self.sweep, self.device, binding)
 
     return Compiled
 

@@ -16,6 +16,7 @@ from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU, GPU
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.cpu import CppBackend
+from softfuse.runtime.executable import Executable
 
 WORDS = 1100
 SHARES = torch.linspace(0.5, 2, WORDS)
@@ -86,6 +87,13 @@ def test_a_scalar_loss_takes_three_products_and_can_be_differentiated_again():
         second = torch.autograd.grad(loss, args[0], create_graph=True)[0].square().sum()
         results.append([first, torch.autograd.grad(loss + second, args[:2])])
     torch.testing.assert_close(*results)
+
+
+def test_saved_gradients_are_scaled_once_if_another_thread_loses_its_kernels(monkeypatch):
+    function, args, prepare = of_hidden(LOSSES["mean"]), leaves(vocabulary(256, 300)), Executable.prepare
+    loss = softfuse.fuse(function, strict=True)(*args)
+    monkeypatch.setattr(Executable, "prepare", lambda self, *given: self.in_pytorch.set() or prepare(self, *given))
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, args[:2]) for x in (loss, function(*args))))
 
 
 @pytest.mark.parametrize("width", [32, 256])

@@ -17,7 +17,7 @@ from programs import PROGRAMS, Shape, causal
 import softfuse
 from softfuse.plan.pooling import can_pool
 from softfuse.plan.target import HOPPER
-from softfuse.runtime import gpu
+from softfuse.runtime import chunks, gpu
 from softfuse.runtime.spills import MOST_BYTES, spills_of
 from softfuse.runtime.summaries import summariser
 
@@ -93,6 +93,19 @@ def test_interpreted_with_split_keys(name):
         torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args))
         (variant,) = regions_of(function, *args)
     assert all(half.backend.chosen for runner in variant.forward.sweeps.values() for half in runner.halves)
+
+
+def ranked(q, k, v):
+    s = (q @ k.mT).tanh().masked_fill(torch.ones(150, 150).bool().triu(1), -math.inf)
+    return s.masked_fill(s < s.topk(3).values[..., -1:], -math.inf).softmax(-1) @ v
+
+
+@interpreted
+def test_interpreted_feed(monkeypatch):
+    monkeypatch.setattr(chunks, "_CHUNK", 150 * 100)
+    with running_on(triton_interpreter(90)), pytest.warns(softfuse.FallbackWarning) as caught:
+        assert_agrees(ranked, qkv(2, 150, 16), softfuse.fuse(ranked))
+    assert all("whole row" in str(x.message) for x in caught if x.category is softfuse.FallbackWarning)
 
 
 def every_kind_of_mask(q, k, v, bias, visible, document, keep):

@@ -79,14 +79,15 @@ class ShardedRegion:
         return self.backwards[used]
 
     def must_repeat(self, was_in_pytorch: bool, *passes: Pass) -> bool:
-        """Whether these passes compared scores from kernels with PyTorch's. If so, PyTorch runs them from now on.
+        """Whether these passes mixed scores from kernels with PyTorch's. If so, PyTorch runs them from now on.
 
-        Ranks that communicate decide together: a block may run on another rank in the next pass.
+        Ranks that communicate decide together: a block may run on another rank in the next pass. That makes the host
+        wait for the device, so they only do it for ties.
         """
-        if not self.region.setting.keeps_ties:
+        if (communicates := any(x.communicates for x in passes)) and not self.region.setting.keeps_ties:
             return False
         ways = was_in_pytorch, self.region.in_pytorch.is_set()
-        ranks_differ = any(x.communicates for x in passes) and not self.mesh.agrees(ways, self.region.device)
+        ranks_differ = communicates and not self.mesh.agrees(ways, self.region.device)
         if is_mixed := ranks_differ or ways[0] != ways[1]:
             self.region.in_pytorch.set()
         return is_mixed

@@ -14,6 +14,7 @@ from softfuse.observe.pages import Code, Section
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.wide import Gemm, RowBatches
 from softfuse.runtime import toolchain
+from softfuse.runtime.chunks import chunks_of
 from softfuse.runtime.executable import Executable
 from softfuse.runtime.launch import Listing
 from softfuse.runtime.sweeps import SweepRunner
@@ -57,12 +58,16 @@ def _gemms(gemms: Sequence[Gemm], text: Text) -> Section:
 
 def _backend(runner: SweepRunner, symbols: Symbols, listings: list[Listing]) -> list[Any]:
     in_chunks = "Back end: PyTorch, on bounded chunks of rows."
-    if runner.backend is None:
-        return [in_chunks]
     if runner.in_pytorch.is_set():
-        return [f"{in_chunks} This region compares scores, and a kernel would round them otherwise than PyTorch does."]
+        return [f"{in_chunks} Part of this region has no kernel, and all of it must round the scores alike."]
+    backend, lead = runner.backend, "Back end:"
+    if runner.sweep.needs_pytorch and runner.feed and runner.feeder:
+        backend, lead = runner.feeder.backend, f"{in_chunks} Their scores come from"
+        symbols = runner.feed.placed(symbols, next(chunks_of(runner.sweep, symbols)))
+    if backend is None:
+        return [in_chunks]
     try:
-        listing = runner.backend.listing(symbols)
+        listing = backend.listing(symbols)
         if listing.prelude:
             toolchain.compiler()
     except Unavailable as cause:
@@ -71,7 +76,7 @@ def _backend(runner: SweepRunner, symbols: Symbols, listings: list[Listing]) -> 
         listings.append(listing)
     name = f"kernels[{listings.index(listing)}]"
     printed = Section(f"The printed kernel, {name}", [Code(listing.source.splitlines())], True, only_on_page=True)
-    return [f"Back end: {listing.backend}. Its source is {name}.", printed]
+    return [f"{lead} {listing.backend}. Its source is {name}.", printed]
 
 
 def _sweep(sweep: Sweep, symbols: Symbols, text: Text) -> list[str]:

@@ -10,6 +10,7 @@ from softfuse.algebra.online import as_moment
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
+from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
@@ -55,7 +56,7 @@ def _awaited(nodes: Iterable[Node]) -> list[Node]:
 
 def next_group(outputs: list[Output], target: Target) -> Group | None:
     ready = [node for node in walk(o.value for o in outputs) if needs_sweep(node) and not _awaited(node.args)]
-    large = [o for o in outputs if o.value.is_large and not _awaited([o.value]) and _has_product(o.value)]
+    large = [o for o in outputs if o.value.is_large and not _awaited([o.value]) and _needs_kernel(o.value)]
     if target.keeps_partials:  # a sum over the batch can be added up in passing, with no loop of its own
         batch_sums = {o: [x for x in factors(o.value) if _is_batch_sum(x)] for o in large}
         ready += dict.fromkeys(x for sums in batch_sums.values() for x in sums)
@@ -101,10 +102,15 @@ def _can_cross(node: Node, group: Group) -> bool:
     return is_extreme and is_plain and node.axes == group.space - {group.rows}
 
 
-def _has_product(value: Node) -> bool:
-    """Without one, a large output costs no more in PyTorch than it does to store."""
-    large = (x for x in walk([value]) if x.is_large)
-    return any(x.inexact if x.op == "load" else not x.is_elementwise and x.args[0].op != "load" for x in large)
+def _needs_kernel(value: Node) -> bool:
+    """Any other large output has the same bits in PyTorch, where it costs no more than it does to store."""
+
+    def is_costly(x: Node) -> bool:
+        if x.op in OPS:
+            return OPS[x.op].approximate
+        return x.inexact if x.op == "load" else not x.is_elementwise and x.args[0].op != "load"
+
+    return any(is_costly(x) for x in walk([value]) if x.is_large)
 
 
 def _is_batch_sum(node: Node) -> bool:

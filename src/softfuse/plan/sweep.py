@@ -12,7 +12,6 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import Buffer, Node, index
 from softfuse.ir.program import Output, Program
-from softfuse.ir.ties import ties
 from softfuse.ir.transform import walk
 
 # A running sum restarts in each block of this length, so tiles must have that length too.
@@ -103,7 +102,8 @@ class Sweep:
     def block_numbers(self) -> dict[Axis, Node]:
         """The long axes that are cut into blocks of SCAN_BLOCK, with the node that numbers those."""
         numbers = {axis: index(axis).apply("floordiv", SCAN_BLOCK) for axis in (self.rows, self.columns)}
-        return {axis: number for axis, number in numbers.items() if number in self.nodes}
+        scanned = {node.attr.axis for node in self.nodes if node.op == "scan" and node.attr.block}
+        return {axis: number for axis, number in numbers.items() if number in self.nodes or axis in scanned}
 
     @cached_property
     def needs_pytorch(self) -> bool:
@@ -121,11 +121,6 @@ class Sweep:
         return tuple(
             dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged, *(self.lanes or ())])
         )
-
-
-def leaves_scores_to_pytorch(program: Program) -> bool:
-    """Whether a sweep without a kernel gives or compares scores. One that only ranks them does neither."""
-    return any(x.op != "ranking" or ties(x.args) for x in walk(program.values) if x.op in BY_PYTORCH)
 
 
 def are_few(rows: Axis) -> bool:

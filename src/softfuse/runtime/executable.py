@@ -55,7 +55,7 @@ class SmallStep:
         self.inputs, self.outputs = step.inputs, [output.buffer for output in step.outputs]
         nodes, recipe = walk(step.values), Recipe(step.values, donated=spent)
         has_scores = any(x.is_large and x.inexact for x in nodes)
-        repeatable = has_scores and setting.keeps_ties
+        repeatable = has_scores and setting.repeats_products(nodes)
         self.run = functools.partial(run_program, step, device=setting.device, recipe=recipe, repeatable=repeatable)
         self.can_tape = not has_scores and not any(x.op in BY_PYTORCH for x in nodes)
 
@@ -66,7 +66,10 @@ class SmallStep:
 
 
 class Executable:
-    """The tensors of `donated` inputs may be overwritten."""
+    """A call that finds it must run wholly in PyTorch starts again.
+
+    The tensors of `donated` inputs may be overwritten, so with those it is the caller who must start again.
+    """
 
     def __init__(
         self, program: Program, setting: Setting, check: Check | None = None, donated: Collection[Buffer] = ()
@@ -79,14 +82,13 @@ class Executable:
         # For calls after `torch.use_deterministic_algorithms(True)`, which may come between two passes.
         replanned = functools.cache(lambda: Executable(program, setting, check, donated))
         self.without_atomics = replanned if target.shares_products else None
-        self.in_pytorch = setting.in_pytorch or threading.Event()
+        self.in_pytorch, self.can_restart = setting.in_pytorch or threading.Event(), not donated
         try:
             self.steps = schedule(program, target)
         except Unsupported as cause:
             setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]
-            if setting.keeps_ties:
-                self.in_pytorch.set()
+            self.in_pytorch.set()
         last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
         needed = {*program.inputs, *(output.buffer for output in program.outputs)}.difference(donated)
         self.spent = [
@@ -124,7 +126,7 @@ class Executable:
                 call(buffers)
                 for buffer in spent:
                     del buffers[buffer]
-        if self.in_pytorch.is_set() != in_pytorch:
+        if self.in_pytorch.is_set() != in_pytorch and self.can_restart:
             return self(buffers, symbols)
         results = list(map(buffers.__getitem__, self.outputs))
         if self.check:

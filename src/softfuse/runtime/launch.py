@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, evaluate, extent
-from softfuse.ir.nodes import INT, Buffer
+from softfuse.ir.nodes import DOUBLE, INT, Buffer, Node
 from softfuse.options import DEFAULTS, Options
 from softfuse.plan.skipping import SPLIT_RUN
 from softfuse.plan.sweep import Sweep
@@ -51,7 +51,7 @@ def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: i
 class Setting(NamedTuple):
     """How programs run. `name` is for logs and profiles. `on_fallback` is told why a sweep has no kernel.
 
-    A kernel and PyTorch round a score differently. So if a region `keeps_ties` and one of its sweeps gets no kernel,
+    A kernel and PyTorch round a score differently. So if one sweep of a region cannot have its scores from a kernel,
     `in_pytorch` is set, and then holds for all of them.
     """
 
@@ -67,6 +67,10 @@ class Setting(NamedTuple):
     def must_repeat(self) -> bool:
         """Whether the same bits on every run are asked for now."""
         return self.options.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def repeats_products(self, nodes: Iterable[Node]) -> bool:
+        """Whether PyTorch should find the same scores in every sweep. On a CPU, in float32, that costs little."""
+        return self.keeps_ties or (self.device.type == "cpu" and all(x.dtype != DOUBLE for x in nodes))
 
     def of_pass(self, name: str) -> Setting:
         return self._replace(name=f"{self.name} {name}")

@@ -19,7 +19,6 @@ from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.ties import ties
-from softfuse.plan.sweep import leaves_scores_to_pytorch
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
@@ -35,8 +34,6 @@ class Region:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
         self.check, self.normal, self.in_pytorch = check, normalise(program), threading.Event()
         self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
-        if self.setting.keeps_ties and leaves_scores_to_pytorch(self.normal):
-            self.in_pytorch.set()
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
 

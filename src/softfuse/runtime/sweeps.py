@@ -17,6 +17,7 @@ from softfuse.errors import Unavailable
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
+from softfuse.plan.feeding import Feed, feed_of
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
 from softfuse.runtime.chunks import in_chunks
@@ -26,6 +27,7 @@ from softfuse.runtime.progress import log, working_on
 
 # Beyond this, PyTorch's threads fill a buffer faster than one `memset`.
 _MEMSET_BYTES = 2**18
+_SLOWER = "Its regions run in PyTorch on bounded chunks of rows, which is slower"
 
 
 def _filler(like: Tensor, number: Any) -> Callable[[Tensor], object]:
@@ -38,8 +40,8 @@ def _filler(like: Tensor, number: Any) -> Callable[[Tensor], object]:
 class SweepRunner:
     def __init__(self, sweep: Sweep, setting: Setting, backend: type[Backend] | None) -> None:
         self.sweep, self.device, self.setting, self.kind = sweep, setting.device, setting, backend
-        self.wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
-        self.backend = backend(sweep, self.device) if backend and self.wants_kernel else None
+        wants_kernel = setting.builds_kernels and not sweep.needs_pytorch  # the front end has warned of that
+        self.backend = backend(sweep, self.device) if backend and wants_kernel else None
         self.in_pytorch = setting.in_pytorch or threading.Event()
 
     def prepare(self, buffers: Buffers, symbols: dict) -> Call:
@@ -83,6 +85,14 @@ class SweepRunner:
     def halves(self) -> list[SweepRunner]:
         return [SweepRunner(sweep, self.setting, self.kind) for sweep in split_columns(self.sweep)]
 
+    @functools.cached_property
+    def feed(self) -> Feed | None:
+        return feed_of(self.sweep) if self.sweep.has_tiles else None
+
+    @functools.cached_property
+    def feeder(self) -> SweepRunner | None:
+        return self.feed and SweepRunner(self.feed.sweep, self.setting, self.kind)
+
     def split(self, buffers: Buffers, symbols: dict) -> Call | None:
         if (
             not self.backend
@@ -116,16 +126,23 @@ class SweepRunner:
         with working_on(f"preparing a kernel for {self.setting.name}"):
             return (self.backend.tune if self.setting.options.tune else self.backend.prepare)(binding, buffers)
 
+    def fed_chunks(self, binding: Binding, buffers: Buffers) -> Launch:
+        def writer(symbols: dict) -> Call:
+            assert self.feeder
+            return self.feeder.whole(buffers, symbols, self.feeder.kernel)
+
+        return in_chunks(self.sweep, self.setting, binding, self.feed and (self.feed, writer))
+
     def launcher(self, binding: Binding, buffers: Buffers) -> Launch:
-        try:
-            if self.wants_kernel and not self.in_pytorch.is_set():
-                return self.kernel(binding, buffers)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a fault of ours must not stop the user's program either
-            cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
-            self.setting.on_fallback(f"{cause}. Its regions run in PyTorch on bounded chunks of rows, which is slower")
-            if self.sweep.keeps_ties:
-                self.in_pytorch.set()
-        beside_kernels = self.setting.builds_kernels and not self.in_pytorch.is_set()
-        return in_chunks(self.sweep, self.device, binding, beside_kernels)
+        ways = [self.fed_chunks] if self.sweep.needs_pytorch else [self.kernel, self.fed_chunks]
+        for way in ways if self.setting.builds_kernels and not self.in_pytorch.is_set() else ():
+            try:
+                return way(binding, buffers)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a fault of ours must not stop the user's program either
+                cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
+                if way is ways[0]:
+                    self.setting.on_fallback(f"{cause}. {_SLOWER}")
+        self.in_pytorch.set()
+        return in_chunks(self.sweep, self.setting, binding)

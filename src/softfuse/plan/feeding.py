@@ -1,0 +1,78 @@
+"""Gives a sweep that runs in PyTorch its scores from a kernel.
+
+PyTorch rounds a score otherwise than a kernel does. It would then miss a threshold that a kernel found, and exceed a
+huge maximum by enough to overflow. So PyTorch does only what no kernel can, on a chunk that a kernel has written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import sympy
+
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.algebra.online import derive_recurrence
+from softfuse.ir.axes import Axis, Dim, Symbols
+from softfuse.ir.interpret import operands_of
+from softfuse.ir.nodes import Node, const, index
+from softfuse.ir.program import Output, output_of
+from softfuse.ir.ties import rounded_loosely
+from softfuse.ir.transform import dependents, expand_axes, frontier, walk
+from softfuse.plan.sweep import BY_PYTORCH, Sweep
+
+
+class Window(NamedTuple):
+    """Within a chunk, `axis` from `start` stands for an axis of the sweep."""
+
+    axis: Axis
+    start: sympy.Symbol
+
+
+class Feed(NamedTuple):
+    """`sweep` writes one chunk of the `scores`. Their buffers have a dimension for each of `axes`."""
+
+    sweep: Sweep
+    axes: Dim
+    windows: dict[Axis, Window]
+    scores: dict[Node, Output]
+
+    def placed(self, symbols: Symbols, chunk: Mapping[Axis, range]) -> dict:
+        """The symbols with which the sweep writes this chunk."""
+        starts = {window.start: chunk[axis].start for axis, window in self.windows.items()}
+        return {**symbols, **starts, **{window.axis.size: len(chunk[axis]) for axis, window in self.windows.items()}}
+
+
+def chunked_axes(sweep: Sweep) -> Dim:
+    """An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole."""
+    added = {output.value for output in sweep.shared}
+    added |= {node for node in walk(output.value for output in sweep.crossing) if node.over == {sweep.rows}}
+    grid = sweep.batch if sweep.has_few_rows else (*sweep.batch, sweep.rows)
+    return tuple(x for x in grid if all(x not in node.over or node in added for node in sweep.nodes))
+
+
+def unformed_terms(sweep: Sweep) -> set[Node]:
+    """Those of sums that PyTorch takes as matrix products."""
+    return {x.args[0] for x in sweep.nodes if x.op == "sum" and (as_matrix_product(x) or operands_of(x) != x.args)}
+
+
+def feed_of(sweep: Sweep) -> Feed | None:
+    axes, roots = (*sweep.batch, *sweep.streamed[:-1], sweep.rows, sweep.columns), sweep.program.values
+    left = dependents(roots, lambda x: x.op in BY_PYTORCH or not x.over.isdisjoint(axes))
+    possible = rounded_loosely(roots) - left - unformed_terms(sweep)
+    scores = frontier(roots, lambda x: x in possible and x.axes.issubset(axes))
+    if not scores:
+        return None
+    windows = {axis: _window(axis) for axis in chunked_axes(sweep)}
+    moved = {axis: (index(x.axis) + const(x.start), (x.axis,)) for axis, x in windows.items()}
+    *batch, rows, columns = dims = [windows[axis].axis if axis in windows else axis for axis in axes]
+    outputs = {x: output_of(expand_axes(x, moved), x.name_or("scores"), ((axis,) for axis in dims)) for x in scores}
+    writing = Sweep(
+        tuple(batch), rows, (columns,), sweep.part.fresh(), derive_recurrence(frozenset({columns}), (), {}),
+        owned=(), written=tuple(outputs.values()), shared=(), keeps_ties=sweep.keeps_ties,
+    )  # fmt: skip
+    return Feed(writing, axes, windows, outputs)
+
+
+def _window(axis: Axis) -> Window:
+    return Window(Axis(sympy.Dummy("count", integer=True), axis.hint, axis.long), sympy.Dummy("start", integer=True))
