@@ -61,6 +61,17 @@ def test_a_sweep_in_pytorch_shows_the_kernel_that_writes_its_scores(no_kernels):
     assert "Its source is kernels[0]" in text and "tiles are live" in text
 
 
+def test_a_region_that_must_run_wholly_in_pytorch_shows_no_kernel(no_kernels):
+    def function(q, k, v):
+        s = (q @ k.mT).masked_fill(torch.ones(200, 200).bool().triu(1), -math.inf)
+        return (s.exp() * (s.exp() >= s.sort(-1).values[..., -3, None].exp())) @ v
+
+    explanation = softfuse.explain(function, *leaves(qkv(2, 200, 16)))
+    text = " ".join(str(explanation).split())
+    assert "all of it must round the scores alike" in text and "tiles are live" not in text
+    assert not explanation.kernels
+
+
 def test_a_printed_kernel_is_a_whole_file():
     (kernel,) = softfuse.explain(causal, *qkv(2, 70, 16)).kernels
     subprocess.run(

@@ -42,6 +42,12 @@ CASES = {
     "beside an op of PyTorch": lambda s: (s - last_of_top_k(s) >= 0) * torch.special.i0(s / 4),
     "weights": lambda s: ((p := s.softmax(-1)) - last_of_top_k(p) >= 0) * torch.special.i0(s / 4),
     "ratio": lambda s: s / top(s) == 1,
+    "function of the sorted": lambda s: s.exp() >= s.sort(-1).values.exp()[..., -3, None],
+    "function of one sorted": lambda s: s.exp() >= third(s).exp(),
+    "function of records": lambda s: s.sigmoid() >= s.cummax(-1).values.sigmoid(),
+    "function of the maximum, sorted": lambda s: s.exp().sort(-1).values >= top(s).exp(),
+    "function that cancels": lambda s: (2**28 * s.sigmoid() - 2**28 * s.cummax(-1).values.sigmoid()).exp(),
+    "function after an op of PyTorch": lambda s: s.exp() == s.maximum(torch.special.i1(s / 9) - 1).exp(),
     "sorted ratio": lambda s: s / third(s) >= 1,
 }
 

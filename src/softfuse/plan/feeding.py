@@ -1,11 +1,12 @@
 """Gives a sweep that runs in PyTorch its scores from a kernel.
 
 PyTorch rounds a score otherwise than a kernel does. It would then miss a threshold that a kernel found, and exceed a
-huge maximum by enough to overflow. So PyTorch does only what no kernel can, on a chunk that a kernel has written.
+huge maximum by enough to overflow. So a kernel writes each chunk as far as it can, and PyTorch goes on from there.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from softfuse.algebra.online import derive_recurrence
 from softfuse.ir.axes import Axis, Dim, Symbols
 from softfuse.ir.interpret import operands_of
 from softfuse.ir.nodes import Node, const, index
-from softfuse.ir.program import Output, output_of
+from softfuse.ir.ops import OPS
+from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import rounded_loosely
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
 from softfuse.plan.sweep import BY_PYTORCH, Sweep
@@ -72,6 +74,21 @@ def feed_of(sweep: Sweep) -> Feed | None:
         owned=(), written=tuple(outputs.values()), shared=(), keeps_ties=sweep.keeps_ties,
     )  # fmt: skip
     return Feed(writing, axes, windows, outputs)
+
+
+def splits_a_function(program: Program) -> bool:
+    """Whether PyTorch and a kernel might both evaluate one approximate op, as in `exp(s) >= exp(sort(s))`."""
+    nodes = walk(program.values)
+    in_pytorch: set[Node] = set()
+    for node in nodes:  # a small value is stored, so a kernel can go on from it
+        if node.is_large and (node.op in BY_PYTORCH or not in_pytorch.isdisjoint(node.args)):
+            in_pytorch.add(node)
+    of_scores = dependents(program.values, lambda x: x.is_large)
+    places: defaultdict[str, set[str]] = defaultdict(set)
+    for node in nodes if in_pytorch else ():
+        if node.op in OPS and OPS[node.op].approximate and node in of_scores:
+            places[node.op].add("PyTorch" if node in in_pytorch else "kernel" if node.is_large else "either")
+    return any(len(found) > 1 for found in places.values())
 
 
 def _window(axis: Axis) -> Window:

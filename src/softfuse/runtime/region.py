@@ -19,6 +19,7 @@ from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.ties import ties
+from softfuse.plan.feeding import splits_a_function
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
 from softfuse.runtime.operator import Traceable
@@ -34,6 +35,8 @@ class Region:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
         self.check, self.normal, self.in_pytorch = check, normalise(program), threading.Event()
         self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
+        if splits_a_function(self.normal):
+            self.in_pytorch.set()
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
 

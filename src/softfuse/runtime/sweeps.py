@@ -27,7 +27,7 @@ from softfuse.runtime.progress import log, working_on
 
 # Beyond this, PyTorch's threads fill a buffer faster than one `memset`.
 _MEMSET_BYTES = 2**18
-_SLOWER = "Its regions run in PyTorch on bounded chunks of rows, which is slower"
+_SLOWER = "What has no kernel runs in PyTorch on bounded chunks of rows, which is slower"
 
 
 def _filler(like: Tensor, number: Any) -> Callable[[Tensor], object]:
@@ -144,5 +144,7 @@ class SweepRunner:
                 cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"
                 if way is ways[0]:
                     self.setting.on_fallback(f"{cause}. {_SLOWER}")
+                else:
+                    log.info("All of %s runs in PyTorch: for its scores too, softfuse %s.", self.setting.name, cause)
         self.in_pytorch.set()
         return in_chunks(self.sweep, self.setting, binding)
