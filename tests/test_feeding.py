@@ -57,6 +57,27 @@ def test_a_large_result_with_no_product_ties_with_its_maximum():
     assert torch.equal(softfuse.fuse(function, strict=True)(*args)[0], function(*args)[0])
 
 
+RANKED = {
+    "values": (lambda s: s.topk(5).values, 1),
+    "down the columns": (lambda s: s.topk(3, -2, largest=False).values[:, 1:], 1),
+    "median": (lambda s: s.median(-1).values, 1),
+    "other scores": (lambda s: s.sin().gather(-1, s.topk(4).indices), 1),
+    "weights": (lambda s: s.softmax(-1).topk(5).values, 2),
+}
+
+
+@pytest.mark.parametrize("name", RANKED)
+def test_ranked_values_take_no_sweep_of_their_own(name):
+    ranked, count = RANKED[name]
+
+    def function(q, k):
+        return ranked(q @ k.mT)
+
+    args = qkv(2, 150, 16)[:2]
+    assert_agrees(function, args, softfuse.fuse(function))
+    assert f"Forward sweep {count} of {count}" in str(softfuse.explain(function, *args))
+
+
 def refusing(is_refused):
     prepare = CppBackend.prepare
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from softfuse.ir.axes import extent
 from softfuse.ir.nodes import BOOL, FALSE, INT, TRUE, Node, cast, const, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
@@ -29,6 +30,9 @@ def unknown(node: Node) -> Interval:
 
 
 def whole_axes(node: Node) -> Interval | None:
+    """A position lies on its axis, whether it is counted or found by a ranking."""
+    if node.op == "take" and node.args[0].op == "ranking":
+        return Interval(const(0), const(extent(node.args[0].over) - 1))
     return Interval(const(0), const(node.attr.size - 1)) if node.op == "index" else None
 
 

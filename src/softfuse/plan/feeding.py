@@ -21,7 +21,7 @@ from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import rounded_loosely
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
-from softfuse.plan.sweep import BY_PYTORCH, Sweep
+from softfuse.plan.sweep import BY_PYTORCH, Sweep, are_few
 
 
 class Window(NamedTuple):
@@ -58,7 +58,8 @@ def unformed_terms(sweep: Sweep) -> set[Node]:
     return {x.args[0] for x in sweep.nodes if x.op == "sum" and (as_matrix_product(x) or operands_of(x) != x.args)}
 
 
-def feed_of(sweep: Sweep) -> Feed | None:
+def feed_of(sweep: Sweep, may_turn: bool) -> Feed | None:
+    """A chunk may have only a few rows. Turned, its blocks lie along the columns, and are enough for every core."""
     axes, roots = (*sweep.batch, *sweep.streamed[:-1], sweep.rows, sweep.columns), sweep.program.values
     left = dependents(roots, lambda x: x.op in BY_PYTORCH or not x.over.isdisjoint(axes))
     possible = rounded_loosely(roots) - left - unformed_terms(sweep)
@@ -69,6 +70,8 @@ def feed_of(sweep: Sweep) -> Feed | None:
     moved = {axis: (index(x.axis) + const(x.start), (x.axis,)) for axis, x in windows.items()}
     *batch, rows, columns = dims = [windows[axis].axis if axis in windows else axis for axis in axes]
     outputs = {x: output_of(expand_axes(x, moved), x.name_or("scores"), ((axis,) for axis in dims)) for x in scores}
+    if may_turn and not (sweep.has_numbered_blocks or are_few(rows) or are_few(columns)):
+        rows, columns = columns, rows
     writing = Sweep(
         tuple(batch), rows, (columns,), sweep.part.fresh(), derive_recurrence(frozenset({columns}), (), {}),
         owned=(), written=tuple(outputs.values()), shared=(), keeps_ties=sweep.keeps_ties,

@@ -82,6 +82,8 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     if not group.members:
         raise Unsupported("needs whole rows, and an extreme of each column")
     if whole:
+        waiting = (node for node in walk(o.value for o in outputs) if node.op == "take" and needs_sweep(node))
+        group.owned += [node for node in waiting if node.args[1] in group.owned]  # see rankings.py
         return group
     if target.keeps_partials and group.owned:
         group.crossing = [node for node in ready if _can_cross(node, group)]

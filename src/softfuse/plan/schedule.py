@@ -21,6 +21,7 @@ from softfuse.plan.hopper import has_pipeline
 from softfuse.plan.lines import as_line_sweeps
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals
 from softfuse.plan.partials import crossing_states, partial_sums
+from softfuse.plan.rankings import taken_at_ranks
 from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
@@ -67,6 +68,8 @@ class _Scheduler:
             # Each preparation changes the nodes, so the group is then chosen again.
             if wider := [node for node in group.owned if node.over != group.streamed]:
                 self.substitute({node: split_reduction(node, group.streamed) for node in wider})
+            elif ranked := taken_at_ranks([output.value for output in self.pending], group):
+                self.substitute(ranked)
             elif self.store_taken(group) or self.use_bands(group) or self.use_diagonals(group):
                 continue
             elif operands := self.operands(group):
@@ -82,7 +85,7 @@ class _Scheduler:
     def store_taken(self, group: Group) -> bool:
         """A kernel takes from a computed value by loading from a buffer that holds it."""
         table = {}
-        for node in frontier(group.members, lambda node: node.op == "take"):
+        for node in frontier(group.members, lambda node: node.op == "take" and node not in group.owned):
             (source, at), (axis,) = node.args, node.over
             others = sorted(ordered(source.axes - {axis}), key=lambda other: other.long)
             output = output_of(source, "taken", ((other,) for other in (axis, *others)))

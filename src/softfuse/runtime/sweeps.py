@@ -87,7 +87,8 @@ class SweepRunner:
 
     @functools.cached_property
     def feed(self) -> Feed | None:
-        return feed_of(self.sweep) if self.sweep.has_tiles else None
+        # A GPU's TF32 passes would round a rare score otherwise if their operands changed places.
+        return feed_of(self.sweep, may_turn=self.device.type == "cpu") if self.sweep.has_tiles else None
 
     @functools.cached_property
     def feeder(self) -> SweepRunner | None:

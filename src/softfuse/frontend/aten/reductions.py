@@ -155,7 +155,7 @@ def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool 
     return Value(result, dims, call.dtype)
 
 
-def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) -> Value:
+def picked(call: Call, x: Value, dim: int, at: Value) -> Value:
     """x[at] along one dimension. Along a long one, the tile that holds the element adds it to zeros."""
     along = x.dims[dim]
     rest = x.with_dims([() if other == dim else own for other, own in enumerate(x.dims)])
@@ -167,7 +167,7 @@ def picked(call: Call, x: Value, dim: int, at: Value, in_range: bool = False) ->
     along = call.shapes.factors(along)
     apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
     expr = call.shapes.onto(x, [apart if other == dim else own for other, own in enumerate(dims)])
-    place = place if in_range else checked(call, place, extent(along), False)
+    place = checked(call, place, extent(along), False)
     if not x.is_large or not any(axis.long for axis in along):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
     if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > _MOST_PICKS:

@@ -129,14 +129,14 @@ lowers("reduction", "cummin")(lambda call, x, dim: _with_indices(x, dim, lambda 
 
 
 def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: Callable[[Tensor], Tensor]) -> tuple:
-    """PyTorch finds the positions. The values are picked by a kernel, so that they equal the scores it sees."""
+    """PyTorch finds the positions. The values are picked at those, which gives them a gradient."""
     dim = x.wrapped(dim)
     if not x.is_large or not _axis(x, dim).long or not isinstance(count, int):
         raise Unsupported("ranks along a batch axis, or by a count that varies")
     found, ranks = Axis(count, count), call.shapes.dim(count)
     ranking = make("ranking", (x.expr,), INT, Ranking(frozenset(x.dims[dim]), (found,), positions))
     at = Value(take(ranking, found, position(ranks)), (*x.dims[:dim], ranks, *x.dims[dim + 1 :]), INT)
-    values = picked(call, x, dim, at, in_range=True)
+    values = picked(call, x, dim, at)
     return tuple(y if keep else y.with_dims(y.dims[:dim] + y.dims[dim + 1 :]) for y in (values, at))
 
 
