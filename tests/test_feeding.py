@@ -1,6 +1,7 @@
 """A sweep in PyTorch has its scores from a kernel, so they are those of the region's other sweeps."""
 
 import math
+import warnings
 from unittest import mock
 
 import pytest
@@ -76,6 +77,18 @@ def test_ranked_values_take_no_sweep_of_their_own(name):
     args = qkv(2, 150, 16)[:2]
     assert_agrees(function, args, softfuse.fuse(function))
     assert f"Forward sweep {count} of {count}" in str(softfuse.explain(function, *args))
+
+
+def test_nor_do_they_once_lengths_vary():
+    def function(q, k):
+        return (q @ k.mT).topk(5).values
+
+    fused = softfuse.fuse(function)
+    with refusing(lambda sweep: sweep.owned), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is refused")
+        for length in (150, 170, 200):
+            args = qkv(2, length, 16)[:2]
+            torch.testing.assert_close(fused(*args), function(*args))
 
 
 def refusing(is_refused):

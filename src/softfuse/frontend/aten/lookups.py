@@ -27,7 +27,8 @@ def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
 def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
     low, high = intervals([index], whole_axes)[index]
     lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
-    above, below = low is not None and (low >= lowest) is TRUE, high is not None and (high < end) is TRUE
+    above = low is not None and (low >= lowest) is TRUE
+    below = high is const(size - 1) or (high is not None and (high < end) is TRUE)  # the first for sizes that vary
     call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
     if wraps and not (low is not None and (low >= 0) is TRUE):
         index = (index < 0).where(index + end, index)
