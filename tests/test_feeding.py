@@ -91,6 +91,24 @@ def test_nor_do_they_once_lengths_vary():
             torch.testing.assert_close(fused(*args), function(*args))
 
 
+ACROSS_CHUNKS = {
+    "sorted columns": lambda s: s.sort(-2).values.gather(-1, s.topk(3).indices),
+    "sorted rows": lambda s: s.sort(-1).values.gather(-2, s.topk(2, -2).indices),
+    "running maximum": lambda s: s.cummax(-2).values.gather(-1, s.median(-1, True).indices),
+    "running sum": lambda s: s.cumsum(-2).gather(-1, s.topk(3).indices),
+    "column weights": lambda s: s.softmax(-2).gather(-1, s.topk(3).indices),
+    "pooled": lambda s: s.topk(3).values + s.unflatten(-1, (3, 50)).amax(-1),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_CHUNKS)
+def test_ranked_positions_in_a_value_that_one_chunk_cannot_give(name):
+    def function(q, k):
+        return ACROSS_CHUNKS[name](q @ k.mT)
+
+    assert_agrees(function, qkv(2, 150, 16)[:2], softfuse.fuse(function))
+
+
 def refusing(is_refused):
     prepare = CppBackend.prepare
 

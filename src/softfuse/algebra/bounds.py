@@ -29,7 +29,7 @@ def unknown(node: Node) -> Interval:
     return Interval(FALSE, TRUE) if node.dtype == BOOL else Interval(None, None)
 
 
-def whole_axes(node: Node) -> Interval | None:
+def positions_in_range(node: Node) -> Interval | None:
     """A position lies on its axis, whether it is counted or found by a ranking."""
     if node.op == "take" and node.args[0].op == "ranking":
         return Interval(const(0), const(extent(node.args[0].over) - 1))

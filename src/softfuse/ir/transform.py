@@ -93,6 +93,8 @@ def expand_axes(root: Node, table: Mapping[Axis, tuple[Node, tuple[Axis, ...]]])
     for node in walk([root]):
         if node.op == "index":
             new[node] = table[node.attr][0] if node.attr in table else node
+        elif node.op == "ranking" and any(len(table[axis][1]) != 1 for axis in node.over if axis in table):
+            raise Unsupported("splits the axis of a ranking")
         elif node.op in ALONG_AN_AXIS and node.attr.axis in table:
             axis, *others = table[node.attr.axis][1]
             if others:

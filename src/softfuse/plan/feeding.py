@@ -59,7 +59,10 @@ def unformed_terms(sweep: Sweep) -> set[Node]:
 
 
 def feed_of(sweep: Sweep, may_turn: bool) -> Feed | None:
-    """A chunk may have only a few rows. Turned, its blocks lie along the columns, and are enough for every core."""
+    """The kernel's share of a chunk, if it has any.
+
+    A chunk may have too few rows to give every core a block. If `may_turn`, the blocks lie along the columns instead.
+    """
     axes, roots = (*sweep.batch, *sweep.streamed[:-1], sweep.rows, sweep.columns), sweep.program.values
     left = dependents(roots, lambda x: x.op in BY_PYTORCH or not x.over.isdisjoint(axes))
     possible = rounded_loosely(roots) - left - unformed_terms(sweep)

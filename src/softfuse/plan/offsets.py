@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from softfuse.algebra.bounds import intervals, whole_axes
+from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.factors import as_matrix_product, by_offset
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, ordered
@@ -64,5 +64,5 @@ class Diagonals:
 
 def _shortest_dtype(node: Node) -> torch.dtype:
     """Arithmetic on a short integer is known to fit 32 bits."""
-    low, high = intervals([node], whole_axes)[node] if node.dtype == INT else (None, None)
+    low, high = intervals([node], positions_in_range)[node] if node.dtype == INT else (None, None)
     return torch.int16 if low and high and ((low >= -(2**15)) & (high < 2**15)) is TRUE else node.dtype

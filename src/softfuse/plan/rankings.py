@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from softfuse.ir.nodes import Node, index, take
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.grouping import Group, needs_sweep
+from softfuse.plan.sweep import whole_axes
 
 
 def taken_at_ranks(roots: Sequence[Node], group: Group) -> dict[Node, Node]:
@@ -23,6 +24,6 @@ def taken_at_ranks(roots: Sequence[Node], group: Group) -> dict[Node, Node]:
             continue
         (ranking, rank), (ranks,) = place.args, place.over
         is_at_hand = x.is_large and x.axes <= group.space and not frontier([x], needs_sweep)
-        if is_at_hand and group.columns not in rank.axes:
+        if is_at_hand and whole_axes([x]) <= {group.columns} and group.columns not in rank.axes:
             table[node] = take(take(x, group.columns, ranking), ranks, rank)
     return table

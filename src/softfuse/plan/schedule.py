@@ -177,6 +177,7 @@ class _Scheduler:
         return sweep is not None
 
     def sweep(self, group: Group) -> Sweep:
+        assert whole_axes(group.members) <= {group.columns}, "a chunk has only some of the rows"
         batch = ordered(group.space - group.streamed - {group.rows})
         streamed = (*ordered(group.streamed - {group.columns}), group.columns)
         recurrence = _recurrence(group.streamed, [] if whole_axes(group.members) else group.owned)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from softfuse.algebra.bounds import intervals, whole_axes
+from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
@@ -25,10 +25,10 @@ def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
 
 
 def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
-    low, high = intervals([index], whole_axes)[index]
+    low, high = intervals([index], positions_in_range)[index]
     lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
     above = low is not None and (low >= lowest) is TRUE
-    below = high is const(size - 1) or (high is not None and (high < end) is TRUE)  # the first for sizes that vary
+    below = high is const(size - 1) or (high is not None and (high < end) is TRUE)  # a symbolic n - 1 < n is not folded
     call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
     if wraps and not (low is not None and (low >= 0) is TRUE):
         index = (index < 0).where(index + end, index)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.algebra.bounds import intervals, whole_axes
+from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import picked
 from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
@@ -72,7 +72,7 @@ def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     product = (
         zeros.apply("eq", 0).where(logs, logs.apply("at_most", math.log(torch.finfo(y.dtype).max) - 1)).apply("exp")
     )
-    low = intervals([y], whole_axes)[y].low
+    low = intervals([y], positions_in_range)[y].low
     if low is None or (low >= 0) is not TRUE:
         halves = _running_sum(x, dim, (y < 0).where(const(0.5, y.dtype), 0))
         product = halves.apply("eq", halves.apply("floor")).where(product, -product)
