@@ -91,6 +91,24 @@ def test_nor_do_they_once_lengths_vary():
             torch.testing.assert_close(fused(*args), function(*args))
 
 
+def test_a_top_k_that_keeps_too_many_advises_what_works():
+    def attention(threshold):
+        def function(q, k, v):
+            s = q @ k.mT
+            return s.masked_fill(s < threshold(s), -math.inf).softmax(-1) @ v
+
+        return function
+
+    args = qkv(2, 150, 16)
+    refused = attention(lambda s: s.topk(140).values[..., -1:])
+    with pytest.warns(softfuse.FallbackWarning, match="more than 128 of each row"):
+        softfuse.fuse(refused)(*args)
+    assert "use `kthvalue`" in str(softfuse.explain(refused, *args))
+    advised = attention(lambda s: s.kthvalue(11, keepdim=True).values)
+    assert_agrees(advised, args, softfuse.fuse(advised))
+    assert "Forward sweep 2 of 2" in str(softfuse.explain(advised, *args))
+
+
 ACROSS_CHUNKS = {
     "sorted columns": lambda s: s.sort(-2).values.gather(-1, s.topk(3).indices),
     "sorted rows": lambda s: s.sort(-1).values.gather(-2, s.topk(2, -2).indices),

@@ -16,8 +16,8 @@ from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
 from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
 from softfuse.ir.transform import rebind
 
-# Each pick costs a sweep.
-_MOST_PICKS = 128
+# Each pick costs a sweep, or at least a comparison for every score.
+MOST_PICKS = 128
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
@@ -170,7 +170,7 @@ def picked(call: Call, x: Value, dim: int, at: Value) -> Value:
     place = checked(call, place, extent(along), False)
     if not x.is_large or not any(axis.long for axis in along):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
-    if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > _MOST_PICKS:
+    if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > MOST_PICKS:
         raise Unsupported(
             "gathers many positions along a long axis", "Gather from the operands before their product instead."
         )
@@ -186,7 +186,7 @@ def gather(call: Call, x: Value, dim: int, at: Value, sparse_grad: bool = False)
 def scatter(call: Call, x: Value, dim: int, at: Value, number: Any, **options: Any) -> Value:
     dim = x.wrapped(dim)
     sizes = ((extent(a), extent(b)) for other, (a, b) in enumerate(zip(x.dims, at.dims, strict=True)) if other != dim)
-    if not all(call.shapes.equal(*pair) for pair in sizes) or hinted_extent(at.dims[dim]) > _MOST_PICKS:
+    if not all(call.shapes.equal(*pair) for pair in sizes) or hinted_extent(at.dims[dim]) > MOST_PICKS:
         raise Unsupported("scatters to many positions, or to only a part of a large value")
     places = at.with_dims((*at.dims[:dim], (), *at.dims[dim + 1 :], at.dims[dim]))
     (old, place), (*dims, several) = call.shapes.broadcast([x.with_dims((*x.dims, ())), places])

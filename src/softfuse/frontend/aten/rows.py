@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.reductions import picked
+from softfuse.frontend.aten.reductions import MOST_PICKS, picked
 from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Axis, flatten, is_symbolic
@@ -133,6 +133,8 @@ def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: C
     dim = x.wrapped(dim)
     if not x.is_large or not _axis(x, dim).long or not isinstance(count, int):
         raise Unsupported("ranks along a batch axis, or by a count that varies")
+    if count > MOST_PICKS:
+        raise Unsupported(f"keeps more than {MOST_PICKS} of each row", "For a threshold, use `kthvalue`.")
     found, ranks = Axis(count, count), call.shapes.dim(count)
     ranking = make("ranking", (x.expr,), INT, Ranking(frozenset(x.dims[dim]), (found,), positions))
     at = Value(take(ranking, found, position(ranks)), (*x.dims[:dim], ranks, *x.dims[dim + 1 :]), INT)
