@@ -1,7 +1,7 @@
 """The calls that exercise the Gluon pipelines: in the simulator, under the compiler, and on a card."""
 
 import torch
-from programs import PROGRAMS, Shape, hide_future, scores
+from programs import PROGRAMS, Shape, hide_future, positions, scores
 
 
 def program(name, dim=64, dtype=torch.bfloat16, length=300, heads=2):
@@ -42,6 +42,42 @@ def empty_rows():
     return function, (*Shape(1, 2, 400, 64, torch.bfloat16).qkv(), torch.arange(400) >= 150)
 
 
+def given_mask(length=400, dim=64):
+    """Its tiles are dead, full and partial."""
+
+    def function(q, k, v, visible):
+        return scores(q, k).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+
+    visible = torch.ones(2, 1, length, length, dtype=torch.bool).tril()
+    visible[1, :, 200:, 150] = False
+    return function, (*Shape(2, 2, length, dim, torch.bfloat16).qkv(), visible)
+
+
+def given_biases():
+    """Of three widths, of which one is turned and one is cut from a larger tensor, for grouped heads."""
+
+    def function(q, k, v, turned, wide, levels):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        s = scores(q, k).float() * turned.mT + wide[..., 3:, 4:].detach() + levels
+        return s.softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (torch.randn(1, heads, length, 32).half() for heads, length in ((4, 136), (2, 208), (2, 208)))
+    levels = torch.randint(-3, 3, (136, 208), dtype=torch.int8)
+    return function, (q, k, v, torch.rand(4, 208, 136).half(), torch.randn(139, 212), levels)
+
+
+def fixed_offsets(rows=140, columns=270, dim=64):
+    """Two tables that are not learned. One is the user's own, and has no element to spare."""
+
+    def function(q, k, v, table, each):
+        i, j = positions(s := scores(q, k))
+        s = s + table.detach()[:, (j - i).clamp(-32, 32) + 32] * each.detach()[j - i + rows - 1]
+        return s.softmax(-1) @ v
+
+    sizes = *((1, 2, n, dim) for n in (rows, columns, columns)), (2, 65), (rows + columns - 1,)
+    return function, [torch.randn(size).bfloat16() for size in sizes]
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -57,4 +93,8 @@ CASES = {
     "few_rows": cross(20, 257),
     "split_columns": cross(100, 2100),
     "empty_rows": empty_rows,
+    "aligned_bias": program("evoformer", length=264),
+    "given_mask": given_mask,
+    "given_biases": given_biases,
+    "fixed_offsets": fixed_offsets,
 }

@@ -1,5 +1,6 @@
 """The Gluon pipelines for Hopper: in the simulator, and on a card where there is one."""
 
+import itertools
 import json
 from unittest import mock
 
@@ -8,12 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import CARDS, Chunks, gluon_simulator, running_on, tile_interpreter
-from hopper_cases import CASES, program
+from hopper_cases import CASES, given_mask, program
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape
 
 import softfuse
-from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS
+from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS, Unfit
 from softfuse.plan.target import HOPPER
 from softfuse.runtime import chunks, gpu, hardware, hopper, tuning
 
@@ -81,6 +82,62 @@ def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
 
     assert tiles(forward) == [3, 3, 2, 2, 1, 1]
     assert tiles(backward) == [6, 6, 4, 4, 2, 2]
+
+
+def loads_of(kernel):
+    return [sum(x.kind == "tma_load" for x in producer) for *_, producer in kernel.trace]
+
+
+def test_a_mask_is_loaded_for_partial_tiles_alone_and_without_tma_if_unaligned():
+    (first, aligned), (second, _) = simulated(*given_mask(384))
+    assert (first.skeleton, second.skeleton) == (OVERLAPPED, ATOMIC)
+    (third, unaligned), (fourth, _) = simulated(*given_mask(383))
+    assert first.biases and second.biases and not third.biases and not fourth.biases
+    # Each consumer has its own half. The second of the batch has a hidden column in its last two blocks of rows.
+    assert sum(loads_of(aligned)) - sum(loads_of(unaligned)) == 2 * 2 * (3 + 4)
+
+
+def test_biases_of_any_width_and_order_come_through_the_ring():
+    assert [len(pipeline.biases) for pipeline, _ in simulated(*CASES["given_biases"]())] == [3, 3]
+
+
+def test_one_region_meets_biases_that_tma_can_and_cannot_load():
+    (function, (*qkv, visible)), launches = given_mask(256, 32), []
+    shifted = torch.cat([visible.new_zeros(1), visible.flatten()])[1:].view(visible.shape)
+    with running_on(gluon_simulator(launches)):
+        fused = softfuse.fuse(function, strict=True)
+        for mask in (visible, shifted, visible):
+            assert_agrees(function, (*qkv, mask), fused)
+    assert [bool(pipeline.biases) for _, pipeline, _ in launches] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_a_pass_whose_atomic_sweep_spills_is_planned_again(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    (function, args), launches, refusals = program("causal", 32, length=140, heads=1)(), [], []
+
+    class Spilling(gluon_simulator(launches)):
+        clock = staticmethod(lambda launch, buffers: 1)
+
+        def require_support(self):
+            pass
+
+        def rivals(self, binding, buffers):
+            return itertools.islice(super().rivals(binding, buffers), None if self.adds_fragments else 1)
+
+        def first_that_fits(self, shape, choices, binding, buffers):
+            if choices[0].skeleton == ATOMIC:
+                refusals.append(choices)
+                raise Unfit("spills")
+            return choices[0]
+
+    with running_on(Spilling):
+        fused = softfuse.fuse(function, strict=True, tune=tune)
+        assert_agrees(function, args, fused)
+        refused = len(refusals)
+        assert_agrees(function, args, fused)
+    assert [pipeline.skeleton for _, pipeline, _ in launches] == [OVERLAPPED, IN_TURN, IN_TURN]
+    assert len(refusals) == refused > 0
 
 
 @pytest.mark.parametrize("dim", [96, 160, 192])

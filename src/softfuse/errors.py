@@ -25,6 +25,10 @@ class Unavailable(Exception):
     """This machine cannot build or run a kernel. The message completes a sentence that starts with "softfuse"."""
 
 
+class AtomicsRefused(Exception):
+    """A sweep that adds a product to memory has no fast kernel for this call. Its pass should be planned without."""
+
+
 def report_fallback(message: str, strict: bool) -> None:
     if strict:
         raise FusionError(f"{message} (Raised because strict=True.)")

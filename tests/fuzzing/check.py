@@ -93,7 +93,9 @@ def _disagreement(got, eager, exact, nearby, precision):
 def _for_a_pipeline(case):
     """Several tiles of matrices that it can load, some of them in two pieces."""
     *batch, rows, columns, depth, width = case.sizes
-    sizes = (*batch, 3 * rows, 3 * columns, *({3: 96, 17: 136}.get(n, -(-n // 8) * 8) for n in (depth, width)))
+    widths = ({3: 96, 17: 136}.get(n, -(-n // 8) * 8) for n in (depth, width))
+    multiple = 8 if case.seed % 2 else 1  # so that TMA can load a bias
+    sizes = (*batch, 3 * rows, -(-3 * columns // multiple) * multiple, *widths)
     dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
     return case._replace(sizes=sizes, dtype=dtype, layouts=("contiguous",) * 3 + case.layouts[3:])
 

@@ -12,6 +12,7 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
+from softfuse.plan.biases import Biases, by_tma, is_bias, is_by_offset
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, padded
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep
@@ -38,6 +39,8 @@ class Pipeline(NamedTuple):
     overlapped  one tile late, while the next tile's elementwise work is done
     in turn     at once, while the other warpgroup does its elementwise work
     atomic      at once, and one of them sums over the rows of both warpgroups and is added to memory
+
+    The `biases` come through the ring with the matrices. Consumers load any others themselves.
     """
 
     blocks: dict[Axis, int]
@@ -45,6 +48,7 @@ class Pipeline(NamedTuple):
     stages: int
     registers: tuple[int, int]
     first_rows_first: bool
+    biases: Biases
     reason: str
 
     @property
@@ -63,24 +67,35 @@ def has_pipeline(sweep: Sweep) -> bool:
     return False
 
 
-def pipelines(sweep: Sweep, sizes: Mapping[Axis, int]) -> list[Pipeline]:
-    """Best first: the longest tile that fits the registers, overlapped if it can be, with as many stages as fit."""
+def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = None) -> list[Pipeline]:
+    """Best first: the longest tile that fits the registers, overlapped if it can be, with as many stages as fit.
+
+    `biases` are those whose strides suit TMA, by default all.
+    """
     if cause := next(_obstacles(sweep, sizes), None):
         raise Unfit(cause)
-    widths, first_rows_first = {axis: padded(size) for axis, size in sizes.items()}, _first_rows_are_longest(sweep)
-    found = []
+    widths = {axis: padded(size) for axis, size in sizes.items()}
+    biases = by_tma(sweep.nodes) if biases is None else biases
+    if not (found := [*_fitting(sweep, widths, biases)] or [*_fitting(sweep, widths, ())]):
+        raise Unfit("needs more registers or shared memory than a multiprocessor has")
+    return found
+
+
+def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
+    first_rows_first, in_ring = _first_rows_are_longest(sweep), dict(biases)
+    others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring]
     for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
         needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
+        if skeleton != ATOMIC:  # which has no smaller tile, and saves more than a few spills cost
+            needed += sum(columns // (4 if is_by_offset(x) else 2) for x in others)
+        stage += sum(ROWS * columns * x.attr.dtype.itemsize for x in in_ring)
         stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
         if stages < 2 or (skeleton == ATOMIC and columns < 64):
             continue
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
         shares = [x for x in (_REGISTERS if needed < _TIGHT else sorted(_REGISTERS)[:0:-1]) if needed <= x[0]]
-        found += [Pipeline(blocks, skeleton, stages, share, first_rows_first, reason) for share in shares]
-    if not found:
-        raise Unfit("needs more registers or shared memory than a multiprocessor has")
-    return found
+        yield from (Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason) for share in shares)
 
 
 def _operands(product: MatrixProduct) -> list[Node]:
@@ -131,9 +146,8 @@ def _registers(sweep: Sweep, widths: Mapping[Axis, int], columns: int, skeleton:
     scores = sum(columns // 2 for x in sweep.products if not x.depth.long)
     weights = len({x.left for x in sweep.products if x.depth.long}) * columns // 4
     added = sum(columns * widths[x.width] // 256 for x in sweep.products if x.depth is sweep.rows)
-    biases = sum(columns // 2 for x in sweep.nodes if x.op == "load" and x.is_large)
     in_flight = scores + weights if skeleton == OVERLAPPED else max(scores, weights + added)
-    return accumulators + in_flight + biases + _BOOKKEEPING
+    return accumulators + in_flight + _BOOKKEEPING
 
 
 def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int, int]:

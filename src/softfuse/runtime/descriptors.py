@@ -5,27 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.triton.signature import Descriptor, descriptor_axes
-from softfuse.ir.axes import evaluate
+from softfuse.ir.axes import Dim, evaluate
+from softfuse.ir.nodes import BOOL
+from softfuse.plan.biases import TMA_RANK
 from softfuse.runtime.launch import Buffers
 from softfuse.tile.statements import Kernel, Let, layout
 
-_ALIGNMENT, _RANK = 16, 5
+_ALIGNMENT = 16
 
 
 def suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
     view, tile = View(let.value), layout(let.target)
-    if view.gathered or len(tile) != 2 or tile[1] not in kernel.sizes:
-        return False
-    *outer, last = axes = descriptor_axes(kernel, let)
+    is_matrix = not view.gathered and len(tile) == 2 and tile[1] in kernel.sizes
+    return is_matrix and can_describe(view, descriptor_axes(kernel, let), binding, buffers)
+
+
+def can_describe(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> bool:
+    *outer, last = axes
     width = view.buffer.dtype.itemsize
     steps = [view.stride(axis, binding) * width for axis in outer if axis in view.axes]
     address = buffers[view.buffer].data_ptr() + view.offset(binding) * width
     aligned = address % _ALIGNMENT == 0 and all(step > 0 and step % _ALIGNMENT == 0 for step in steps)
-    return aligned and len(axes) <= _RANK and view.stride(last, binding) == 1
+    return aligned and len(axes) <= TMA_RANK and view.stride(last, binding) == 1
 
 
 def describer(
@@ -37,4 +43,9 @@ def describer(
     strides = [view.stride(axis, binding) for axis in axes]
     strides = [stride or max(strides) for stride in strides]  # an axis that only pads has one position
     offset = view.offset(binding)
-    return lambda x: kind(x.as_strided((), (), x.storage_offset() + offset), shape, strides, block, *rest)
+
+    def describe(tensor: Tensor) -> Any:
+        first = tensor.as_strided((), (), tensor.storage_offset() + offset)
+        return kind(first.view(torch.uint8) if first.dtype == BOOL else first, shape, strides, block, *rest)
+
+    return describe

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from softfuse import compat
-from softfuse.errors import Unsupported
+from softfuse.errors import AtomicsRefused, Unsupported
 from softfuse.ir.axes import Symbols
 from softfuse.ir.interpret import Recipe, allocate, run_program
 from softfuse.ir.nodes import Buffer
@@ -25,6 +25,7 @@ from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
 from softfuse.runtime.cpu import CppBackend
 from softfuse.runtime.launch import Backend, Buffers, Call, Setting
+from softfuse.runtime.progress import log
 from softfuse.runtime.sweeps import SweepRunner
 from softfuse.runtime.tapes import Taped
 
@@ -72,16 +73,22 @@ class Executable:
     """
 
     def __init__(
-        self, program: Program, setting: Setting, check: Check | None = None, donated: Collection[Buffer] = ()
+        self,
+        program: Program,
+        setting: Setting,
+        check: Check | None = None,
+        donated: Collection[Buffer] = (),
+        atomics: bool = True,
     ) -> None:
         self.program, self.device, self.check, self.name = program, setting.device, check, f"softfuse::{setting.name}"
         backend, self.is_meta = backend_for(self.device), self.device.type == "meta"
         target = target_for(setting)
-        if setting.must_repeat:
+        if setting.must_repeat or donated or not atomics:
             target = dataclasses.replace(target, shares_products=False)
-        # For calls after `torch.use_deterministic_algorithms(True)`, which may come between two passes.
-        replanned = functools.cache(lambda: Executable(program, setting, check, donated))
+        # For the calls that are `refused`, and those after `torch.use_deterministic_algorithms(True)`.
+        replanned = functools.cache(lambda: Executable(program, setting, check, atomics=False))
         self.without_atomics = replanned if target.shares_products else None
+        self.refused: set[tuple] = set()
         self.in_pytorch, self.can_restart = setting.in_pytorch or threading.Event(), not donated
         try:
             self.steps = schedule(program, target)
@@ -112,20 +119,26 @@ class Executable:
         if self.is_meta:
             return [allocate(buffer, symbols, self.device) for buffer in self.outputs]
         in_pytorch, must_repeat = self.in_pytorch.is_set(), torch.are_deterministic_algorithms_enabled()
-        if must_repeat and self.without_atomics:
-            return self.without_atomics()(buffers, symbols)
         # All that a prepared step may depend on. The layouts of the values between steps follow from it.
         key: tuple = (in_pytorch, torch.get_num_threads(), must_repeat)
         key += tuple([x or repr(x) for x in symbols.values()])  # -0.0 equals 0.0
         for buffer in self.read:
             tensor = buffers[buffer] = compat.in_memory(buffers[buffer])
             key += tensor.stride(), tensor.data_ptr() % 16, tensor.dtype, tensor.is_cpu
-        # Autocast had its say when the graph was captured.
-        with compat.profiled(self.name), compat.no_autocast(), compat.no_modes():
-            for call, spent in self.prepared.get(key) or self.prepare(key, buffers, dict(symbols)):
-                call(buffers)
-                for buffer in spent:
-                    del buffers[buffer]
+        if not (calls := self.prepared.get(key)) and self.without_atomics and (must_repeat or key in self.refused):
+            return self.without_atomics()(buffers, symbols)
+        try:
+            # Autocast had its say when the graph was captured.
+            with compat.profiled(self.name), compat.no_autocast(), compat.no_modes():
+                for call, spent in calls or self.prepare(key, buffers, dict(symbols)):
+                    call(buffers)
+                    for buffer in spent:
+                        del buffers[buffer]
+        except AtomicsRefused as cause:
+            log.info("%s is planned again without atomics, because a sweep %s.", self.name, cause)
+            self.refused = {key, *self.refused} if len(self.refused) < _REMEMBERED_CALLS else {key}
+            assert self.without_atomics
+            return self.without_atomics()(buffers, symbols)
         if self.in_pytorch.is_set() != in_pytorch and self.can_restart:
             return self(buffers, symbols)
         results = list(map(buffers.__getitem__, self.outputs))

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from softfuse.emit.arguments import Binding
+from softfuse.emit.arguments import Binding, View
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
 from softfuse.emit.triton.signature import Descriptor, Printed
-from softfuse.errors import Unavailable
+from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Symbols
+from softfuse.plan.biases import Biases, by_tma
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.descriptors import describer, suits_tma
+from softfuse.runtime.descriptors import can_describe, describer, suits_tma
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
@@ -66,29 +67,33 @@ class HopperBackend(TritonBackend):
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         super().__init__(sweep, device)
+        # Portable Triton would add such a product element by element, which costs more than another sweep.
+        self.adds_fragments = any(output.places for output in sweep.shared)
         self.modules: dict[tuple, tuple[Kernel, Roles, Printed]] = {}
-        self.pipelines: dict[Shape, Pipeline | Unfit] = {}
+        self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
 
     def module(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles, Printed]:
-        if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers)) not in self.modules:
+        if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.modules:
             if shape.limit > _LONGEST:
                 raise Unfit("has positions beyond 32 bits")
             kernel = build_kernel(self.sweep, HOPPER, pipeline.blocks, shape.sizes(self.sweep), shape.limit)
-            roles = assign_roles(kernel)
+            roles = assign_roles(kernel, pipeline.biases)
             self.modules[key] = kernel, roles, print_kernel(kernel, roles, pipeline)
         return self.modules[key]
 
     def listing(self, symbols: Symbols) -> Listing:
         shape = shape_of(self.sweep, symbols)
+        otherwise = "another plan, without atomics" if self.adds_fragments else "portable Triton"
         try:
-            pipeline = self.pipelines.get(shape) or pipelines(self.sweep, shape.sizes(self.sweep))[0]
+            pipeline = self.pipelines.get((shape, by_tma(self.sweep.nodes)))
+            pipeline = pipeline or pipelines(self.sweep, shape.sizes(self.sweep))[0]
             if isinstance(pipeline, Unfit):
                 raise pipeline
             source = self.module(shape, pipeline)[2].source
         except Unfit as cause:
-            portable = super().listing(symbols)
-            return portable._replace(backend=f"{PORTABLE}, and not Gluon because the sweep {cause}")
-        caveat = "A smaller tile is taken if this spills, and portable Triton if TMA cannot load a matrix"
+            portable, chosen = super().listing(symbols), otherwise if self.adds_fragments else PORTABLE
+            return portable._replace(backend=f"{chosen}, and not Gluon because the sweep {cause}")
+        caveat = f"A smaller tile is taken if this spills, and if none fits or TMA cannot load a matrix, {otherwise}"
         return Listing(f"Gluon for Hopper, {pipeline.reason}, in {pipeline.stages} stages. {caveat}", source)
 
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
@@ -98,6 +103,8 @@ class HopperBackend(TritonBackend):
                 pipeline = self.pipeline(shape, binding, buffers)
                 return self.pipeline_launch(shape, pipeline, binding, buffers)
         except Unfit as cause:
+            if self.adds_fragments:
+                raise AtomicsRefused(*cause.args) from None
             log.info("A sweep takes portable Triton because it %s.", cause)
             return self.portable(binding, buffers)
 
@@ -108,27 +115,34 @@ class HopperBackend(TritonBackend):
         shape = shape_of(self.sweep, binding.symbols)
         yield "untuned", functools.partial(self.prepare, binding, buffers)
         try:
-            for alike in _by_kind(pipelines(self.sweep, shape.sizes(self.sweep)))[:_RACED]:
+            choices = pipelines(self.sweep, shape.sizes(self.sweep), self.biases(binding, buffers))
+            for alike in _by_kind(choices)[:_RACED]:
                 source = self.module(shape, alike[0])[2].source
                 yield source, functools.partial(self.rival, shape, alike, binding, buffers)
         except Unfit:
             pass
-        yield from super().rivals(binding, buffers)
+        if not self.adds_fragments:
+            yield from super().rivals(binding, buffers)
 
     def rival(self, shape: Shape, alike: list[Pipeline], binding: Binding, buffers: Buffers) -> Launch:
         with self.on_device():
             pipeline = self.first_that_fits(shape, alike, binding, buffers)
             return self.pipeline_launch(shape, pipeline, binding, buffers)
 
+    def biases(self, binding: Binding, buffers: Buffers) -> Biases:
+        """Those that TMA can load. The others are not copied as a matrix is, which would take quadratic memory."""
+        return by_tma(self.sweep.nodes, lambda bias, axes: can_describe(View(bias), axes, binding, buffers))
+
     def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
-        if shape not in self.pipelines:
-            choices = pipelines(self.sweep, shape.sizes(self.sweep))
+        key = shape, self.biases(binding, buffers)
+        if key not in self.pipelines:
+            choices = pipelines(self.sweep, shape.sizes(self.sweep), key[1])
             self.build_pipeline(shape, choices[0], binding, buffers)  # which refuses this call's layouts, not all
             try:
-                self.pipelines[shape] = self.first_that_fits(shape, choices[:_MOST_COMPILED], binding, buffers)
+                self.pipelines[key] = self.first_that_fits(shape, choices[:_MOST_COMPILED], binding, buffers)
             except Unfit as cause:
-                self.pipelines[shape] = Unfit(*cause.args)
-        if isinstance(found := self.pipelines[shape], Unfit):
+                self.pipelines[key] = Unfit(*cause.args)
+        if isinstance(found := self.pipelines[key], Unfit):
             raise Unfit(*found.args)
         return found
 
@@ -182,5 +196,6 @@ class HopperBackend(TritonBackend):
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        shared = NVMMASharedLayout(swizzle(block[-1]), 16, len(block))
+        dtype = described.view.buffer.dtype
+        shared = NVMMASharedLayout(swizzle(block[-1], dtype), 8 * dtype.itemsize, len(block))
         return describer(TensorDescriptor, described, block, binding, shared)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from softfuse import compat
 from softfuse.emit.arguments import Binding
-from softfuse.errors import Unavailable
+from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
@@ -139,7 +139,7 @@ class SweepRunner:
         for way in ways if self.setting.builds_kernels and not self.in_pytorch.is_set() else ():
             try:
                 return way(binding, buffers)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, AtomicsRefused):
                 raise
             except Exception as error:  # a fault of ours must not stop the user's program either
                 cause = error if isinstance(error, Unavailable) else f"failed to build a kernel ({error!r:.200})"

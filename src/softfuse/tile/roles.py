@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import FLOAT, Node, make
+from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.nodes import FLOAT, Node, load, make
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
+from softfuse.plan.biases import Biases, is_bias, is_by_offset
 from softfuse.plan.hopper import Unfit
 from softfuse.tile.statements import (
     Kernel,
@@ -60,6 +61,8 @@ class Roles:
     has_masks: bool  # which a full tile does without
     resident: list[Let]  # matrices that are loaded once
     streamed: list[Let]  # and those that are loaded for each tile
+    biases: dict[Let, Dim]  # which are loaded for each tile too, each with the axes of its descriptor
+    masks: list[Let]  # those of them that a full tile does without
     staged: list[Node]  # the column terms
     published: list[Node]  # what the producer must be told about the rows, before each pass
     aliases: dict[Node, Node]  # for a variable of the full tile, the same in the partial one
@@ -77,12 +80,18 @@ class Roles:
     after: list[Statement]
 
     @property
+    def edges(self) -> list[Axis]:
+        """The axes whose ragged ends only a tile at an edge need mind."""
+        by_offset = any(isinstance(x, Let) and is_by_offset(x.value) for x in self.partial.loads)
+        return [self.columns, self.rows] if self.additions or by_offset else [self.columns]
+
+    @property
     def outer(self) -> list[Axis]:
         """The streamed axes but the columns."""
         return [level.axis for level in self.levels if not self.kind or level.axis not in layout(self.kind)]
 
 
-def assign_roles(kernel: Kernel) -> Roles:
+def assign_roles(kernel: Kernel, in_ring: Biases) -> Roles:
     before, levels, innermost, after = _unnested(kernel.body)
     rows, columns, passes = kernel.grid[-1], innermost.axis, kernel.passes
     between = [x for level in levels for x in level.statements]
@@ -92,13 +101,18 @@ def assign_roles(kernel: Kernel) -> Roles:
     state = {*_written(partial)}.intersection(_written(before))
     scores, sums, additions = _products(partial, state, columns)
     resident, streamed = _matrices(before, partial, [*scores, *sums], columns)
+    loads = {load(x.value.attr, x.value.args): x for x in partial if isinstance(x, Let) and is_bias(x.value)}
+    biases = {loads[bias]: axes for bias, axes in in_ring if bias in loads}
 
     terms = _column_terms([*partial, *(x for x in full if aliases.keys().isdisjoint(writes(x)))], state, rows, columns)
-    given = _with_aliases([*terms, *_written([*resident, *streamed, *scores])], aliases)
+    given = _with_aliases([*terms, *_written([*resident, *streamed, *biases, *scores])], aliases)
     results = list(dict.fromkeys(_written(scores)))
     first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
     works = [_work([*between, *body], state, given, first, others) for body in (partial, full or partial)]
-    in_tile = {aliases.get(x, x) for work in works for y in (*work.loads, *work.early, *work.rest) for x in _inputs(y)}
+    in_partial, in_full = (
+        {aliases.get(x, x) for y in (*work.loads, *work.early, *work.rest) for x in _inputs(y)} for work in works
+    )
+    in_tile, masks = in_partial | in_full, [x for x in biases if x.target not in in_full]
     if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
         raise Unfit("does elementwise work on the matrices that it streams or adds up")
 
@@ -113,7 +127,7 @@ def assign_roles(kernel: Kernel) -> Roles:
 
     after = _needed(after, (), given)
     return Roles(
-        rows, columns, passes, kind, bool(full), resident, streamed, staged, published, aliases,
+        rows, columns, passes, kind, bool(full), resident, streamed, biases, masks, staged, published, aliases,
         survey=[x for x in (*before, *(levels[0].statements if passes else ())) if x in produced],
         levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
         staging=staging,

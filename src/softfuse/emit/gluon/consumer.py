@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from softfuse.emit.arguments import View
 from softfuse.emit.gluon.layouts import Tile
 from softfuse.emit.gluon.role import END, MASKED, Role
 from softfuse.emit.triton.spelling import triton_type
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, Node, const
 from softfuse.ir.transform import substitute
+from softfuse.plan.biases import is_by_offset
 from softfuse.tile.roles import Work
 from softfuse.tile.statements import Let, Product, Store, layout
 
@@ -37,10 +39,10 @@ class Consumer(Role):
         roles = self.roles
         self.blocks[self.rows] //= self.pipeline.groups
         self.scores: Dim = (self.rows, self.columns)
-        self.stored_as.update({x.target: self.half for x in roles.resident})
+        self.stored_as.update({x.target: x.value.attr.dtype for x in (*roles.resident, *roles.biases)})
         self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
         self.column_sums: set[Node] = set()  # which have a layout of their own
-        self.resident = {x.target for x in roles.resident}
+        self.resident, self.biases = {x.target for x in roles.resident}, {x.target: x for x in roles.biases}
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
         lefts = list(zip(*bodies, strict=True))
@@ -99,11 +101,27 @@ class Consumer(Role):
             return self.received(variable, f"{self.shared(variable)}.index(GROUP)")
         if variable in self.roles.staged:
             return self.received(variable, f"{self.shared(variable)}.index(slot)")
+        if variable in self.biases:
+            turn = ".permute((1, 0))" * (self.lines(self.biases[variable]) != layout(variable))
+            return self.received(variable, f"{self.shared(variable)}.index({self.share('GROUP')}){turn}")
         return super().name(variable)
 
     def joined(self, offsets: list[str]) -> str:
         """Added to the pointer one by one, so that those along a line become constants of the instructions."""
         return " + ".join(offsets)
+
+    def load(self, place: Node, axes: Dim) -> str:
+        if not is_by_offset(place):
+            return super().load(place, axes)
+        # Triton makes a constant of a stride of 1, but not of -1.
+        rising = self.rows if any(x.steps.get(self.rows) == 1 for x in View(place).forms.values()) else self.columns
+        self.signature.aligned.add(stride := self.arguments.stride(place, rising))
+        (down, across), rest = (self.spread(self.lanes(x, axes), x, axes) for x in axes), ["None", "None"]
+        if self.mask(axes, axes):
+            rest = [f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes]
+            down += " + (own - GROUP) * 16"  # or every offset would be kept, and spill
+        given = self.corner(place, axes), "-" * (rising is self.columns) + stride, *rest, down, across
+        return f"load_by_offset({', '.join(given)})"
 
     def store(self, store: Store) -> None:
         axes, width = layout(store.value), store.place.attr.dtype.itemsize
@@ -171,7 +189,7 @@ class Consumer(Role):
         self.out.add(f"{self.names.axis(self.rows)} += own - GROUP  # nor are the masks of the rows kept")
         for axis in roles.outer:
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
-        whole = {self.columns, *([self.rows] if roles.additions else [])}
+        whole = set(roles.edges)
         with self.out.block("if ticket & 3 == 0:  # a full tile"):
             self.elementwise(roles.full, whole)
         if roles.has_masks:
@@ -218,6 +236,9 @@ class Consumer(Role):
                 # Rounded here, they free registers early. Late ones must wait for those of the tile before.
                 rounding = "" if self.late else f".to({triton_type(self.half)})"
                 self.out.add(f"{name} = {self.masked(statement.left)}{rounding}")
+        unread = self.roles.masks if work is self.roles.full else []
+        if len(self.biases) > len(unread) and not self.additions:  # those have a fence already
+            self.out.add("fence_async_shared()  # between reading a bias and the copy that replaces it")
         self.whole = outside
 
     def finish_scores(self, scores: list[Node], behind: int) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 
 class Layouts:
     """The constants of a module. Their names start with an underscore, as no name made from a user's does."""
@@ -47,8 +49,9 @@ class Layouts:
         definition = f"gl.BlockedLayout([{lines}, 1], [{32 // across}, {across}], [1, {tile.warps}], [1, 0])"
         return self.named(f"COLUMNS_{tile.height}x{tile.width}", definition)
 
-    def shared(self, width: int) -> str:
-        return self.named(f"SHARED_{swizzle(width)}", f"gl.NVMMASharedLayout({swizzle(width)}, 16)")
+    def shared(self, width: int, dtype: torch.dtype) -> str:
+        span, bits = swizzle(width, dtype), 8 * dtype.itemsize
+        return self.named(f"SHARED_{span}_OF_{bits}", f"gl.NVMMASharedLayout({span}, {bits})")
 
     def plain(self) -> str:
         return self.named("PLAIN", "gl.SwizzledSharedLayout(1, 1, 1, [0])")
@@ -68,9 +71,9 @@ class Tile(NamedTuple):
         return self.height // 16, self.warps * 16 // self.height
 
 
-def swizzle(width: int) -> int:
-    """In bytes, for lines of this many half-precision numbers."""
-    return min(128, 2 * width)
+def swizzle(width: int, dtype: torch.dtype) -> int:
+    """In bytes, for lines of this many numbers."""
+    return min(128, width * dtype.itemsize)
 
 
 def _powers(start: int, stop: int) -> list[int]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import torch
+
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.gluon.consumer import Consumer
 from softfuse.emit.gluon.layouts import Layouts
@@ -13,6 +15,7 @@ from softfuse.emit.lines import Lines
 from softfuse.emit.triton.signature import Printed, Signature
 from softfuse.emit.triton.spelling import helpers_for, triton_type
 from softfuse.ir.axes import evaluate
+from softfuse.ir.nodes import BOOL
 from softfuse.plan.hopper import Pipeline
 from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel, layout
@@ -56,6 +59,44 @@ def add_fragments(corner, down, x, FEATURES: gl.constexpr):
 
 
 @gluon.jit
+def load_diagonals(corner, down, rows, columns, offsets):
+    inside = None if rows is None else (offsets < rows) & (-offsets < columns)
+    return gl.load(corner + offsets * down, inside)
+
+
+@gluon.jit
+def moved_on(x, corner, down, rows, columns, offsets):
+    """x[:, n - 1] at each n, which only renames registers. What is then missing at 0 is loaded."""
+    if x.shape[1] == 1:
+        return load_diagonals(corner, down, rows, columns, offsets)
+    else:
+        even, odd = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        offsets, _ = offsets.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        before = gl.convert_layout(moved_on(odd, corner, down, rows, columns, offsets), even.type.layout, True)
+        return gl.join(before, even).reshape(x.shape)
+
+
+@gluon.jit
+def load_by_offset(corner, down, rows, columns, r, c):
+    """corner[(r - c) * down]. A thread's second line is its first, 8 columns on, so half of the loads are spared."""
+    offsets = ((r & ~8) - (c & 6)) + ((r & 8) - (c & ~6))  # its own bits, and then constants
+    STRIPS: gl.constexpr = r.shape[0] // 16
+    RUNS: gl.constexpr = c.shape[1] // 8
+    pairs = offsets.reshape([STRIPS, 2, 8, RUNS, 8]).permute((0, 2, 4, 3, 1)).reshape([STRIPS * 64, RUNS, 2])
+    first, second = pairs.split()
+    x = load_diagonals(corner, down, rows, columns, first)
+    x = gl.join(x, gl.convert_layout(moved_on(x, corner, down, rows, columns, second), x.type.layout, True))
+    x = x.reshape([STRIPS, 8, 8, RUNS, 2]).permute((0, 4, 1, 3, 2)).reshape(offsets.shape)
+    return gl.convert_layout(x, offsets.type.layout, True)
+
+
+@gluon.jit
+def is_set(x):
+    """The move hides the bytes from LLVM, which would pack the answers into bits and then unpack them."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(gl.int32)], gl.int32, True, 1) != 0
+
+
+@gluon.jit
 def signal(cell):
     """One thread arrives for all, so it must wait until they are done."""
     barrier()
@@ -72,7 +113,7 @@ _BARRIERS = ("loaded", "published", "ready", "free", "tickets")
 _RESERVED = (
     "gl gluon fence_async_shared mbarrier tma warpgroup_mma warpgroup_mma_wait load_tile barrier write read signal"
 )
-_RESERVED += " GROUP add_fragments sum_down take produce consume step slot own ticket queue band heads maxnreg"
+_RESERVED += " GROUP add_fragments load_diagonals moved_on load_by_offset is_set sum_down take produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
 
@@ -131,12 +172,12 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
         names.append(name)
         out.add(f"{name} = gl.allocate_shared_memory({dtype}, {shape}, {arrangement})")
 
-    matrices = [(x.target, groups, layout(x.target)) for x in roles.resident]
-    matrices += [(x.target, stages, layout(x.target)) for x in roles.streamed]
-    matrices += [(sums.first, 1, role.scores) for sums in role.additions]
-    for variable, count, axes in matrices:
-        shape = [role.blocks[axis] for axis in axes]
-        allocate(role.shared(variable), triton_type(role.half), [count, *shape], layouts.shared(shape[1]))
+    copied = zip((roles.resident, roles.streamed, roles.biases), (groups, stages, stages * groups), strict=True)
+    matrices = [(x.target, count, role.lines(x), x.value.attr.dtype) for lets, count in copied for x in lets]
+    matrices += [(sums.first, 1, role.scores, role.half) for sums in role.additions]
+    for variable, count, axes, dtype in matrices:
+        shape, dtype = [role.blocks[axis] for axis in axes], torch.uint8 if dtype == BOOL else dtype
+        allocate(role.shared(variable), triton_type(dtype), [count, *shape], layouts.shared(shape[1], dtype))
     for variable in (*roles.staged, *roles.published):
         shape = [stages, role.blocks[role.columns]] if variable in roles.staged else [role.kernel.blocks[role.rows]]
         allocate(role.shared(variable), triton_type(held_as(variable)), shape, layouts.plain())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from softfuse.emit.gluon.role import AT_EDGE, END, Role
@@ -16,11 +17,10 @@ class Producer(Role):
         return self.layouts.in_warp(self.blocks[axes[0]])
 
     def print(self) -> str:
-        roles, rows = self.roles, self.names.axis(self.rows)
+        roles = self.roles
         self.start()
         self.out.add(f"mbarrier.expect(loaded, {self.bytes(roles.resident)})")
-        for group in range(self.pipeline.groups):
-            first = f"{rows} + {group * self.blocks[self.rows] // self.pipeline.groups}" if group else rows
+        for group, first in enumerate(self.first_rows()):
             for let in roles.resident:
                 self.copy(let, {self.rows: first}, "loaded", str(group))
         if self.late:  # past the end, where a load gives zeros
@@ -34,9 +34,15 @@ class Producer(Role):
                 self.out.add(f"{self.name(variable)} = {self.received(variable, self.shared(variable))}")
             self.body(roles.survey)
             self.loops(roles.levels)
+            self.await_slot()
             self.fill([x for x in roles.streamed if x.target in self.late])
             self.hand_over(str(END))
         return str(self.out)
+
+    def first_rows(self) -> list[str]:
+        """Of each consumer."""
+        rows, block = self.names.axis(self.rows), self.blocks[self.rows]
+        return [f"{rows} + {first}" if first else rows for first in range(0, block, block // self.pipeline.groups)]
 
     def loops(self, levels: list[Level]) -> None:
         if not levels:
@@ -74,7 +80,14 @@ class Producer(Role):
         roles, columns = self.roles, self.names.axis(self.columns)
         for axis in self.arguments.batch if roles.staged else ():
             self.out.add(f"{self.names.axis(axis)} += step >> 30  # 0, but addresses are then not kept in registers")
-        self.fill(roles.streamed)
+        past = (f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges)
+        ticket = " + ".join(filter(None, [columns, is_masked, f"tl.where({' | '.join(past)}, {AT_EDGE}, 0)"]))
+        self.await_slot()
+        if roles.masks:
+            with self.out.block(f"if ({ticket}) & 3 == 0:  # a full tile"):
+                self.fill([x for x in (*roles.streamed, *roles.biases) if x not in roles.masks])
+        with self.out.block("else:") if roles.masks else contextlib.nullcontext():
+            self.fill([*roles.streamed, *roles.biases])
         self.body(roles.staging)
         for variable in roles.staged:
             self.send(variable, f"{self.shared(variable)}.index(slot)")
@@ -84,20 +97,24 @@ class Producer(Role):
                 self.out.add(f"{self.of_axis(axis, 'before')} = {self.of_axis(axis, 'count')}")
         if self.late:
             self.out.add(f"{self.of_axis(self.columns, 'before')} = {columns}")
-        summed = (self.columns, *[self.rows] * bool(roles.additions))
-        at_edge = " | ".join(f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in summed)
-        self.hand_over(" + ".join(filter(None, [columns, is_masked, f"tl.where({at_edge}, {AT_EDGE}, 0)"])))
+        self.hand_over(ticket)
 
-    def fill(self, matrices: list[Let]) -> None:
+    def await_slot(self) -> None:
         stages = self.pipeline.stages
         self.out.add(f"slot = step % {stages}")
         self.out.add(f"mbarrier.wait(free.index(slot), step // {stages} & 1 ^ 1)")
+
+    def fill(self, matrices: list[Let]) -> None:
         if not matrices:
             return self.out.add("mbarrier.arrive(ready.index(slot))")
         self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
         for let in matrices:
-            moving = (*self.roles.outer, self.columns) if let.target in self.late else ()
-            self.copy(let, {axis: self.of_axis(axis, "before") for axis in moving}, "ready.index(slot)", "slot")
+            if let in self.roles.biases:
+                for group, first in enumerate(self.first_rows()):
+                    self.copy(let, {self.rows: first}, "ready.index(slot)", self.share(str(group)))
+            else:
+                moving = (*self.roles.outer, self.columns) if let.target in self.late else ()
+                self.copy(let, {axis: self.of_axis(axis, "before") for axis in moving}, "ready.index(slot)", "slot")
 
     def hand_over(self, ticket: str) -> None:
         self.out.add(f"write(tickets.index(slot), {ticket})")
@@ -105,10 +122,10 @@ class Producer(Role):
         self.out.add("step += 1")
 
     def bytes(self, matrices: list[Let]) -> int:
-        return sum(self.half.itemsize * math.prod(self.blocks[axis] for axis in layout(x.target)) for x in matrices)
+        return sum(x.value.attr.dtype.itemsize * math.prod(map(self.blocks.__getitem__, self.lines(x))) for x in matrices)
 
     def copy(self, let: Let, positions: dict[Axis, str], barrier: str, slot: str) -> None:
-        name, _, axes = self.signature.descriptor(let)
+        name, _, axes = self.signature.descriptor(let, self.roles.biases.get(let))
         at = (
             positions.get(x) or (self.names.axis(x) if x in self.blocks else f"tl.cast({self.names.axis(x)}, tl.int32)")
             for x in axes

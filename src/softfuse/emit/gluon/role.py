@@ -70,9 +70,17 @@ class Role(Values):
     def of_axis(self, axis: Axis, suffix: Hashable) -> str:
         return self.names.of((axis, suffix), f"{self.names.axis(axis)}_{suffix}")
 
+    def lines(self, let: Let) -> Dim:
+        """The axes of what TMA loads, as it lies in shared memory."""
+        return self.roles.biases.get(let, layout(let.target))[-2:]
+
+    def share(self, group: str) -> str:
+        """Where the slot has a consumer's part of a bias."""
+        return f"slot * {self.pipeline.groups} + {group}" if self.pipeline.groups > 1 else "slot"
+
     def received(self, variable: Node, memory: str) -> str:
         text = f"{memory}.load({self.layout(layout(variable))})"
-        return f"({text} != 0)" if variable.dtype == BOOL else text
+        return f"is_set({text})" if variable.dtype == BOOL else text
 
     def send(self, variable: Node, memory: str) -> None:
         text = self.expression(variable, layout(variable))

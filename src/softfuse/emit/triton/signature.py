@@ -47,10 +47,10 @@ class Signature:
         self.descriptors: dict[Node, Descriptor] = {}
         self.aligned: set[str] = set()  # only the alignment of a matrix is worth a kernel of its own
 
-    def descriptor(self, let: Let) -> Descriptor:
-        view = View(let.value)
+    def descriptor(self, let: Let, axes: Dim | None = None) -> Descriptor:
+        view, axes = View(let.value), axes or descriptor_axes(self.kernel, let)
         name = self.arguments.names.of(("tiles", let.value), f"{view.buffer.name}_tiles")
-        return self.descriptors.setdefault(let.value, Descriptor(name, view, descriptor_axes(self.kernel, let)))
+        return self.descriptors.setdefault(let.value, Descriptor(name, view, axes))
 
     @property
     def parameters(self) -> list[str]:

@@ -1,0 +1,44 @@
+"""Tensors with an element for each score, such as masks, and the way that they take into a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from softfuse.ir.affine import affine, cancels
+from softfuse.ir.axes import Dim, long_axes, ordered
+from softfuse.ir.nodes import Node
+
+# Each load, with the axes of its descriptor.
+Biases: TypeAlias = tuple[tuple[Node, Dim], ...]
+
+TMA_RANK = 5
+_WIDEST_ELEMENT = 4
+
+
+def is_bias(node: Node) -> bool:
+    return node.op == "load" and node.is_large
+
+
+def is_by_offset(node: Node) -> bool:
+    """Whether a bias is a strided view with one element for each diagonal."""
+    return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
+
+
+def by_tma(nodes: Iterable[Node], suits: Callable[[Node, Dim], bool] = lambda bias, axes: True) -> Biases:
+    """The biases that TMA can load. Either long axis may be the contiguous one, and the one that `suits` is taken."""
+    found = ((x, next((axes for axes in _orders(x) if suits(x, axes)), None)) for x in nodes if _is_view(x))
+    return tuple((bias, axes) for bias, axes in found if axes)
+
+
+def _is_view(node: Node) -> bool:
+    if not is_bias(node) or is_by_offset(node) or not all(map(affine, node.args)):
+        return False
+    return node.attr.dtype.itemsize <= _WIDEST_ELEMENT and len(node.axes) <= TMA_RANK
+
+
+def _orders(bias: Node) -> tuple[Dim, Dim]:
+    """First as in a contiguous tensor."""
+    lines, elements = dict.fromkeys(axis for subscript in bias.args for axis in long_axes(subscript.axes))
+    outer = ordered(bias.axes - {lines, elements})
+    return (*outer, lines, elements), (*outer, elements, lines)
