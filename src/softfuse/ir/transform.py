@@ -12,20 +12,26 @@ from softfuse.ir.nodes import ALONG_AN_AXIS, Node, const, index, labelled, lowes
 Rule = Callable[[Node], Node | None]
 
 
-def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
     """Every node once, arguments before their users. The arguments of a node that fails `enter` are skipped."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, done = stack.pop()
-        if done:
-            order.append(node)
-        elif node not in seen:
+    users: list[Node] = []
+    waiting = [iter(list(roots))]
+    while waiting:
+        for node in waiting[-1]:
+            if node in seen:
+                continue
             seen.add(node)
-            stack.append((node, True))
-            if enter(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
+            if (enter is None or enter(node)) and node.args:
+                users.append(node)
+                waiting.append(iter(node.args))
+                break
+            order.append(node)
+        else:
+            waiting.pop()
+            if users:
+                order.append(users.pop())
     return order
 
 
