@@ -29,6 +29,7 @@ SPELLING = (
     | {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "sigmoid": "tl.sigmoid({0})"}
 )
 _IN_FLOAT64 = {"div": "({0} / {1})", "sqrt": "tl.sqrt({0})"}
+_IN_FLOAT32 = {op: f"{op}32({{0}})" for op in ("exp", "sigmoid")}
 _ON_BOOLEANS = {"maximum": "({0} | {1})", "minimum": "({0} & {1})", "lt": "(~{0} & {1})", "le": "(~{0} | {1})"}
 
 HELPERS = {
@@ -50,6 +51,23 @@ def mod(a, b):
 def logsigmoid(x):
     return tl.minimum(x, 0.0) - libdevice.log1p(tl.exp(-tl.abs(x)))
 """,
+    "exp32": '''
+@triton.jit
+def exp32(x):
+    """As `tl.exp`, without the three instructions that it spends on denormal results."""
+    return tl.exp2(x * 1.4426950408889634)
+''',
+    "sigmoid32": """
+@triton.jit
+def sigmoid32(x):
+    return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634))
+""",
+    "reciprocal": '''
+@triton.jit
+def reciprocal(x):
+    """Within one unit in the last place."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+''',
     "logaddexp": """
 @triton.jit
 def logaddexp(a, b):
@@ -135,7 +153,12 @@ def bare_literal(node: Node) -> str:
 
 
 def helpers_for(body: str) -> list[str]:
-    return [text for name, text in HELPERS.items() if re.search(rf"\b{name}[(,]", body)]
+    """A helper may call those that follow it."""
+    found: list[str] = []
+    for name, text in HELPERS.items():
+        if any(re.search(rf"\b{name}[(,]", caller) for caller in (body, *found)):
+            found.append(text)
+    return found
 
 
 def takes_bare_literals(node: Node) -> bool:
@@ -157,5 +180,5 @@ def spell(node: Node, args: list[str]) -> str:
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
     if node.attr == ROUGH and node.dtype == FLOAT:
         return f"rough_{node.op}({args[0]})"
-    special = _ON_BOOLEANS if x.dtype == BOOL else _IN_FLOAT64 if x.dtype == DOUBLE else {}
+    special = {BOOL: _ON_BOOLEANS, FLOAT: _IN_FLOAT32, DOUBLE: _IN_FLOAT64}.get(x.dtype, {})
     return special.get(node.op, SPELLING[node.op]).format(*args, all=", ".join(args))
