@@ -22,7 +22,8 @@ PRODUCTS = [
 ]
 MASKS = [
     "j <= i", "j < i", "j >= i - {n}", "(i - j).abs() <= {n}", "(i + j) % {n} != 1", "i // {n} == j // {n}", "j < {n}",
-    "i >= {n}", "ids[..., None, :] <= {n} % 4", "column > -1", "dense > -1", "row < 1",
+    "i >= {n}", "ids[..., None, :] <= {n} % 4", "column > -1", "dense > -1", "row < 1", "(i - j) % {n} == 0",
+    "(j + i - 40).abs() > {n}", "j - i < (ids[..., None, :] - 1) * 2**40 + {n}",
     "torch.ones(s.shape[-2:], dtype=torch.bool).tril({n} - 20)",
 ]  # fmt: skip
 # These keep finite scores finite.

@@ -129,14 +129,16 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     if instruction not in PTX or pack != 1 or asm.count(";") > 1:
         raise NotImplementedError(f"`{asm}` is not one instruction of the table PTX, on single elements")
     tensors = [to_tensor(argument) for argument in args]
-    if any(each.primitive_bitwidth != 32 for each in (dtype, *(tensor.dtype for tensor in tensors))):
-        raise KernelError(f"{instruction} works on 32 bits")
-    result = np.asarray(PTX[instruction](*(tensor.data.view(np.float32) for tensor in tensors)))
+    widths = [each.primitive_bitwidth for each in (dtype, *(tensor.dtype for tensor in tensors))]
+    if widths != [1 if register == "b" else 32 for register in constraints.split(",")]:
+        raise KernelError(f"{instruction} works on 32 bits and on predicates, as in {constraints}")
+    result = np.asarray(PTX[instruction](*(x.data if x.dtype is int1 else x.data.view(np.float32) for x in tensors)))
     return mark_if_transcendental(instruction.partition(".")[0], Tensor(dtype.decode(result), dtype))
 
 
 PTX = {
     "mov.b32": lambda x: x,
+    "selp.f32": lambda x, y, condition: np.where(condition, x, y),
     "cvt.rn.bf16x2.f32": lambda x: bfloat16.round(x),  # with a zero for its second operand
     "tanh.approx.f32": lambda x: (np.tanh(x).view(np.int32) & -(2**12)).view(np.float32),  # as bad as PTX allows
     "ex2.approx.ftz.f32": lambda x: flush_subnormals(np.exp2(x)),

@@ -22,6 +22,7 @@ from softfuse.plan.skipping import Strips, plan_skipping
 from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
+from softfuse.tile.comparisons import cheaper_comparison
 from softfuse.tile.integers import INT32, Widths
 from softfuse.tile.pieces import in_pieces
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
@@ -285,7 +286,7 @@ class _Builder:
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
-        if cheaper := in_base_two(node):
+        if cheaper := in_base_two(node) or cheaper_comparison(node, self.sweep.columns, self.widths):
             return self.derived(cheaper)
         if self.target.is_hopper and (by_lines := self.widths.cast_by_lines(node)):
             return self.derived(by_lines)

@@ -10,7 +10,14 @@ from softfuse.ir.nodes import BOOL, FLOAT, INT, Node, apply, cast
 from softfuse.ir.ops import SCRAMBLED_RANGE
 
 INT32 = torch.int32
+DIVISIONS = ("floordiv", "mod")
 _NO_LARGER_THAN_ARGUMENTS = ("neg", "abs", "sign", "where", "maximum", "minimum", "at_least", "at_most", "max")
+
+
+def power_of_two_divisor(node: Node) -> int | None:
+    """If the node divides by one. Quotients round down, so a shift or a mask then serves for either sign."""
+    n = node.args[1].number if node.op in DIVISIONS else None
+    return n if n and n > 0 and n.bit_count() == 1 else None
 
 
 class Widths:
@@ -39,8 +46,10 @@ class Widths:
         return self._magnitudes[node]
 
     def _magnitude(self, node: Node) -> float:
-        if node.dtype.is_floating_point and node.op == "minimum" and node.args[0].op == "maximum":  # a clamp
-            return max(math.inf if x.number is None else abs(x.number) for x in (node.args[1], node.args[0].args[1]))
+        if node.op == "minimum" and node.args[0].op == "maximum":  # a clamp
+            low, high = node.args[0].args[1].number, node.args[1].number
+            if low is not None and high is not None:
+                return max(abs(low), abs(high))
         if node.dtype != INT:
             return 1 if node.dtype == BOOL else math.inf
         if node.op == "const":

@@ -185,7 +185,7 @@ class Consumer(Role):
             self.multiply(product, self.matrix(a), f"{self.matrix(b)}.permute((1, 0))")
         if self.late:
             self.accumulate(self.accumulations)
-        self.out.add(f"{self.names.axis(self.columns)} = ticket & -4")
+        self.out.add(f"{self.names.axis(self.columns)} = ticket & -{self.blocks[self.columns]}")
         self.out.add(f"{self.names.axis(self.rows)} += own - GROUP  # nor are the masks of the rows kept")
         for axis in roles.outer:
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
@@ -221,9 +221,8 @@ class Consumer(Role):
             self.out.add(f"{self.name(work.carried)} = {self.name(first)}")
             with self.out.block("if own == GROUP:  # a branch keeps this work above the next wait"):
                 self.body(work.early)
-            self.out.add(
-                f"{self.names.axis(self.columns)} += own - GROUP  # so that positions are found anew, not kept"
-            )
+            anew = f"{self.names.axis(self.columns)} += (own - GROUP) * {self.blocks[self.columns]}"
+            self.out.add(f"{anew}  # so that positions are found anew, not kept")
         self.finish_scores(scores, behind)
         for statement in work.rest:
             if not isinstance(statement, Product):
@@ -247,7 +246,7 @@ class Consumer(Role):
     def masked(self, weights: Node) -> str:
         text = self.filled(weights, self.scores)
         mask = self.mask(self.scores if self.additions else [self.columns], self.scores)
-        return f"tl.where({mask}, {text}, 0.0)" if mask else text
+        return f"choose({mask}, {text}, 0.0)" if mask else text
 
     # ---- products -------------------------------------------------------------------------------
 

@@ -122,7 +122,7 @@ class Producer(Role):
         self.out.add("step += 1")
 
     def bytes(self, matrices: list[Let]) -> int:
-        return sum(x.value.attr.dtype.itemsize * math.prod(map(self.blocks.__getitem__, self.lines(x))) for x in matrices)
+        return sum(math.prod(self.blocks[y] for y in self.lines(x)) * x.value.attr.dtype.itemsize for x in matrices)
 
     def copy(self, let: Let, positions: dict[Axis, str], barrier: str, slot: str) -> None:
         name, _, axes = self.signature.descriptor(let, self.roles.biases.get(let))

@@ -80,7 +80,7 @@ class Role(Values):
 
     def received(self, variable: Node, memory: str) -> str:
         text = f"{memory}.load({self.layout(layout(variable))})"
-        return f"is_set({text})" if variable.dtype == BOOL else text
+        return f"(singly({text}) != 0)" if variable.dtype == BOOL else text
 
     def send(self, variable: Node, memory: str) -> None:
         text = self.expression(variable, layout(variable))

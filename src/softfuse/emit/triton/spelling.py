@@ -9,6 +9,7 @@ import torch
 
 from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, ROUGH, Node
 from softfuse.ir.text import dtype_name
+from softfuse.tile.integers import power_of_two_divisor
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
@@ -84,6 +85,19 @@ def rough_tanh(x):
 def round_to_bfloat16(x):
     """One instruction, which packs it above a zero."""
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+''',
+    "choose": '''
+@triton.jit
+def choose(condition, x, y):
+    """As `tl.where`, which LLVM would repeat for each part of a condition, or do on packed halves."""
+    x, y = tl.cast(x, tl.float32), tl.cast(y, tl.float32)
+    return tl.inline_asm_elementwise("selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [x, y, condition], tl.float32, True, 1)
+''',
+    "singly": '''
+@triton.jit
+def singly(x):
+    """A move that costs nothing. Without it LLVM compares whole vectors, and packs and unpacks the answers as bits."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(tl.int32)], tl.int32, True, 1)
 ''',
     "sign": """
 @triton.jit
@@ -176,6 +190,12 @@ def spell(node: Node, args: list[str]) -> str:
         return f"round_to_bfloat16({args[0]})"
     if node.op == "neg" and node.dtype.is_floating_point:  # Triton's own is 0 - x: an instruction, and never -0
         return f"({args[0]} * -1.0)"
+    if node.op == "where" and node.dtype == FLOAT and node.is_large:
+        return f"choose({', '.join(args)})"
+    if node.dtype == BOOL and x.dtype == torch.int32 and node.is_large:
+        args = [text if arg.op == "const" else f"singly({text})" for arg, text in zip(node.args, args, strict=True)]
+    if n := power_of_two_divisor(node):
+        return f"({args[0]} >> {n.bit_length() - 1})" if node.op == "floordiv" else f"({args[0]} & {n - 1})"
     if node.op == "narrow":
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
     if node.attr == ROUGH and node.dtype == FLOAT:
