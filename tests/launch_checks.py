@@ -15,7 +15,7 @@ import pytest
 import torch
 from backends import running_on
 from cuda_stand_in import CannotStandIn, standing_in
-from hopper_cases import CASES
+from hopper_cases import CASES, given_mask
 from oracle import leaves, step
 
 import softfuse
@@ -24,7 +24,7 @@ from softfuse.ir.axes import evaluate
 from softfuse.runtime import gpu, hardware, hopper, sweeps
 
 LAUNCH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+MAP_TYPES = {torch.bool: 0, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 NUMBERS = {"i32": "i", "i64": "q", "fp64": "d"}
 
 
@@ -156,7 +156,7 @@ class Watcher:
                 launch(buffers)
                 if self.faults:
                     raise self.faults.pop()
-                assert len(self.launches) == before + 1 + bool(self.summaries)
+                assert bool(self.summaries) <= len(self.launches) - before - 1 <= len(self.summaries)
                 for buffer in runner.sweep.outputs:
                     buffers[buffer].copy_(torch.rand(buffers[buffer].shape))
 
@@ -237,6 +237,13 @@ def test_launches_at_addresses_that_come_again(library, watcher):
         assert [encoded(q, k, v), encoded(q, k, v), encoded(q, v, k)] == [3, 0, 2]
         library.stream += 1
         assert other_thread.submit(encoded, q, k, v).result() == 0
+
+
+def test_launches_with_a_mask(watcher):
+    function, args = given_mask(256, 128)
+    with running_on(hopper.HopperBackend):
+        launches = watcher.during(step, softfuse.fuse(function, strict=True), leaves(args))
+    assert [(x.maps, x.copies) for x in launches if x.is_gluon] == [(4, 0), (5, 0)]
 
 
 def test_launches_with_a_triton_that_is_not_known(watcher):

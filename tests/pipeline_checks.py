@@ -1,10 +1,12 @@
 """The machine code of the Gluon kernels. Run by test_triton.py, once with each Triton."""
 
+import math
 import re
 
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
+from hopper_cases import given_mask
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -17,6 +19,9 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
+CASES += [("given_mask", 128, torch.bfloat16)]
+# The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
+LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
     ("relative_bias", 128): [OVERLAPPED, IN_TURN],
@@ -29,10 +34,10 @@ SPILLS = {
     "3.6": {},
     "3.9": {
         ("grouped_query", 128, ATOMIC): (2, 16),
-        ("additive_padding", 128, OVERLAPPED): (0, 8),
+        ("prefix_lm", 128, ATOMIC): (1, 8),
+        ("documents", 128, OVERLAPPED): (1, 24),
         ("neighbourhood", 128, ATOMIC): (1, 8),
-        ("forgetting", 128, ATOMIC): (10, 40),
-        ("causal", 64, ATOMIC): (2, 56),
+        ("forgetting", 128, ATOMIC): (9, 40),
     },
 }
 
@@ -48,8 +53,7 @@ def order(name, sweep, pipeline):
     first, last, running = "P" * sum(scores), "P" * sum(sums), min(scores + sums)
     if pipeline.skeleton == OVERLAPPED:
         return f"{first}{last}({running}E+)+0{last}0"
-    # A soft cap has exponentials after the second wait too, and two kinds of evoformer's tiles may share that wait.
-    work = {"softcap": f"{running}E(0E)+", "evoformer": f"({running}E0?)*{running}E0"}.get(name, f"({running}?E0)+")
+    work = f"{running}E(0E)+" if name == "softcap" else f"({running}?E0)+"  # a cap has exponentials after both waits
     return f"{first}{work}{last}{running if pipeline.skeleton == ATOMIC else ''}0"
 
 
@@ -62,9 +66,10 @@ def asynchronous_steps(code):
 
 @pytest.mark.parametrize(("name", "dim", "dtype"), CASES, ids=str)
 def test_machine_code(name, dim, dtype):
-    binaries, program = [], PROGRAMS[name]
+    binaries, program, shape = [], PROGRAMS.get(name), Shape(2, 8, 256, dim, dtype)
+    function, args = (program.fn, program.inputs(shape)) if program else given_mask(256, dim)
     with running_on(gluon_compiler(binaries)):
-        step(softfuse.fuse(program.fn, strict=True), leaves(program.inputs(Shape(2, 8, 256, dim, dtype))))
+        step(softfuse.fuse(function, strict=True), leaves(args))
     assert [pipeline.skeleton for _, pipeline, _ in binaries] == SKELETONS.get((name, dim), USUAL)
     for sweep, pipeline, binary in binaries:
         code = dumped(binary, "-sass")
@@ -74,6 +79,7 @@ def test_machine_code(name, dim, dtype):
         spills = spills_of(binary)
         in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))
         assert spills.in_loop <= in_loop and spills.bytes <= stack
+        assert code.count(" LDG.") <= LOADS.get(name, math.inf)
         assert "STG.E.U16" not in code  # as with a matrix whose alignment is not known
         assert ("REDG.E.ADD.F32x4" in code) == (pipeline.skeleton == ATOMIC)
         if pipeline.skeleton == ATOMIC:  # straight from the product's registers, 512 bytes to a warp

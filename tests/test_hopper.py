@@ -101,6 +101,13 @@ def test_biases_of_any_width_and_order_come_through_the_ring():
     assert [len(pipeline.biases) for pipeline, _ in simulated(*CASES["given_biases"]())] == [3, 3]
 
 
+def test_a_bias_that_is_also_a_matrix_and_gets_copied():
+    def function(q, k, v):
+        return (q @ k / 8 + k.detach()).softmax(-1) @ v
+
+    assert simulated(function, [torch.randn(1, 2, 128, 128).bfloat16() for _ in range(3)])
+
+
 def test_one_region_meets_biases_that_tma_can_and_cannot_load():
     (function, (*qkv, visible)), launches = given_mask(256, 32), []
     shifted = torch.cat([visible.new_zeros(1), visible.flatten()])[1:].view(visible.shape)

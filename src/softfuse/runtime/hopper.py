@@ -14,7 +14,8 @@ from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
 from softfuse.emit.triton.signature import Descriptor, Printed
 from softfuse.errors import AtomicsRefused, Unavailable
-from softfuse.ir.axes import Symbols
+from softfuse.ir.axes import Dim, Symbols
+from softfuse.ir.nodes import Node
 from softfuse.plan.biases import Biases, by_tma
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
@@ -131,7 +132,13 @@ class HopperBackend(TritonBackend):
 
     def biases(self, binding: Binding, buffers: Buffers) -> Biases:
         """Those that TMA can load. The others are not copied as a matrix is, which would take quadratic memory."""
-        return by_tma(self.sweep.nodes, lambda bias, axes: can_describe(View(bias), axes, binding, buffers))
+        sides = (side for product in self.sweep.products for side in (product.left, product.right))
+        matrices = {x.attr for x in sides if x.op == "load" and not x.is_large}  # whose strides a copy may change
+
+        def suits(bias: Node, axes: Dim) -> bool:
+            return bias.attr not in matrices and can_describe(View(bias), axes, binding, buffers)
+
+        return by_tma(self.sweep.nodes, suits)
 
     def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
         key = shape, self.biases(binding, buffers)

@@ -246,7 +246,7 @@ class Consumer(Role):
     def masked(self, weights: Node) -> str:
         text = self.filled(weights, self.scores)
         mask = self.mask(self.scores if self.additions else [self.columns], self.scores)
-        return f"choose({mask}, {text}, 0.0)" if mask else text
+        return f"tl.where({mask}, {text}, 0.0)" if mask else text
 
     # ---- products -------------------------------------------------------------------------------
 

@@ -89,7 +89,7 @@ def round_to_bfloat16(x):
     "choose": '''
 @triton.jit
 def choose(condition, x, y):
-    """As `tl.where`, which LLVM would repeat for each part of a condition, or do on packed halves."""
+    """As `tl.where`, which LLVM would repeat for each part of a condition."""
     x, y = tl.cast(x, tl.float32), tl.cast(y, tl.float32)
     return tl.inline_asm_elementwise("selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [x, y, condition], tl.float32, True, 1)
 ''',
@@ -182,6 +182,15 @@ def takes_bare_literals(node: Node) -> bool:
     return ordinary and (node.op in _SIGNS or node.op == "where")
 
 
+def spell_compound_mask(node: Node, args: list[str]) -> str:
+    """Keeps LLVM from rearranging a mask of several parts. One of a single part takes fewer registers without that."""
+    if node.op == "where" and node.dtype == FLOAT:
+        return f"choose({', '.join(args)})"
+    if node.dtype == BOOL and node.args[0].dtype == torch.int32:
+        args = [text if arg.op == "const" else f"singly({text})" for arg, text in zip(node.args, args, strict=True)]
+    return spell(node, args)
+
+
 def spell(node: Node, args: list[str]) -> str:
     x = node.args[0]
     if node.op == "cast":
@@ -190,10 +199,6 @@ def spell(node: Node, args: list[str]) -> str:
         return f"round_to_bfloat16({args[0]})"
     if node.op == "neg" and node.dtype.is_floating_point:  # Triton's own is 0 - x: an instruction, and never -0
         return f"({args[0]} * -1.0)"
-    if node.op == "where" and node.dtype == FLOAT and node.is_large:
-        return f"choose({', '.join(args)})"
-    if node.dtype == BOOL and x.dtype == torch.int32 and node.is_large:
-        args = [text if arg.op == "const" else f"singly({text})" for arg, text in zip(node.args, args, strict=True)]
     if n := power_of_two_divisor(node):
         return f"({args[0]} >> {n.bit_length() - 1})" if node.op == "floordiv" else f"({args[0]} & {n - 1})"
     if node.op == "narrow":

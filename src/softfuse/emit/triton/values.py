@@ -10,11 +10,11 @@ import torch
 from softfuse.emit.arguments import View
 from softfuse.emit.lines import Lines
 from softfuse.emit.triton.signature import Signature
-from softfuse.emit.triton.spelling import bare_literal, spell, takes_bare_literals, triton_type
+from softfuse.emit.triton.spelling import bare_literal, spell, spell_compound_mask, takes_bare_literals, triton_type
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, Node, const, lowest
 from softfuse.ir.transform import walk
-from softfuse.tile.statements import Kernel, Let, Store, layout
+from softfuse.tile.statements import Kernel, Let, Store, every_statement, expressions, layout
 
 
 class Values(abc.ABC):
@@ -25,6 +25,8 @@ class Values(abc.ABC):
         self.stored_as: dict[Node, torch.dtype] = {}
         # Tile axes whose current block is known to lie wholly inside.
         self.whole = {axis for axis, size in kernel.sizes.items() if size % kernel.blocks[axis] == 0}
+        nodes = walk([x for statement in every_statement(kernel.body) for x in expressions(statement)])
+        self.has_compound_mask = any(x.op in ("and", "or") and x.dtype == BOOL and x.is_large for x in nodes)
 
     @abc.abstractmethod
     def lanes(self, axis: Axis, axes: Dim) -> str:
@@ -207,4 +209,5 @@ class Values(abc.ABC):
                 return f"tl.cast({self.names.axis(node.attr)}, {triton_type(node.dtype)})"
         bare = takes_bare_literals(node) and any(x.op != "const" for x in node.args)
         literals = {x for x in node.args if bare and x.number is not None and not self.arguments.constant(x)}
-        return spell(node, [bare_literal(x) if x in literals else self.expression(x, axes) for x in node.args])
+        args = [bare_literal(x) if x in literals else self.expression(x, axes) for x in node.args]
+        return (spell_compound_mask if self.has_compound_mask and node.is_large else spell)(node, args)
