@@ -103,7 +103,7 @@ def test_biases_of_any_width_and_order_come_through_the_ring():
 
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():
     def function(q, k, v):
-        return (q @ k / 8 + k.detach()).softmax(-1) @ v
+        return (q @ k / 8 + k).softmax(-1) @ v
 
     assert simulated(function, [torch.randn(1, 2, 128, 128).bfloat16() for _ in range(3)])
 
