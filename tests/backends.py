@@ -105,7 +105,7 @@ def _interpreted(source):
     module.libdevice = types.SimpleNamespace(**{name: _by_numpy(function) for name, function in names.items()})
     module.round_to_bfloat16 = _by_numpy(lambda x: torch.tensor(x).bfloat16().float().numpy())  # nor any assembly
     module.rough_tanh = _by_numpy(hopper_simulator.language.PTX["tanh.approx.f32"])
-    module.choose, module.singly = lambda *args: tl.where(*args), lambda x: x
+    module.choose, module.singly, module.untraced = lambda *args: tl.where(*args), lambda x: x, lambda x: x
     module.reciprocal = _by_numpy(hopper_simulator.language.PTX["rcp.approx.ftz.f32"])
     return module.kernel
 

@@ -25,6 +25,11 @@ def test_only_the_innermost_loop_counts():
     assert spills_of(binary(24, 3)) == Spills(3, 24)
 
 
+def test_a_loop_that_is_left_by_a_call():
+    code = ["STL [R1], R0", "HMMA.16816 R8", "LDL R2, [R1]", "@!P0 CALL.REL.NOINC 0x50", "BRA 0x10", "EXIT"]
+    assert spills_of(("STACK:8", "\n".join(f"/*{16 * at:04x}*/ {x} ;" for at, x in enumerate(code)))) == Spills(1, 8)
+
+
 @pytest.mark.parametrize("code", ["/*0000*/ EXIT ;", "/*0000*/ STL [R1+0x18], R4 ; /*0010*/ LDL R2, [R15+0x18] ;"])
 def test_an_unused_frame_or_the_array_of_a_sine_is_no_spill(code):
     assert spills_of(("STACK:32", code)) == Spills(0, 0)

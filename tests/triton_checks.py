@@ -30,7 +30,7 @@ CORE = ["causal", "softcap", "grouped_query", "wide_keys", "with_statistics", "l
 MASKS = ["documents", "relative_bias", "additive_padding"]
 OTHERS = ["key_importance", "evoformer", "nearest_neighbour", "relative_keys", "sinks", "gaussian", "stick_breaking"]
 # The sweeps that spill in a loop, by number, and in how many instructions. A tile of half the width would cost more.
-SPILLS = {("softcap", 80): {0: 11, 1: 20, 2: 22}, ("relative_bias", 90): {2: 6}}
+SPILLS = {("relative_bias", 90): {2: 6}}
 TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 
@@ -165,6 +165,17 @@ def test_compiles_for_sm_90_without_overwriting_a_running_product():
         softfuse.fuse(lambda x, y, v: (x - y).sigmoid() @ v, strict=True)(x, y, v)
     ((_, _, binary),) = binaries
     assert set(re.findall(r"wgmma.wait_group\S* (\d)", binary.asm["ptx"])) == {"0"}
+
+
+@compiled
+def test_compiles_for_sm_90_with_a_mask_in_float64():
+    def function(q, k, v, keep):
+        return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    binaries = []
+    with running_on(triton_compiler(90, binaries)):
+        softfuse.fuse(function, strict=True)(*qkv(2, 70, 16, dtype=torch.float64), torch.arange(70) < 50)
+    assert "f64.f64.f64.f64" in binaries[0][2].asm["ptx"]
 
 
 @compiled

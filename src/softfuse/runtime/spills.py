@@ -91,8 +91,13 @@ def spills_of(compiled: Any) -> Spills:
 
 def _tile_loops(code: dict[int, str]) -> list[range]:
     """The addresses of the innermost loops that multiply matrices. A loop ends in a conditional branch back."""
+
+    def is_conditional(at: int) -> bool:
+        """For Ampere, a long loop is left by a conditional call past its branch."""
+        return bool(re.search(r"\bU?P\d", code[at]) or re.search(rf"P\d CALL.* {at + 16:#x}", code.get(at - 16, "")))
+
     products = [at for at, text in code.items() if "MMA" in text]
-    branches = ((at, text) for at, text in code.items() if "BRA" in text and re.search(r"\bU?P\d", text))
+    branches = ((at, text) for at, text in code.items() if "BRA" in text and is_conditional(at))
     loops = [range(int(text.rpartition("0x")[2], 16), at + 1) for at, text in branches]
     loops = [loop for loop in loops if any(at in loop for at in products)]
     return [x for x in loops if not any(y != x and x.start <= y.start and y.stop <= x.stop for y in loops)]

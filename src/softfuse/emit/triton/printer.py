@@ -175,6 +175,8 @@ class _Printer(Values):
             text = self.name(x)
             if x not in self.stored_as and (mask := self.mask([product.depth], layout(x))):
                 text = f"tl.where({mask}, {text}, 0.0)"
+            if x not in self.stored_as and any(y.itemsize == 1 for y in self.stored_as.values()):
+                text = f"untraced({text})"
             text += "" if self.stored_as.get(x, x.dtype) == dtype else f".to({triton_type(dtype)})"
             return text if layout(x)[depth_at] is product.depth else f"tl.trans({text})"
 

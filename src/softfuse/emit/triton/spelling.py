@@ -99,6 +99,15 @@ def singly(x):
     """A move that costs nothing. Without it LLVM compares whole vectors, and packs and unpacks the answers as bits."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(tl.int32)], tl.int32, True, 1)
 ''',
+    "untraced": '''
+@triton.jit
+def untraced(x):
+    """Triton lays an operand out to suit the narrowest load behind it, even a mask's. This ends its search."""
+    if x.dtype == tl.float64:
+        return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [x], tl.float64, False, 1)
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
+''',
     "sign": """
 @triton.jit
 def sign(x):
