@@ -30,6 +30,28 @@ def counts(q, k, rows, columns):
     return [torch.where(mask, s, 0).sum(-1) for mask in found]
 
 
+WRAPPING = [
+    lambda i, j, query, key, far: (query - key < 0) | (query - key > 100),
+    lambda i, j, query, key, far: (key + query).abs() >= 30,
+    lambda i, j, query, key, far: -key * 3 + query < 0,
+    lambda i, j, query, key, far: (j - i) * 2**58 < 0,
+    lambda i, j, query, key, far: j + far < i,
+]
+
+
+@pytest.mark.parametrize("hidden", WRAPPING)
+def test_no_tile_is_skipped_because_its_bounds_wrap_around(hidden):
+    def count(q, k, query, key, far):
+        s, i, j = q @ k.mT, torch.arange(len(q))[:, None], torch.arange(len(k))
+        return torch.where(hidden(i, j, query[:, None], key, far), 0, s).sum(-1)
+
+    fused = softfuse.fuse(count, strict=True)
+    for padding, far in ((LOWEST, 3), (HIGHEST, HIGHEST - 20)):
+        key = torch.arange(150).index_fill(0, torch.tensor([20, 70]), padding)
+        args = torch.ones(140, 16), torch.ones(150, 16), torch.arange(140) - 5, key, far
+        torch.testing.assert_close(fused(*args), count(*args), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("backend", [CppBackend, gluon_simulator()], ids=["cpp", "gluon"])
 def test_the_same_scores_pass(backend):
     bounds = torch.tensor([LOWEST, LOWEST + 3, -(2**32) + 5, -1, 0, 17, 90, 2**31, 2**32 + 5, HIGHEST - 3, HIGHEST])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from softfuse.algebra.magnitudes import Magnitudes
 from softfuse.ir.axes import extent
 from softfuse.ir.nodes import BOOL, FALSE, INT, TRUE, Node, cast, const, rebuild
 from softfuse.ir.ops import OPS
@@ -16,6 +17,8 @@ from softfuse.ir.transform import walk
 
 _PARTIAL = ("sqrt", "log", "log2", "log1p")
 _CONVERSE = {"lt": "le", "le": "lt"}
+_WRAPPING = ("add", "sub", "mul", "neg", "abs", "floordiv")
+_LONGEST = 2**30  # so that a product of two positions is taken to fit, as it does for any scores that can be computed
 
 
 class Interval(NamedTuple):
@@ -36,9 +39,15 @@ def positions_in_range(node: Node) -> Interval | None:
     return Interval(const(0), const(node.attr.size - 1)) if node.op == "index" else None
 
 
-def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> dict[Node, Interval]:
-    """`given` bounds the leaves, or any other node that it knows better. A bound that is NaN proves nothing."""
+def intervals(
+    roots: list[Node], given: Callable[[Node], Interval | None], integers: int = _LONGEST
+) -> dict[Node, Interval]:
+    """`given` bounds the leaves, or any other node that it knows better. A bound that is NaN proves nothing.
+
+    No run-time integer is larger than `integers`.
+    """
     found: dict[Node, Interval] = {}
+    magnitude = Magnitudes(_LONGEST, integers).magnitude
 
     def enter(node: Node) -> bool:
         if (known := Interval(node, node) if node.op in ("const", "size") else given(node)) is not None:
@@ -49,8 +58,25 @@ def intervals(roots: list[Node], given: Callable[[Node], Interval | None]) -> di
 
     for node in walk(roots, enter):
         if node not in found:
-            found[node] = _bound(node, [found[arg] for arg in node.args])
+            found[node] = _bound(node, args := [found[arg] for arg in node.args])
+            if node.dtype == INT and node.op in _WRAPPING and magnitude(node) >= 2**63:
+                found[node] = _unless_wrapped(node, args, found[node])
     return found
+
+
+def _unless_wrapped(node: Node, args: list[Interval], bound: Interval) -> Interval:
+    """Where arithmetic may wrap around, as on a padding of `iinfo.max`, its result can be anything."""
+    factors = [abs(x.number) for x in node.args if x.number]
+    if bound.low is bound.high or (node.op == "floordiv" and node.args[1].number not in (None, -1)):
+        return bound
+    reach = 2**62 if node.op != "mul" else 2**62 // factors[0] if factors else 2**31
+    fits = TRUE
+    for x, (low, high) in zip(node.args, args, strict=True):
+        if node.op != "mul" or not x.number:
+            fits &= (low > -reach) & (high < reach) if low and high else FALSE
+    if fits is FALSE:
+        return unknown(node)
+    return Interval(bound.low and fits.where(bound.low, -(2**63)), bound.high and fits.where(bound.high, 2**63 - 1))
 
 
 def _both(op: str, *ends: Node | None) -> Node | None:

@@ -55,7 +55,7 @@ class Ranges:
         self._summarised: dict[tuple[Node, Axis | None], Interval] = {}
 
     def of(self, node: Node) -> Interval:
-        return intervals([node], self._given)[node]
+        return intervals([node], self._given, integers=2**63)[node]
 
     def over_rows(self, node: Node) -> Interval:
         return Interval(least(node, self.sweep.rows), reduce("max", node, [self.sweep.rows]))
