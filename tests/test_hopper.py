@@ -101,6 +101,13 @@ def test_biases_of_any_width_and_order_come_through_the_ring():
     assert [len(pipeline.biases) for pipeline, _ in simulated(*CASES["given_biases"]())] == [3, 3]
 
 
+def test_an_expanded_mask_comes_through_the_ring():
+    function, (*qkv, visible) = given_mask(256, 32)
+    for mask, rank in ((visible, 3), (visible[1], 2)):
+        launches = simulated(function, (*qkv, mask.expand(2, 2, -1, -1)))
+        assert [len(axes) for pipeline, _ in launches for _, axes in pipeline.biases] == [rank, rank]
+
+
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():
     def function(q, k, v):
         return (q @ k / 8 + k).softmax(-1) @ v

@@ -25,9 +25,12 @@ def is_by_offset(node: Node) -> bool:
     return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
 
 
-def by_tma(nodes: Iterable[Node], suits: Callable[[Node, Dim], bool] = lambda bias, axes: True) -> Biases:
-    """The biases that TMA can load. Either long axis may be the contiguous one, and the one that `suits` is taken."""
-    found = ((x, next((axes for axes in _orders(x) if suits(x, axes)), None)) for x in nodes if _is_view(x))
+def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = lambda bias, axes: axes) -> Biases:
+    """The biases that TMA can load. Either long axis may be the contiguous one.
+
+    `described` gives those of the axes that a descriptor needs, or none if their order does not suit.
+    """
+    found = ((x, next(filter(None, (described(x, axes) for axes in _orders(x))), ())) for x in nodes if _is_view(x))
     return tuple((bias, axes) for bias, axes in found if axes)
 
 

@@ -135,10 +135,12 @@ class HopperBackend(TritonBackend):
         sides = (side for product in self.sweep.products for side in (product.left, product.right))
         matrices = {x.attr for x in sides if x.op == "load" and not x.is_large}  # whose strides a copy may change
 
-        def suits(bias: Node, axes: Dim) -> bool:
-            return bias.attr not in matrices and can_describe(View(bias), axes, binding, buffers)
+        def described(bias: Node, axes: Dim) -> Dim:
+            view = View(bias)
+            axes = tuple(x for x in axes if x.long or view.stride(x, binding))  # TMA takes no stride of 0
+            return axes if bias.attr not in matrices and can_describe(view, axes, binding, buffers) else ()
 
-        return by_tma(self.sweep.nodes, suits)
+        return by_tma(self.sweep.nodes, described)
 
     def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
         key = shape, self.biases(binding, buffers)
