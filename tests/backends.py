@@ -183,7 +183,7 @@ def triton_compiler(capability, binaries):
 
 def gluon_simulator(launches=None, choice=0):
     """Runs pipelines in the simulator, and adds each to `launches`. Other sweeps run in the tile interpreter."""
-    others = tile_interpreter(HOPPER, 64)
+    others, loaded = tile_interpreter(HOPPER, 64), functools.cache(hopper_simulator.load)
 
     class Simulated(hopper.HopperBackend):
         card = CARDS[90]
@@ -193,7 +193,7 @@ def gluon_simulator(launches=None, choice=0):
             return kinds[min(choice, len(kinds) - 1)]
 
         def load(self, source):
-            return hopper_simulator.load(source).kernel
+            return loaded(source).kernel
 
         def gluon_descriptor(self, described, block, binding):
             return describer(hopper_simulator.TensorDescriptor, described, block, binding)

@@ -238,7 +238,7 @@ ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_
 
 if __name__ == "__main__":
     gc.freeze()
-    toolchain.OPTIMISATION = "-Og"
+    toolchain.OPTIMISATION = "-O0"
     warnings.simplefilter("error", softfuse.FallbackWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     world = init_device_mesh("cpu", (dist.get_world_size(),))
