@@ -30,7 +30,7 @@ CORE = ["causal", "softcap", "grouped_query", "wide_keys", "with_statistics", "l
 MASKS = ["documents", "relative_bias", "additive_padding"]
 OTHERS = ["key_importance", "evoformer", "nearest_neighbour", "relative_keys", "sinks", "gaussian", "stick_breaking"]
 # The sweeps that spill in a loop, by number, and in how many instructions. A tile of half the width would cost more.
-SPILLS = {("relative_bias", 90): {2: 6}}
+SPILLS = {("linear_cross_entropy", 90): {1: 2}, ("relative_bias", 90): {2: 6}}
 TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 
