@@ -13,6 +13,16 @@ def strided():
     return PROGRAMS["causal"].fn, [x.transpose(1, 2) for x in torch.randn(2, 200, 3, 2, 64).bfloat16().unbind(2)]
 
 
+def expanded(dim=64):
+    """Queries that the batch shares, keys that the heads share, and values that both do. Only their strides say so."""
+
+    def function(*tensors):
+        q, k, v = (x.as_strided((2, 3, *x.shape[2:]), x.expand(2, 3, -1, -1).stride()) for x in tensors)
+        return PROGRAMS["causal"].fn(q, k, v)
+
+    return function, [torch.randn(*batch, 140, dim).bfloat16() for batch in ((1, 3), (2, 1), (1, 1))]
+
+
 def turned_keys():
     q, k, v = Shape(1, 2, 140, 64, torch.bfloat16).qkv()
     return lambda q, k, v: (q[..., 1:33] @ k).softmax(-1) @ v, (q, k[..., :32].mT.contiguous(), v)
@@ -88,6 +98,7 @@ CASES = {
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),
     "strided": strided,
+    "expanded": expanded,
     "turned_keys": turned_keys,
     "few_columns": cross(130, 17),
     "few_rows": cross(20, 257),

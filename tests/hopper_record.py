@@ -27,8 +27,13 @@ def kernels(backend, cases, run):
     found, own = {}, []
 
     class Noting(backend):
+        def load(self, source):
+            self.source = source
+            return super().load(source)
+
         def pipeline_launch(self, shape, pipeline, binding, buffers):
-            code = re.sub(r" *#.*", "", self.module(shape, pipeline)[2].source)  # comments quote line numbers
+            self.build_pipeline(shape, pipeline, binding, buffers)
+            code = re.sub(r" *#.*", "", self.source)  # comments quote line numbers
             own.append({"skeleton": pipeline.skeleton, "hash": cache.digest(code)})
             return super().pipeline_launch(shape, pipeline, binding, buffers)
 

@@ -278,6 +278,14 @@ def test_launches_with_other_layouts(watcher, backend):
             assert launch(16, 17, offset=1) == ((3, 1, 1) if is_gluon else (2, 0, 0))
 
 
+@pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
+def test_launches_with_expanded_matrices(watcher, backend):
+    with running_on(backend):
+        fused = softfuse.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, strict=True)
+        tensors = (randn(*batch, 40, 16).expand(2, 3, -1, -1) for batch in ((1, 3), (2, 1), (1, 1)))
+        assert [(x.maps, x.copies) for x in watcher.during(fused, *tensors)] == [(3, 0)]
+
+
 def test_launches_of_summaries_for_a_few_features(watcher):
     """TMA loads no fewer than 16 bytes of a row."""
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import given_mask
+from hopper_cases import expanded, given_mask
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
-CASES += [("given_mask", 128, torch.bfloat16)]
+OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded}
+CASES += [(name, 128, torch.bfloat16) for name in OTHERS]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
@@ -67,7 +68,7 @@ def asynchronous_steps(code):
 @pytest.mark.parametrize(("name", "dim", "dtype"), CASES, ids=str)
 def test_machine_code(name, dim, dtype):
     binaries, program, shape = [], PROGRAMS.get(name), Shape(2, 8, 256, dim, dtype)
-    function, args = (program.fn, program.inputs(shape)) if program else given_mask(256, dim)
+    function, args = (program.fn, program.inputs(shape)) if program else OTHERS[name](dim)
     with running_on(gluon_compiler(binaries)):
         step(softfuse.fuse(function, strict=True), leaves(args))
     assert [pipeline.skeleton for _, pipeline, _ in binaries] == SKELETONS.get((name, dim), USUAL)

@@ -192,7 +192,7 @@ def test_the_same_bits_may_be_asked_for_between_the_passes():
     assert [pipeline.skeleton == ATOMIC for _, pipeline, _ in launches] == [False, True, False, False]
 
 
-def test_matrices_that_are_misaligned_or_expanded_are_copied():
+def test_matrices_that_are_misaligned_or_of_one_element_are_copied():
     function, launches = PROGRAMS["causal"].fn, []
     flat = torch.randn(3 * 200 * 64 + 8).bfloat16().requires_grad_()
     with running_on(gluon_simulator(launches)):

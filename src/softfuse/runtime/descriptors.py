@@ -19,19 +19,22 @@ from softfuse.tile.statements import Kernel, Let, layout
 _ALIGNMENT = 16
 
 
-def suits_tma(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> bool:
+def matrix_axes(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> Dim:
+    """As `needed_axes`, for an operand of a product."""
     view, tile = View(let.value), layout(let.target)
     is_matrix = not view.gathered and len(tile) == 2 and tile[1] in kernel.sizes
-    return is_matrix and can_describe(view, descriptor_axes(kernel, let), binding, buffers)
+    return needed_axes(view, descriptor_axes(kernel, let), binding, buffers) if is_matrix else ()
 
 
-def can_describe(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> bool:
-    *outer, last = axes
+def needed_axes(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> Dim:
+    """Those of the axes that a descriptor needs, or none if TMA cannot load the view. It takes no stride of 0."""
+    expanded = [axis for axis in axes[:-2] if axis in view.axes and not view.stride(axis, binding)]
+    *outer, last = axes = tuple(axis for axis in axes if axis not in expanded)
     width = view.buffer.dtype.itemsize
     steps = [view.stride(axis, binding) * width for axis in outer if axis in view.axes]
     address = buffers[view.buffer].data_ptr() + view.offset(binding) * width
     aligned = address % _ALIGNMENT == 0 and all(step > 0 and step % _ALIGNMENT == 0 for step in steps)
-    return aligned and len(axes) <= TMA_RANK and view.stride(last, binding) == 1
+    return axes if aligned and len(axes) <= TMA_RANK and view.stride(last, binding) == 1 else ()
 
 
 def describer(

@@ -15,7 +15,7 @@ from torch import Tensor
 from softfuse import compat
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.triton.printer import print_kernel
-from softfuse.emit.triton.signature import Descriptor, Printed
+from softfuse.emit.triton.signature import Described, Descriptor, Printed
 from softfuse.errors import Unavailable
 from softfuse.ir.axes import Symbols, evaluate, extent
 from softfuse.ir.interpret import allocate
@@ -24,7 +24,7 @@ from softfuse.plan.gpu_tiles import Tiling, pooling_tiling, steps_for_a_score, t
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
-from softfuse.runtime.descriptors import describer, suits_tma
+from softfuse.runtime.descriptors import describer, matrix_axes
 from softfuse.runtime.hardware import TRITONS, triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.relaunch import relauncher
@@ -86,7 +86,7 @@ class TritonBackend:
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
         self.chosen: dict[Shape, tuple[Kernel, Tiling]] = {}
-        self.printed: dict[tuple[Kernel, frozenset[Let]], Printed] = {}
+        self.printed: dict[tuple[Kernel, Described], Printed] = {}
 
     @functools.cached_property
     def card(self) -> Card:
@@ -221,7 +221,8 @@ class TritonBackend:
     def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
         binding = with_summaries(kernel, binding)
         loads = (x for x in every_statement(kernel.body) if isinstance(x, Let) and x.value.op == "load")
-        described = frozenset(x for x in loads if self.card.capability >= 90 and suits_tma(kernel, x, binding, buffers))
+        matrices = ((x, matrix_axes(kernel, x, binding, buffers)) for x in loads if self.card.capability >= 90)
+        described = tuple((let, axes) for let, axes in matrices if axes)
         if (kernel, described) not in self.printed:
             self.printed[kernel, described] = print_kernel(kernel, described)
         printed = self.printed[kernel, described]

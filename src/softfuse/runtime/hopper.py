@@ -12,7 +12,7 @@ import torch
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
-from softfuse.emit.triton.signature import Descriptor, Printed
+from softfuse.emit.triton.signature import Described, Descriptor, Printed, descriptor_axes
 from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Dim, Symbols
 from softfuse.ir.nodes import Node
@@ -20,7 +20,7 @@ from softfuse.plan.biases import Biases, by_tma
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.descriptors import can_describe, describer, suits_tma
+from softfuse.runtime.descriptors import describer, matrix_axes, needed_axes
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
@@ -70,17 +70,24 @@ class HopperBackend(TritonBackend):
         super().__init__(sweep, device)
         # Portable Triton would add such a product element by element, which costs more than another sweep.
         self.adds_fragments = any(output.places for output in sweep.shared)
-        self.modules: dict[tuple, tuple[Kernel, Roles, Printed]] = {}
+        self.kernels: dict[tuple, tuple[Kernel, Roles]] = {}
         self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
 
-    def module(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles, Printed]:
-        if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.modules:
+    def tiled(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles]:
+        if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.kernels:
             if shape.limit > _LONGEST:
                 raise Unfit("has positions beyond 32 bits")
             kernel = build_kernel(self.sweep, HOPPER, pipeline.blocks, shape.sizes(self.sweep), shape.limit)
-            roles = assign_roles(kernel, pipeline.biases)
-            self.modules[key] = kernel, roles, print_kernel(kernel, roles, pipeline)
-        return self.modules[key]
+            self.kernels[key] = kernel, assign_roles(kernel, pipeline.biases)
+        return self.kernels[key]
+
+    def module(self, shape: Shape, pipeline: Pipeline, matrices: Described = ()) -> Printed:
+        """By default, for matrices that are not expanded."""
+        kernel, roles = self.tiled(shape, pipeline)
+        matrices = matrices or tuple((let, descriptor_axes(kernel, let)) for let in roles.matrices)
+        if (kernel, matrices) not in self.printed:
+            self.printed[kernel, matrices] = print_kernel(kernel, roles, pipeline, matrices)
+        return self.printed[kernel, matrices]
 
     def listing(self, symbols: Symbols) -> Listing:
         shape = shape_of(self.sweep, symbols)
@@ -90,7 +97,7 @@ class HopperBackend(TritonBackend):
             pipeline = pipeline or pipelines(self.sweep, shape.sizes(self.sweep))[0]
             if isinstance(pipeline, Unfit):
                 raise pipeline
-            source = self.module(shape, pipeline)[2].source
+            source = self.module(shape, pipeline).source
         except Unfit as cause:
             portable, chosen = super().listing(symbols), otherwise if self.adds_fragments else PORTABLE
             return portable._replace(backend=f"{chosen}, and not Gluon because the sweep {cause}")
@@ -118,7 +125,7 @@ class HopperBackend(TritonBackend):
         try:
             choices = pipelines(self.sweep, shape.sizes(self.sweep), self.biases(binding, buffers))
             for alike in _by_kind(choices)[:_RACED]:
-                source = self.module(shape, alike[0])[2].source
+                source = self.module(shape, alike[0]).source
                 yield source, functools.partial(self.rival, shape, alike, binding, buffers)
         except Unfit:
             pass
@@ -136,9 +143,7 @@ class HopperBackend(TritonBackend):
         matrices = {x.attr for x in sides if x.op == "load" and not x.is_large}  # whose strides a copy may change
 
         def described(bias: Node, axes: Dim) -> Dim:
-            view = View(bias)
-            axes = tuple(x for x in axes if x.long or view.stride(x, binding))  # TMA takes no stride of 0
-            return axes if bias.attr not in matrices and can_describe(view, axes, binding, buffers) else ()
+            return () if bias.attr in matrices else needed_axes(View(bias), axes, binding, buffers)
 
         return by_tma(self.sweep.nodes, described)
 
@@ -173,11 +178,10 @@ class HopperBackend(TritonBackend):
         return _compiled(self.build_pipeline(shape, pipeline, binding, buffers), buffers)
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
-        kernel, roles, printed = self.module(shape, pipeline)
-        matrices = (*roles.resident, *roles.streamed)
+        kernel, roles = self.tiled(shape, pipeline)
         # Such as the expanded gradient of a sum. A copy costs far less than a kernel without a pipeline.
         awkward = {
-            let.value.attr: _feature_dim(let) for let in matrices if not suits_tma(kernel, let, binding, buffers)
+            x.value.attr: _feature_dim(x) for x in roles.matrices if not matrix_axes(kernel, x, binding, buffers)
         }
 
         def with_copies(buffers: Buffers) -> Buffers:
@@ -185,8 +189,10 @@ class HopperBackend(TritonBackend):
 
         buffers = with_copies(buffers)
         binding = with_summaries(kernel, binding._replace(strides={x: buffers[x].stride() for x in binding.strides}))
-        if not all(suits_tma(kernel, let, binding, buffers) for let in matrices):
+        matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
+        if not all(axes for _, axes in matrices):
             raise Unfit("has a matrix with over five axes, or whose rows no copy makes contiguous and aligned")
+        printed = self.module(shape, pipeline, matrices)
         blocks = {**kernel.blocks, roles.rows: kernel.blocks[roles.rows] // pipeline.groups}
         descriptors = [
             self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors

@@ -81,6 +81,10 @@ class Roles:
     after: list[Statement]
 
     @property
+    def matrices(self) -> list[Let]:
+        return [*self.resident, *self.streamed]
+
+    @property
     def edges(self) -> list[Axis]:
         """The axes whose ragged ends only a tile at an edge need mind."""
         by_offset = any(isinstance(x, Let) and is_by_offset(x.value) for x in self.partial.loads)

@@ -13,7 +13,7 @@ from softfuse.emit.gluon.preamble import HELPERS, IMPORTS, NAMES
 from softfuse.emit.gluon.producer import Producer
 from softfuse.emit.gluon.role import held_as
 from softfuse.emit.lines import Lines
-from softfuse.emit.triton.signature import Printed, Signature
+from softfuse.emit.triton.signature import Described, Printed, Signature
 from softfuse.emit.triton.spelling import helpers_for, triton_type
 from softfuse.ir.axes import evaluate
 from softfuse.ir.nodes import BOOL
@@ -27,8 +27,9 @@ _RESERVED = "GROUP produce consume step slot own ticket queue band heads maxnreg
 _BAND_BYTES = 2**24
 
 
-def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline) -> Printed:
-    signature, layouts = Signature(kernel, (*NAMES, *_BARRIERS, *_RESERVED.split())), Layouts()
+def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Described) -> Printed:
+    signature = Signature(kernel, (*matrices, *roles.biases.items()), (*NAMES, *_BARRIERS, *_RESERVED.split()))
+    layouts = Layouts()
     producer = Producer(kernel, signature, roles, pipeline, layouts)
     consumer = Consumer(kernel, signature, roles, pipeline, layouts)
     bodies = {"produce": producer.print(), "consume": consumer.print()}

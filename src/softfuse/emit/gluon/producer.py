@@ -125,7 +125,7 @@ class Producer(Role):
         return sum(math.prod(self.blocks[y] for y in self.lines(x)) * x.value.attr.dtype.itemsize for x in matrices)
 
     def copy(self, let: Let, positions: dict[Axis, str], barrier: str, slot: str) -> None:
-        name, _, axes = self.signature.descriptor(let, self.roles.biases.get(let))
+        name, _, axes = self.signature.descriptor(let)
         at = (
             positions.get(x) or (self.names.axis(x) if x in self.blocks else f"tl.cast({self.names.axis(x)}, tl.int32)")
             for x in axes

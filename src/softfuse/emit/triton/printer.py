@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from softfuse.emit.arguments import View
-from softfuse.emit.triton.signature import Printed, Signature
+from softfuse.emit.triton.signature import Described, Printed, Signature
 from softfuse.emit.triton.spelling import (
     helpers_for,
     triton_type,
@@ -28,8 +28,8 @@ from softfuse.tile.statements import (
 )
 
 
-def print_kernel(kernel: Kernel, by_descriptor: Container[Let] = ()) -> Printed:
-    return _Printer(kernel, by_descriptor).printed()
+def print_kernel(kernel: Kernel, described: Described = ()) -> Printed:
+    return _Printer(kernel, described).printed()
 
 
 def _may_be_pipelined(body: Sequence[Statement]) -> bool:
@@ -49,9 +49,8 @@ def _may_be_pipelined(body: Sequence[Statement]) -> bool:
 
 
 class _Printer(Values):
-    def __init__(self, kernel: Kernel, by_descriptor: Container[Let]) -> None:
-        super().__init__(kernel, Signature(kernel))
-        self.by_descriptor = by_descriptor
+    def __init__(self, kernel: Kernel, described: Described) -> None:
+        super().__init__(kernel, Signature(kernel, described))
         loops = (x for x in every_statement(kernel.body) if isinstance(x, Loop | Visit))
         self.columns = {x.axis for x in loops if x.axis.long}
 
@@ -189,7 +188,7 @@ class _Printer(Values):
         self.out.add(f"{target} = tl.dot({', '.join(operands)})")
 
     def let(self, let: Let) -> str:
-        if let not in self.by_descriptor:
+        if let not in self.signature.described:
             return super().let(let)
         self.stored_as[let.target] = let.value.attr.dtype
         (name, _, axes), tile = self.signature.descriptor(let), layout(let.target)

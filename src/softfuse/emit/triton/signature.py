@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import keyword
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from softfuse.emit.arguments import Arguments, View
 from softfuse.emit.triton.spelling import HELPERS
@@ -16,6 +16,9 @@ from softfuse.tile.statements import Kernel, Let, layout
 _RESERVED = (*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice", "kernel", "task", "first", "stop")
 # Names that Triton's launcher takes for itself.
 _RESERVED += ("grid", "warmup", "options", "params", "specialization", "backend", "num_warps", "num_stages", "debug")
+
+# Loads, each with the axes of its descriptor.
+Described: TypeAlias = tuple[tuple[Let, Dim], ...]
 
 
 class Descriptor(NamedTuple):
@@ -42,13 +45,13 @@ def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
 
 
 class Signature:
-    def __init__(self, kernel: Kernel, reserved: Iterable[str] = ()) -> None:
-        self.kernel, self.arguments = kernel, Arguments(kernel, (*_RESERVED, *reserved))
+    def __init__(self, kernel: Kernel, described: Described, reserved: Iterable[str] = ()) -> None:
+        self.described, self.arguments = dict(described), Arguments(kernel, (*_RESERVED, *reserved))
         self.descriptors: dict[Node, Descriptor] = {}
         self.aligned: set[str] = set()  # only the alignment of a matrix is worth a kernel of its own
 
-    def descriptor(self, let: Let, axes: Dim | None = None) -> Descriptor:
-        view, axes = View(let.value), axes or descriptor_axes(self.kernel, let)
+    def descriptor(self, let: Let) -> Descriptor:
+        view, axes = View(let.value), self.described[let]
         name = self.arguments.names.of(("tiles", let.value), f"{view.buffer.name}_tiles")
         return self.descriptors.setdefault(let.value, Descriptor(name, view, axes))
 
