@@ -27,15 +27,15 @@ def kernels(backend, cases, run):
     found, own = {}, []
 
     class Noting(backend):
-        def load(self, source):
-            self.source = source
-            return super().load(source)
+        def module(self, *args):
+            self.last_module = super().module(*args)
+            return self.last_module
 
         def pipeline_launch(self, shape, pipeline, binding, buffers):
-            self.build_pipeline(shape, pipeline, binding, buffers)
-            code = re.sub(r" *#.*", "", self.source)  # comments quote line numbers
+            launch = super().pipeline_launch(shape, pipeline, binding, buffers)
+            code = re.sub(r" *#.*", "", self.last_module.source)  # comments quote line numbers
             own.append({"skeleton": pipeline.skeleton, "hash": cache.digest(code)})
-            return super().pipeline_launch(shape, pipeline, binding, buffers)
+            return launch
 
     for name, case in cases.items():
         torch.manual_seed(0)

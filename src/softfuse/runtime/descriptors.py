@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from softfuse.emit.arguments import Binding, View
-from softfuse.emit.triton.signature import Descriptor, descriptor_axes
-from softfuse.ir.axes import Dim, evaluate
+from softfuse.emit.triton.signature import Descriptor
+from softfuse.ir.axes import Dim, evaluate, ordered
 from softfuse.ir.nodes import BOOL
 from softfuse.plan.biases import TMA_RANK
 from softfuse.runtime.launch import Buffers
 from softfuse.tile.statements import Kernel, Let, layout
 
 _ALIGNMENT = 16
+
+
+def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
+    """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
+    view, tile = View(let.value), layout(let.target)
+    others = ordered(view.axes.difference(kernel.batch, tile))
+    return (*(axis for axis in kernel.batch if axis in view.axes or axis.size == 1), *others, *tile)
 
 
 def matrix_axes(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> Dim:

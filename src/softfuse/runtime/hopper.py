@@ -12,7 +12,7 @@ import torch
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
-from softfuse.emit.triton.signature import Described, Descriptor, Printed, descriptor_axes
+from softfuse.emit.triton.signature import Described, Descriptor, Printed
 from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Dim, Symbols
 from softfuse.ir.nodes import Node
@@ -20,7 +20,7 @@ from softfuse.plan.biases import Biases, by_tma
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.descriptors import describer, matrix_axes, needed_axes
+from softfuse.runtime.descriptors import describer, descriptor_axes, matrix_axes, needed_axes
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
@@ -74,6 +74,7 @@ class HopperBackend(TritonBackend):
         self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
 
     def tiled(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles]:
+        """A kernel of its own for each pipeline, so that it can stand for the pipeline in `printed`."""
         if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.kernels:
             if shape.limit > _LONGEST:
                 raise Unfit("has positions beyond 32 bits")

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from softfuse.emit.arguments import Arguments, View
 from softfuse.emit.triton.spelling import HELPERS
-from softfuse.ir.axes import Dim, ordered
+from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import DOUBLE, Node
-from softfuse.tile.statements import Kernel, Let, layout
+from softfuse.tile.statements import Kernel, Let
 
 _RESERVED = (*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice", "kernel", "task", "first", "stop")
 # Names that Triton's launcher takes for itself.
@@ -35,13 +35,6 @@ class Printed(NamedTuple):
     source: str
     arguments: Arguments
     descriptors: tuple[Descriptor, ...]
-
-
-def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
-    """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
-    view, tile = View(let.value), layout(let.target)
-    others = ordered(view.axes.difference(kernel.batch, tile))
-    return (*(axis for axis in kernel.batch if axis in view.axes or axis.size == 1), *others, *tile)
 
 
 class Signature:
