@@ -158,6 +158,15 @@ def test_the_cache_is_bounded(folder, monkeypatch):
     assert_runs()
 
 
+def test_the_cache_is_listed_after_the_first_build_and_then_by_the_bytes_built(folder, monkeypatch):
+    listed_after, entries = [], cache.entries
+    monkeypatch.setattr(cache, "_MOST_BYTES", 256 * 4000)
+    monkeypatch.setattr(cache, "entries", lambda: listed_after.append(len(entries())) or entries())
+    for n in range(10):
+        cache.entry(cache.digest(str(n)), ".py", lambda draft: draft.write_text("#" * 1000))
+    assert listed_after == [1, 5, 9]
+
+
 def test_scratch_that_cannot_be_allocated_raises(monkeypatch):
     monkeypatch.setattr(cpu, "_scratch", cpu._Scratch())
     monkeypatch.setattr(cpu, "_CACHE_LINE", 2**60)

@@ -22,6 +22,7 @@ import platformdirs
 _OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|draft\.\w+|(so|py|race)(\.sum)?)")
 _MOST_BYTES = 2**29
 _LONGEST_WAIT = 300  # seconds
+_bytes_until_trim: dict[Path, int] = {}  # since listing a full cache takes as long as building a kernel
 
 
 def directory() -> Path:
@@ -67,13 +68,22 @@ def entry(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / f"{key}.lock", timeout=_LONGEST_WAIT)
     with lock, tempfile.TemporaryDirectory(prefix=f"{key}.draft.", dir=folder) as work:
-        if not _is_whole(path, checksum):  # another process may have built it meanwhile
-            draft = Path(work) / path.name
-            build(draft)
-            checksum.write_text(digest(draft.read_bytes()))
-            draft.replace(path)
-    _trim()
+        if _is_whole(path, checksum):  # another process built it meanwhile
+            return path
+        draft = Path(work) / path.name
+        build(draft)
+        checksum.write_text(digest(content := draft.read_bytes()))
+        draft.replace(path)
+    _count(folder, len(content))
     return path
+
+
+def _count(folder: Path, built_bytes: int) -> None:
+    """A process trims after its first build, so that many short ones cannot overfill the cache."""
+    _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - built_bytes
+    if _bytes_until_trim[folder] <= 0:
+        _bytes_until_trim[folder] = _MOST_BYTES // 256
+        _trim()
 
 
 def _trim() -> None:
