@@ -168,6 +168,32 @@ def test_compiles_for_sm_90_without_overwriting_a_running_product():
 
 
 @compiled
+@pytest.mark.parametrize("sees_layouts", [True, False])
+def test_compiles_for_sm_90_a_tile_that_fits_each_layout(sees_layouts):
+    """Keys that TMA loads take more shared memory than keys that are misaligned."""
+    launched = []
+
+    class Noting(triton_compiler(90, [])):
+        prepare = gpu.TritonBackend.prepare
+
+        def layouts(self, buffers):
+            return super().layouts(buffers) if sees_layouts else ()
+
+        def launcher(self, built, binary, buffers):
+            launched.append((built.kernel.blocks[self.sweep.columns], binary.metadata.shared))
+            return lambda buffers: None
+
+    (q, k, v), bias = qkv(2, 2, 256, 128, dtype=torch.bfloat16), torch.randn(256, 256).bfloat16()
+    flat = torch.randn(k.numel() + 2).bfloat16()
+    with running_on(Noting):
+        fused = softfuse.fuse(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, strict=True)
+        for start in (1, 0, 2):
+            fused(q, flat[start:][: k.numel()].view(k.shape), v, bias)
+    columns, shared = zip(*launched, strict=True)
+    assert columns == (128, 64, 128 if sees_layouts else 64) and max(shared) <= Noting.card.shared_bytes
+
+
+@compiled
 def test_compiles_for_sm_90_with_a_mask_in_float64():
     def function(q, k, v, keep):
         return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v

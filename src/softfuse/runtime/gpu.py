@@ -85,7 +85,7 @@ class TritonBackend:
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
-        self.chosen: dict[Shape, tuple[Kernel, Tiling]] = {}
+        self.chosen: dict[tuple[Shape, tuple], tuple[Kernel, Tiling]] = {}
         self.printed: dict[tuple[Kernel, Described], Printed] = {}
 
     @functools.cached_property
@@ -112,10 +112,19 @@ class TritonBackend:
     def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
         self.require_support()
         shape = shape_of(self.sweep, binding.symbols)
-        if shape not in self.chosen:
-            with self.on_device():
-                self.chosen[shape] = self.choose(shape, binding, buffers)
-        return self.launch(*self.chosen[shape], binding, buffers)
+        if (key := (shape, self.layouts(buffers))) in self.chosen:
+            with contextlib.suppress(Unavailable):  # lengths and offsets too decide what takes shared memory
+                return self.launch(*self.chosen[key], binding, buffers)
+        with self.on_device():
+            self.chosen[key] = self.choose(shape, binding, buffers)
+        return self.launch(*self.chosen[key], binding, buffers)
+
+    def layouts(self, buffers: Buffers) -> tuple:
+        """Each input's alignment, and its strides of 0 and 1. They decide how it is loaded, and so the best tile."""
+        return tuple(
+            (x.data_ptr() % 16 == 0, math.gcd(16, *x.stride()[:-1]), *(min(step, 2) for step in x.stride()))
+            for x in map(buffers.__getitem__, self.sweep.inputs)
+        )
 
     def tune(self, binding: Binding, buffers: Buffers) -> Launch:
         """Sizes within a factor of two share a race."""
@@ -124,16 +133,12 @@ class TritonBackend:
             evaluate(x, binding.symbols).bit_length()
             for x in (extent(self.sweep.batch), self.sweep.rows.size, self.sweep.columns.size)
         ]
-        layouts = [
-            (x.stride()[-1:] == (1,), x.data_ptr() % 16, math.gcd(16, *x.stride()[:-1]))
-            for x in map(buffers.__getitem__, self.sweep.inputs)
-        ]
 
         def scratch() -> Buffers:  # an output may be a tensor that is updated in place
             return {**buffers, **{x: buffers[x].clone() for x in self.sweep.outputs}}
 
         with self.on_device():
-            occasion = repr((self.card, triton_release(), sizes, layouts))
+            occasion = repr((self.card, triton_release(), sizes, self.layouts(buffers)))
             return fastest(list(self.rivals(binding, buffers)), occasion, scratch, self.clock)
 
     def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
@@ -145,7 +150,9 @@ class TritonBackend:
     def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build(kernel, tiling, binding, buffers)
         with self.on_device():
-            return self.launcher(built, built.compile(buffers), buffers)
+            if (compiled := built.compile(buffers)) and compiled.metadata.shared > self.card.shared_bytes:
+                raise Unavailable("has a kernel that needs more shared memory than this GPU has")
+            return self.launcher(built, compiled, buffers)
 
     def launcher(self, built: Built, compiled: Any, buffers: Buffers) -> Launch:
         """Later calls have the same layouts and alignments, so they skip Triton's search for the compiled kernel."""
