@@ -108,6 +108,25 @@ def test_an_expanded_mask_comes_through_the_ring():
         assert [len(axes) for pipeline, _ in launches for _, axes in pipeline.biases] == [rank, rank]
 
 
+def test_four_batch_axes_keep_the_pipeline_and_the_ring_if_one_is_expanded():
+    """The keys are copied, as their rows are not contiguous, and so is the gradient of the sum."""
+
+    def function(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    batch, launches = (2, 2, 2, 2), []
+    q, k, v, bias = (torch.randn(1, 2, 1, 2, *x).bfloat16() for x in ((24, 16), (16, 24), (24, 16), (24, 24)))
+    args = [x.expand(*batch, -1, -1) for x in (q, k.mT, v, bias)]
+    args[2].requires_grad_()
+    with running_on(gluon_simulator(launches)):
+        result = softfuse.fuse(function, strict=True)(*args)
+        (gradient,) = torch.autograd.grad(result.sum(), args[2])
+    exact = function(*(x.double() for x in args))
+    for ours, truth in ((result, exact), (gradient, *torch.autograd.grad(exact.sum(), args[2]))):
+        assert (ours - truth).norm() < torch.finfo(q.dtype).eps * truth.norm()
+    assert [len(pipeline.biases) for _, pipeline, _ in launches] == [1, 1]
+
+
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():
     def function(q, k, v):
         return (q @ k / 8 + k).softmax(-1) @ v

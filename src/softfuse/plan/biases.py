@@ -25,7 +25,11 @@ def is_by_offset(node: Node) -> bool:
     return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
 
 
-def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = lambda bias, axes: axes) -> Biases:
+def _if_contiguous(bias: Node, axes: Dim) -> Dim:
+    return axes if len(axes) <= TMA_RANK else ()
+
+
+def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = _if_contiguous) -> Biases:
     """The biases that TMA can load. Either long axis may be the contiguous one.
 
     `described` gives those of the axes that a descriptor needs, or none if their order does not suit.
@@ -37,7 +41,7 @@ def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = lambda
 def _is_view(node: Node) -> bool:
     if not is_bias(node) or is_by_offset(node) or not all(map(affine, node.args)):
         return False
-    return node.attr.dtype.itemsize <= _WIDEST_ELEMENT and len(node.axes) <= TMA_RANK
+    return node.attr.dtype.itemsize <= _WIDEST_ELEMENT
 
 
 def _orders(bias: Node) -> tuple[Dim, Dim]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -42,6 +42,24 @@ def needed_axes(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> Di
     address = buffers[view.buffer].data_ptr() + view.offset(binding) * width
     aligned = address % _ALIGNMENT == 0 and all(step > 0 and step % _ALIGNMENT == 0 for step in steps)
     return axes if aligned and len(axes) <= TMA_RANK and view.stride(last, binding) == 1 else ()
+
+
+def copier(let: Let, matrices: Iterable[Let]) -> Callable[[Tensor], Tensor]:
+    """Copies a matrix so that its rows are contiguous. What is expanded stays so, unless a tile lies along it."""
+    features = _dims_along(let, layout(let.target)[1:])[0]
+    tiled = {dim for x in matrices if x.value.attr is let.value.attr for dim in _dims_along(x, layout(x.target))}
+
+    def copy(tensor: Tensor) -> Tensor:
+        steps = tensor.stride()
+        sizes = [size if steps[dim] or dim in tiled else 1 for dim, size in enumerate(tensor.shape)]
+        distinct = tensor.as_strided(sizes, steps).movedim(features, -1)
+        return distinct.clone(memory_format=torch.contiguous_format).movedim(-1, features).expand(tensor.shape)
+
+    return copy
+
+
+def _dims_along(let: Let, axes: Dim) -> list[int]:
+    return [dim for dim, subscript in enumerate(let.value.args) if subscript.axes.intersection(axes)]
 
 
 def describer(

@@ -20,7 +20,7 @@ from softfuse.plan.biases import Biases, by_tma
 from softfuse.plan.hopper import Pipeline, Unfit, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.descriptors import describer, descriptor_axes, matrix_axes, needed_axes
+from softfuse.runtime.descriptors import copier, describer, descriptor_axes, matrix_axes, needed_axes
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
@@ -29,7 +29,7 @@ from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.roles import Roles, assign_roles
-from softfuse.tile.statements import Kernel, Let, layout
+from softfuse.tile.statements import Kernel
 
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
@@ -44,14 +44,6 @@ def gpu_backend(device: torch.device) -> type[TritonBackend]:
 def _by_kind(choices: list[Pipeline]) -> list[list[Pipeline]]:
     """Those of one tile and skeleton differ only in how they share out the registers."""
     return [list(alike) for _, alike in itertools.groupby(choices, lambda pipeline: pipeline.reason)]
-
-
-def _feature_dim(let: Let) -> int:
-    return next(dim for dim, subscript in enumerate(let.value.args) if layout(let.target)[1] in subscript.axes)
-
-
-def _copied(tensor: torch.Tensor, contiguous_dim: int) -> torch.Tensor:
-    return tensor.movedim(contiguous_dim, -1).clone(memory_format=torch.contiguous_format).movedim(-1, contiguous_dim)
 
 
 def _compiled(built: Built, buffers: Buffers) -> Any:
@@ -182,11 +174,13 @@ class HopperBackend(TritonBackend):
         kernel, roles = self.tiled(shape, pipeline)
         # Such as the expanded gradient of a sum. A copy costs far less than a kernel without a pipeline.
         awkward = {
-            x.value.attr: _feature_dim(x) for x in roles.matrices if not matrix_axes(kernel, x, binding, buffers)
+            x.value.attr: copier(x, roles.matrices)
+            for x in roles.matrices
+            if not matrix_axes(kernel, x, binding, buffers)
         }
 
         def with_copies(buffers: Buffers) -> Buffers:
-            return {**buffers, **{x: _copied(buffers[x], dim) for x, dim in awkward.items()}}
+            return {**buffers, **{x: copy(buffers[x]) for x, copy in awkward.items()}}
 
         buffers = with_copies(buffers)
         binding = with_summaries(kernel, binding._replace(strides={x: buffers[x].stride() for x in binding.strides}))
