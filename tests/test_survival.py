@@ -18,7 +18,7 @@ from programs import causal, plain
 from torch.testing import assert_close
 
 import softfuse
-from softfuse.frontend import backend, lower
+from softfuse.frontend import lower
 from softfuse.runtime import cache, cpu, toolchain
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's processes and permissions")
@@ -28,7 +28,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's pr
 def folder(tmp_path, monkeypatch):
     path = tmp_path / """a "cache" of one's $own"""
     monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(path))
-    monkeypatch.setattr(backend, "_machine_faults_reported", set())
     return path
 
 
