@@ -164,6 +164,10 @@ def test_the_cache_is_listed_after_the_first_build_and_then_by_the_bytes_built(f
     for n in range(10):
         cache.entry(cache.digest(str(n)), ".py", lambda draft: draft.write_text("#" * 1000))
     assert listed_after == [1, 5, 9]
+    worker = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: worker)
+    cache._count(cache.directory(), 1)
+    assert listed_after == [1, 5, 9, 10], "a forked worker lists it after its own first build"
 
 
 def test_scratch_that_cannot_be_allocated_raises(monkeypatch):

@@ -22,7 +22,7 @@ import platformdirs
 _OWN_FILE = re.compile(r"([0-9a-f]{32})\.(lock|cpp|draft\.\w+|(so|py|race)(\.sum)?)")
 _MOST_BYTES = 2**29
 _LONGEST_WAIT = 300  # seconds
-_bytes_until_trim: dict[Path, int] = {}  # since listing a full cache takes as long as building a kernel
+_bytes_until_trim: dict[tuple[int, Path], int] = {}  # since listing a full cache takes as long as building a kernel
 
 
 def directory() -> Path:
@@ -80,9 +80,10 @@ def entry(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
 
 def _count(folder: Path, built_bytes: int) -> None:
     """A process trims after its first build, so that many short ones cannot overfill the cache."""
-    _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - built_bytes
-    if _bytes_until_trim[folder] <= 0:
-        _bytes_until_trim[folder] = _MOST_BYTES // 256
+    key = (os.getpid(), folder)  # a forked worker counts anew
+    _bytes_until_trim[key] = _bytes_until_trim.get(key, 0) - built_bytes
+    if _bytes_until_trim[key] <= 0:
+        _bytes_until_trim[key] = _MOST_BYTES // 256
         _trim()
 
 
