@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from softfuse.runtime.descriptors import layout_of
 
 NEWEST = Path(sys.prefix, "newest-triton")
 HOPPER = "machine_code or launches"  # in one process, since they share kernels
@@ -34,3 +37,9 @@ def test_compiler(selection):
 def test_newest_compiler():
     path = os.pathsep.join([str(NEWEST), *filter(None, [os.environ.get("PYTHONPATH")])])
     run_checks(HOPPER, TRITON_INTERPRET="0", PYTHONPATH=path)
+
+
+def test_a_layout_changes_with_alignment_and_not_with_length():
+    assert len({layout_of(torch.ones(2, length, dtype=torch.bool)) for length in (513, 514, 516, 520)}) == 1
+    transposed = [torch.ones(2, 64, length, dtype=torch.bfloat16).mT for length in (512, 520, 513)]
+    assert len(set(map(layout_of, transposed))) == 3

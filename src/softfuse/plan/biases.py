@@ -25,11 +25,11 @@ def is_by_offset(node: Node) -> bool:
     return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
 
 
-def _if_contiguous(bias: Node, axes: Dim) -> Dim:
+def _if_within_rank(bias: Node, axes: Dim) -> Dim:
     return axes if len(axes) <= TMA_RANK else ()
 
 
-def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = _if_contiguous) -> Biases:
+def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = _if_within_rank) -> Biases:
     """The biases that TMA can load. Either long axis may be the contiguous one.
 
     `described` gives those of the axes that a descriptor needs, or none if their order does not suit.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,25 @@ from softfuse.runtime.launch import Buffers
 from softfuse.tile.statements import Kernel, Let, layout
 
 _ALIGNMENT = 16
+
+
+class Layout(NamedTuple):
+    """What decides how a tensor is loaded, and so the best tile."""
+
+    start_aligned: bool
+    bytes_aligned: bool  # its strides, as TMA needs them
+    elements_aligned: bool  # its strides, as Triton needs them to load vectors through pointers
+    steps: tuple[int, ...]  # its strides, with 2 for any above 1
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    common = math.gcd(*(step for step in tensor.stride() if step > 1))
+    return Layout(
+        start_aligned=tensor.data_ptr() % _ALIGNMENT == 0,
+        bytes_aligned=common * tensor.itemsize % _ALIGNMENT == 0,
+        elements_aligned=common % _ALIGNMENT == 0,
+        steps=tuple(min(step, 2) for step in tensor.stride()),
+    )
 
 
 def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
@@ -45,7 +65,7 @@ def needed_axes(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> Di
 
 
 def copier(let: Let, matrices: Iterable[Let]) -> Callable[[Tensor], Tensor]:
-    """Copies a matrix so that its rows are contiguous. What is expanded stays so, unless a tile lies along it."""
+    """From a matrix to a copy with contiguous rows. What is expanded stays so, unless a tile lies along it."""
     features = _dims_along(let, layout(let.target)[1:])[0]
     tiled = {dim for x in matrices if x.value.attr is let.value.attr for dim in _dims_along(x, layout(x.target))}
 

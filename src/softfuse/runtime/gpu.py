@@ -24,7 +24,7 @@ from softfuse.plan.gpu_tiles import Tiling, pooling_tiling, steps_for_a_score, t
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import GPU
 from softfuse.runtime import cache
-from softfuse.runtime.descriptors import describer, matrix_axes
+from softfuse.runtime.descriptors import Layout, describer, layout_of, matrix_axes
 from softfuse.runtime.hardware import TRITONS, triton_release, why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.relaunch import relauncher
@@ -85,7 +85,7 @@ class TritonBackend:
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
-        self.chosen: dict[tuple[Shape, tuple], tuple[Kernel, Tiling]] = {}
+        self.chosen: dict[tuple[Shape, tuple[Layout, ...]], tuple[Kernel, Tiling]] = {}
         self.printed: dict[tuple[Kernel, Described], Printed] = {}
 
     @functools.cached_property
@@ -113,18 +113,15 @@ class TritonBackend:
         self.require_support()
         shape = shape_of(self.sweep, binding.symbols)
         if (key := (shape, self.layouts(buffers))) in self.chosen:
-            with contextlib.suppress(Unavailable):  # lengths and offsets too decide what takes shared memory
+            # Lengths and offsets too decide what takes shared memory. The tile chosen after an overflow stays.
+            with contextlib.suppress(Unavailable):
                 return self.launch(*self.chosen[key], binding, buffers)
         with self.on_device():
             self.chosen[key] = self.choose(shape, binding, buffers)
         return self.launch(*self.chosen[key], binding, buffers)
 
-    def layouts(self, buffers: Buffers) -> tuple:
-        """Each input's alignment, and its strides of 0 and 1. They decide how it is loaded, and so the best tile."""
-        return tuple(
-            (x.data_ptr() % 16 == 0, math.gcd(16, *x.stride()[:-1]), *(min(step, 2) for step in x.stride()))
-            for x in map(buffers.__getitem__, self.sweep.inputs)
-        )
+    def layouts(self, buffers: Buffers) -> tuple[Layout, ...]:
+        return tuple(layout_of(buffers[x]) for x in self.sweep.inputs)
 
     def tune(self, binding: Binding, buffers: Buffers) -> Launch:
         """Sizes within a factor of two share a race."""
