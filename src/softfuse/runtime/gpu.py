@@ -45,6 +45,9 @@ class Card(NamedTuple):
     processors: int = 132
     name: str = ""
 
+    def holds(self, compiled: Any) -> bool:
+        return compiled.metadata.shared <= self.shared_bytes
+
 
 def card_of(device: torch.device) -> Card:
     card: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
@@ -147,7 +150,7 @@ class TritonBackend:
     def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build(kernel, tiling, binding, buffers)
         with self.on_device():
-            if (compiled := built.compile(buffers)) and compiled.metadata.shared > self.card.shared_bytes:
+            if (compiled := built.compile(buffers)) and not self.card.holds(compiled):
                 raise Unavailable("has a kernel that needs more shared memory than this GPU has")
             return self.launcher(built, compiled, buffers)
 
@@ -211,7 +214,7 @@ class TritonBackend:
             except Exception as error:
                 causes.append(f"Triton raised {error!r:.300}")
                 return None
-            if compiled.metadata.shared > self.card.shared_bytes:
+            if not self.card.holds(compiled):
                 return None
             fitted.append(tiling.blocks)
             return compiled

@@ -158,7 +158,7 @@ class HopperBackend(TritonBackend):
             for pipeline in alike:
                 for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
                     compiled = self.compile(shape, fewer, binding, buffers)
-                    if compiled.metadata.shared <= self.card.shared_bytes:
+                    if self.card.holds(compiled):
                         yield fewer, compiled
                         break
 
