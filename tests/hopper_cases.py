@@ -88,6 +88,17 @@ def fixed_offsets(rows=140, columns=270, dim=64):
     return function, [torch.randn(size).bfloat16() for size in sizes]
 
 
+def learned_offsets(rows=150, columns=270, step=1):
+    """The table has no element to spare. All numbers are small integers, so their sums are exact in any order."""
+
+    def function(q, k, v, table):
+        i, j = positions(s := (q @ k.mT).float())
+        return (s * table[step * (j - i) + (step * (rows - 1) if step > 0 else -step * (columns - 1))]).to(v.dtype) @ v
+
+    matrices = (torch.randint(-1, 2, (1, 2, n, 32)).bfloat16() for n in (rows, columns, columns))
+    return function, (*matrices, torch.randint(-1, 2, (abs(step) * (rows + columns - 2) + 1,)).float())
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -108,4 +119,5 @@ CASES = {
     "given_mask": given_mask,
     "given_biases": given_biases,
     "fixed_offsets": fixed_offsets,
+    "learned_offsets": learned_offsets,
 }

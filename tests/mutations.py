@@ -19,6 +19,7 @@ MUTATIONS = [
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),
+    ("diagonals", "emit/gluon/fragments.py", "column + 1 < line", "column < line", "test_hopper.py -k diagonal"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
     ("differences", "algebra/bounds.py", '_both("sub", a.low, b.high)', '_both("sub", a.low, b.low)', SKIPPING),
     ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),

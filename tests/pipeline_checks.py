@@ -25,7 +25,6 @@ CASES += [(name, 128, torch.bfloat16) for name in OTHERS]
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
-    ("relative_bias", 128): [OVERLAPPED, IN_TURN],
     ("wide_keys", 128): [*USUAL, IN_TURN],
     ("causal", 192): [*USUAL, IN_TURN],
     ("causal", 256): [OVERLAPPED, IN_TURN] * 2,
@@ -37,6 +36,7 @@ SPILLS = {
         ("grouped_query", 128, ATOMIC): (2, 16),
         ("prefix_lm", 128, ATOMIC): (1, 8),
         ("documents", 128, OVERLAPPED): (1, 24),
+        ("relative_bias", 128, ATOMIC): (1, 8),
         ("neighbourhood", 128, ATOMIC): (1, 8),
         ("forgetting", 128, ATOMIC): (9, 40),
     },
@@ -83,6 +83,8 @@ def test_machine_code(name, dim, dtype):
         assert code.count(" LDG.") <= LOADS.get(name, math.inf)
         assert "STG.E.U16" not in code  # as with a matrix whose alignment is not known
         assert ("REDG.E.ADD.F32x4" in code) == (pipeline.skeleton == ATOMIC)
+        if any(x.value.op == "scatter" for x in sweep.shared):  # in each kind of tile, 18 shuffles for 32 scores
+            assert (code.count("SHFL.IDX"), code.count("REDG.E.ADD.F32.")) == (2 * 18, 2 * 3)
         if pipeline.skeleton == ATOMIC:  # straight from the product's registers, 512 bytes to a warp
             (added,) = (x for x in sweep.products if x.depth is sweep.rows)
             offsets = re.findall(r"REDG.E.ADD.F32x4.*\.64(?:\+(0x\w+))?\]", code)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import CARDS, Chunks, gluon_simulator, running_on, tile_interpreter
-from hopper_cases import CASES, given_mask, program
+from hopper_cases import CASES, given_mask, learned_offsets, program
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape
 
@@ -125,6 +125,29 @@ def test_four_batch_axes_keep_the_pipeline_and_the_ring_if_one_is_expanded():
     for ours, truth in ((result, exact), (gradient, *torch.autograd.grad(exact.sum(), args[2]))):
         assert (ours - truth).norm() < torch.finfo(q.dtype).eps * truth.norm()
     assert [len(pipeline.biases) for _, pipeline, _ in launches] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "step", "alone", "choice", "kind"),
+    [
+        (150, 270, 1, False, 0, (ATOMIC, 128)),
+        (256, 128, -1, False, 2, (ATOMIC, 64)),
+        (20, 131, 2, False, 0, (ATOMIC, 128)),
+        (257, 41, -3, True, 0, (IN_TURN, 128)),
+        (129, 96, 1, True, -1, (IN_TURN, 32)),
+    ],
+    ids=str,
+)
+def test_each_score_is_added_to_its_own_diagonal_once(rows, columns, step, alone, choice, kind):
+    (function, args), launches = learned_offsets(rows, columns, step), []
+    args = [x.requires_grad_(not alone or x is args[-1]) for x in args]
+    cotangent = torch.randint(-1, 2, args[0].shape)
+    with running_on(gluon_simulator(launches, choice)):
+        (ours,) = torch.autograd.grad(softfuse.fuse(function, strict=True)(*args), args[-1], cotangent.bfloat16())
+    (exact,) = torch.autograd.grad(function(*(x.double() for x in args)), args[-1], cotangent.double())
+    assert torch.equal(ours, exact)
+    _, (sweep, pipeline, _) = launches
+    assert (pipeline.skeleton, pipeline.blocks[sweep.columns]) == kind
 
 
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():

@@ -113,19 +113,26 @@ class Consumer(Role):
     def load(self, place: Node, axes: Dim) -> str:
         if not is_by_offset(place):
             return super().load(place, axes)
+        (down, across), rest = (self.spread(self.lanes(x, axes), x, axes) for x in axes), "None, None"
+        if self.mask(axes, axes):
+            rest = self.remaining(axes)
+            down += " + (own - GROUP) * 16"  # or every offset would be kept, and spill
+        return f"load_by_offset({self.diagonals(place)}, {rest}, {down}, {across})"
+
+    def diagonals(self, place: Node) -> str:
+        """The address of the tile's main diagonal, and the stride to the one below."""
         # Triton makes a constant of a stride of 1, but not of -1.
         rising = self.rows if any(x.steps.get(self.rows) == 1 for x in View(place).forms.values()) else self.columns
         self.signature.aligned.add(stride := self.arguments.stride(place, rising))
-        (down, across), rest = (self.spread(self.lanes(x, axes), x, axes) for x in axes), ["None", "None"]
-        if self.mask(axes, axes):
-            rest = [f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes]
-            down += " + (own - GROUP) * 16"  # or every offset would be kept, and spill
-        given = self.corner(place, axes), "-" * (rising is self.columns) + stride, *rest, down, across
-        return f"load_by_offset({', '.join(given)})"
+        return f"{self.corner(place, self.scores)}, {'-' * (rising is self.columns)}{stride}"
 
     def store(self, store: Store) -> None:
         axes, width = layout(store.value), store.place.attr.dtype.itemsize
         value = self.expression(store.value, axes)
+        if store.add and is_by_offset(store.place):
+            value = f"tl.where({mask}, {value}, 0.0)" if (mask := self.mask(axes, axes)) else value
+            given = self.diagonals(store.place), self.remaining(axes), value, "own - GROUP"
+            return self.out.add(f"add_by_offset({', '.join(given)})")
         if store.value in self.column_sums:
             self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.tile(self.scores)), 1)
         elif len(axes) == 2 and width in (2, 4):

@@ -8,6 +8,7 @@ import torch
 
 from softfuse.emit.arguments import Binding, View
 from softfuse.emit.gluon.consumer import Consumer
+from softfuse.emit.gluon.fragments import FRAGMENT_HELPERS
 from softfuse.emit.gluon.layouts import Layouts
 from softfuse.emit.gluon.preamble import HELPERS, IMPORTS, NAMES
 from softfuse.emit.gluon.producer import Producer
@@ -48,7 +49,8 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
         for group in range(consumers):
             out.add(f"(consume, ({given['consume']}{group})),")
         out.add(f"(produce, ({given['produce']})),")
-    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for("".join(bodies.values())), *functions]
+    text = "".join(bodies.values())
+    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for(text, FRAGMENT_HELPERS), *helpers_for(text), *functions]
     return signature.printed("gluon", str(out), preamble)
 
 

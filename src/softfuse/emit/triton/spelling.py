@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 
 import torch
 
@@ -175,10 +176,10 @@ def bare_literal(node: Node) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
-def helpers_for(body: str) -> list[str]:
+def helpers_for(body: str, helpers: Mapping[str, str] = HELPERS) -> list[str]:
     """A helper may call those that follow it."""
     found: list[str] = []
-    for name, text in HELPERS.items():
+    for name, text in helpers.items():
         if any(re.search(rf"\b{name}[(,]", caller) for caller in (body, *found)):
             found.append(text)
     return found

@@ -58,6 +58,10 @@ class Values(abc.ABC):
     def shape(self, axes: Dim) -> str:
         return str([self.blocks[axis] for axis in axes])
 
+    def remaining(self, axes: Dim) -> str:
+        """The length of each axis from its block on."""
+        return ", ".join(f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes)
+
     # ---- statements -----------------------------------------------------------------------------
 
     def name(self, variable: Node) -> str:
@@ -177,8 +181,7 @@ class Values(abc.ABC):
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
             )
         elif not view.gathered and len(axes) == 2 and view.is_constant_along_diagonals(*axes):
-            rest = ", ".join(f"{self.arguments.size(x)} - {self.names.axis(x)}" for x in axes)
-            down, blocks = self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
+            rest, down, blocks = self.remaining(axes), self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
             self.out.add(
                 f"add_diagonals({self.corner(place, axes)}, {down}, tl.where({mask}, {value}, 0.0), {rest}, {blocks})"
             )
