@@ -36,7 +36,7 @@ test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 fuzz: $(READY)
-	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cpp gluon)
+	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cut-tiles cpp gluon)
 
 mutations: $(READY)
 	$(BIN)/python tests/mutations.py $(ARGS)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import io
+import math
 import struct
 import subprocess
 import types
@@ -58,9 +59,10 @@ class Chunks:
         return in_pytorch(self.sweep, self.device, binding)
 
 
-def interpreted_tiles(sweep, target, blocks, *where):
+def interpreted_tiles(sweep, target, blocks, *where, widest=math.inf):
     shape = shape_of(sweep, where[0])
-    kernel = build_kernel(sweep, target, blocks | shape.sizes(sweep), shape.sizes(sweep), shape.limit)
+    features = {axis: min(size, widest) for axis, size in shape.sizes(sweep).items()}
+    kernel = build_kernel(sweep, target, blocks | features, shape.sizes(sweep), shape.limit)
     summarised = summariser(kernel.summaries, blocks, *where) if target is CPU else pooled_by_tiles(kernel, *where)
     return lambda given: run_kernel(kernel, summarised(given), *where)
 
@@ -73,12 +75,14 @@ def pooled_by_tiles(kernel, *where):
     return summariser_by_kernels(kernel, *where, prepare)
 
 
-def tile_interpreter(target=CPU, block=32):
+def tile_interpreter(target=CPU, block=32, widest=math.inf):
+    """A feature that is wider than `widest` is cut into blocks, as on a GPU."""
+
     class Tiles(Chunks):
         def prepare(self, binding, buffers):
             sweep = self.sweep
             blocks = {sweep.rows: block, sweep.columns: block} | dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)
-            return interpreted_tiles(sweep, target, blocks, binding.symbols, self.device)
+            return interpreted_tiles(sweep, target, blocks, binding.symbols, self.device, widest=widest)
 
     Tiles.target = target
     return Tiles

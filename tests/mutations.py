@@ -20,6 +20,7 @@ MUTATIONS = [
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),
     ("diagonals", "emit/gluon/fragments.py", "column + 1 < line", "column < line", "test_hopper.py -k diagonal"),
+    ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
     ("differences", "algebra/bounds.py", '_both("sub", a.low, b.high)', '_both("sub", a.low, b.low)', SKIPPING),
     ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),

@@ -19,9 +19,9 @@ def test_fuses_and_agrees(function):
     assert max(x.numel() for x in operands) <= max(x.numel() for x in args)
 
 
-@pytest.mark.parametrize("function", [transformer_xl, shaw])
-def test_bands_as_planned_for_a_gpu(function):
-    with running_on(tile_interpreter(GPU, 64)):
+@pytest.mark.parametrize(("function", "widest"), [(transformer_xl, 64), (shaw, 64), (shaw, 8)])
+def test_bands_as_planned_for_a_gpu(function, widest):
+    with running_on(tile_interpreter(GPU, 64, widest)):
         assert_agrees(function, CASES[function]())
 
 

@@ -12,7 +12,8 @@ import softfuse
 
 
 @pytest.mark.parametrize(
-    ("backend", "programs"), [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cpp", 5), ("gluon", 10)]
+    ("backend", "programs"),
+    [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cut-tiles", 10), ("cpp", 5), ("gluon", 10)],
 )
 def test_random_regions(backend, programs):
     fused = []

@@ -66,6 +66,7 @@ def test_interpreted_bands(function):
 def test_interpreted_with_features_wider_than_a_tile():
     with running_on(triton_interpreter(90)):
         assert_agrees(causal, qkv(1, 70, 300))
+        assert_agrees(PROGRAMS["relative_bias"].fn, PROGRAMS["relative_bias"].inputs(Shape(1, 1, 140, 128)))
 
 
 @interpreted

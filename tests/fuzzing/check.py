@@ -31,6 +31,7 @@ BACKENDS = {
     "ir": lambda: Chunks,
     "tiles": lambda: tile_interpreter(CPU, 32),
     "gpu-tiles": lambda: tile_interpreter(GPU, 32),
+    "cut-tiles": lambda: tile_interpreter(GPU, 32, widest=4),
     "cpp": lambda: CppBackend,
     "triton": triton_interpreter,
     "gluon": gluon_simulator,

@@ -64,7 +64,8 @@ class _Builder:
         widths = dict.fromkeys(sizes if sweep.merges else sweep.lanes or widths)
         self.rows_last = target.rows_last and not sweep.has_few_rows
         self.wide = tuple(axis for axis in widths if blocks[axis] < sizes[axis])
-        counted = (sweep.rows, sweep.columns) if any(x.across for x in sweep.products) else sweep.block_numbers
+        counted = [sweep.rows, sweep.columns] if any(x.across for x in sweep.products) else [*sweep.block_numbers]
+        counted += self.wide if sweep.shared else ()
         self.counters = {axis: block_count(axis, blocks[axis]) for axis in counted} | dict(sweep.pools)
         self.bands = Bands(sweep, blocks, self.counters)
         for band in self.bands.axes.values():
@@ -170,18 +171,23 @@ class _Builder:
             return
         if node.op != "scatter":
             total = self.block_reduction(node) if long_axes(node.over) else self.variable(node.args[0], node.axes)
-            self.emit(Store(output.read(), total, add=True))
-            return
+            return self.add_once(output.read(), total)
         bins = dict(zip(node.attr.targets, node.args[1:], strict=True))
         place = load(output.buffer, self.subscripts(bins.get(dim[0]) or position(dim) for dim in output.dims))
         pair = (self.sweep.rows, self.sweep.columns)
         summed = [axis for axis in pair if axis not in place.axes]
         if not node.over.isdisjoint(self.bands.axes.values()):
-            self.emit(Store(place, self.variable(node.args[0]), add=True))
+            self.add_once(place, self.variable(node.args[0]))
         elif len(summed) == 1:  # a whole line of the tile goes to one bin
-            self.emit(Store(place, self.block_reduction(reduce("sum", node.args[0], summed)), add=True))
+            self.add_once(place, self.block_reduction(reduce("sum", node.args[0], summed)))
         else:
-            self.emit(Store(place, self.variable(node.args[0], pair), add=True))
+            self.add_once(place, self.variable(node.args[0], pair))
+
+    def add_once(self, place: Node, value: Node) -> None:
+        """Each block of a wide feature finds the same tile again. What lacks that feature is added by the first."""
+        for axis in (x for x in self.wide if x not in value.axes):
+            value = self.declare(value, index(self.counters[axis]).apply("eq", 0).where(value, 0), layout(value))
+        self.emit(Store(place, value, add=True))
 
     # ---- scopes ---------------------------------------------------------------------------------
 
