@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from backends import CARDS, Chunks, gluon_simulator, running_on, tile_interpreter
 from hopper_cases import CASES, given_mask, learned_offsets, program
 from oracle import assert_agrees, leaves, regions_of, step
-from programs import PROGRAMS, Shape
+from programs import PROGRAMS, Shape, positions
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS, Unfit
@@ -148,6 +148,16 @@ def test_each_score_is_added_to_its_own_diagonal_once(rows, columns, step, alone
     assert torch.equal(ours, exact)
     _, (sweep, pipeline, _) = launches
     assert (pipeline.skeleton, pipeline.blocks[sweep.columns]) == kind
+
+
+def test_a_table_with_a_line_for_each_row_has_no_diagonals_to_sum():
+    def function(q, k, v, table):
+        i, j = positions(s := q @ k.mT)
+        return (s + table[i, j - i + 139]).softmax(-1) @ v
+
+    args = *Shape(1, 1, 140, 32, torch.bfloat16).qkv(), torch.randn(140, 279).bfloat16()
+    with running_on(gluon_simulator()):
+        assert "not indexed by the offset" in " ".join(str(softfuse.explain(function, *leaves(args))).split())
 
 
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():

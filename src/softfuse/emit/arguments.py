@@ -40,10 +40,6 @@ class View:
         self.axes = frozenset(axis for form in forms.values() for axis in form.steps)
         self.has_offset = any(form.offset != 0 for form in forms.values())
 
-    def is_constant_along_diagonals(self, rows: Axis, columns: Axis) -> bool:
-        steps = [(form.steps.get(rows, 0), form.steps.get(columns, 0)) for form in self.forms.values()]
-        return rows in self.axes and all(down + across == 0 for down, across in steps)
-
     def offset(self, binding: Binding) -> int:
         strides = binding.strides[self.buffer]
         return sum(evaluate(form.offset, binding.symbols) * strides[dim] for dim, form in self.forms.items())

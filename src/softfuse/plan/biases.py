@@ -26,8 +26,8 @@ def is_by_offset(node: Node) -> bool:
 
 
 def adds_by_offset(scatter: Node) -> bool:
-    """Whether its bins are such a view, so that it sums the diagonals of the scores."""
-    pair, bins = long_axes(scatter.args[0].axes), scatter.args[1:]
+    """Whether it adds to such a view, and so sums the diagonals of the scores."""
+    pair, bins = long_axes(scatter.over), scatter.args[1:]
     return len(pair) == 2 and any(x.is_large for x in bins) and all(cancels(x, *pair) for x in bins)
 
 

@@ -14,6 +14,7 @@ from softfuse.emit.triton.spelling import bare_literal, spell, spell_compound_ma
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, Node, const, lowest
 from softfuse.ir.transform import walk
+from softfuse.plan.biases import is_by_offset
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, expressions, layout
 
 
@@ -180,7 +181,7 @@ class Values(abc.ABC):
             self.out.add(
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
             )
-        elif not view.gathered and len(axes) == 2 and view.is_constant_along_diagonals(*axes):
+        elif is_by_offset(place):
             rest, down, blocks = self.remaining(axes), self.arguments.stride(place, axes[0]), self.shape(axes)[1:-1]
             self.out.add(
                 f"add_diagonals({self.corner(place, axes)}, {down}, tl.where({mask}, {value}, 0.0), {rest}, {blocks})"
