@@ -25,6 +25,7 @@ _WIDEST_HEAD = 128
 _FEWEST_PAIRED = 32
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
 _LONG_CACHE = 1024
+_LONG = _LONG_CACHE  # the greatest length that any rule here asks for
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 _FARTHEST = 200
 
@@ -48,12 +49,22 @@ def op_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
+def _example(node: Any) -> Any:
+    value = node.meta.get("val")
+    return value[0] if isinstance(value, tuple | list) and value else value
+
+
 def hinted_shape(node: Any) -> list[Any]:
     if "hinted_shape" not in node.meta:
-        value = node.meta.get("val")
-        value = value[0] if isinstance(value, tuple | list) and value else value
+        value = _example(node)
         node.meta["hinted_shape"] = [compat.hint(size) for size in value.shape] if isinstance(value, Tensor) else []
     return node.meta["hinted_shape"]
+
+
+def _grown(node: Any, dim: int) -> int:
+    """A dynamic size counts as long, because the graph will serve later calls too, whatever their size."""
+    size = hinted_shape(node)[dim]
+    return max(size, _LONG) if isinstance(_example(node).shape[dim], torch.SymInt) else size
 
 
 def numel(node: fx.Node) -> int:
@@ -127,7 +138,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
         is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
-        is_long_cache = len(shape) == 3 and columns >= _LONG_CACHE
+        is_long_cache = len(shape) == 3 and _grown(node, -1) >= _LONG_CACHE
         if (
             columns < 2
             or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
@@ -146,10 +157,11 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(users)):
                 seeds.append(Seed(node, False))
             continue
-        expands = min(rows, columns) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
-        may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
-        unlike_mlp = len(shape) == 3 or depth < min(rows, columns, _WIDEST_HEAD + 1)
-        if normalised or expands or may_grow or (unlike_mlp and _is_contracted(users)):
+        widest, shorter = depth * (1 if len(shape) == 3 else _WIDEST_MLP), min(_grown(node, -2), _grown(node, -1))
+        expands = min(rows, columns) > widest
+        may_grow = shorter > widest or all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
+        unlike_mlp = len(shape) == 3 or depth < min(shorter, _WIDEST_HEAD + 1)
+        if normalised or may_grow or (unlike_mlp and _is_contracted(users)):
             seeds.append(Seed(node, expands or (normalised and len(shape) == 3)))
     # A product that only feeds the operand of a seed is a projection, whatever its shape.
     evident = {seed.node for seed in seeds if seed.evident}
@@ -170,12 +182,14 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         if (
             op_name(node) in _OF_MASKS
             and node.args[0] in inlined
-            and min([0, *hinted_shape(node.args[0])][-2:]) >= _FEWEST_PAIRED
+            and len(hinted_shape(node.args[0])) > 1
+            and min(_grown(node.args[0], dim) for dim in (-2, -1)) >= _FEWEST_PAIRED
         ):
             seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
-        if not getattr(node.meta["val"], "is_floating_point", bool)() or min(_pair(node), default=0) < _FEWEST_PAIRED:
+        shorter = min((_grown(node.args[at], dim) for at, dim in long_dims(node)), default=0)
+        if not getattr(node.meta["val"], "is_floating_point", bool)() or shorter < _FEWEST_PAIRED:
             continue
         users = reached(node)
         is_operand = any(user in tracked for user in users)
@@ -193,4 +207,6 @@ def _is_attended(users: list[fx.Node]) -> bool:
 
 
 def _grows(first: fx.Node, second: fx.Node) -> bool:
-    return any(op_name(user) in _NORMALISERS for user in reached(second)) or numel(second) > numel(first)
+    """Dynamic sizes are compared as they are, so that Dynamo traces again if the answer changes."""
+    is_normalised = any(op_name(user) in _NORMALISERS for user in reached(second))
+    return is_normalised or bool(_example(second).numel() > _example(first).numel())
