@@ -75,10 +75,13 @@ def pooled_by_tiles(kernel, *where):
     return summariser_by_kernels(kernel, *where, prepare)
 
 
-def tile_interpreter(target=CPU, block=32, widest=math.inf):
+def tile_interpreter(target=CPU, block=32, widest=math.inf, shares=1):
     """A feature that is wider than `widest` is cut into blocks, as on a GPU."""
 
     class Tiles(Chunks):
+        def splits(self, symbols):
+            return shares
+
         def prepare(self, binding, buffers):
             sweep = self.sweep
             blocks = {sweep.rows: block, sweep.columns: block} | dict.fromkeys(sweep.block_numbers, SCAN_BLOCK)

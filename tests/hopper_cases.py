@@ -32,6 +32,11 @@ def cross(rows, columns):
     return lambda: (PROGRAMS["plain"].fn, [torch.randn(1, 2, n, 64).bfloat16() for n in (rows, columns, columns)])
 
 
+def one_key_head(dim=32):
+    sizes = ((1, heads, 200, dim) for heads in (12, 1, 1))
+    return PROGRAMS["grouped_query"].fn, [torch.randn(size).bfloat16() for size in sizes]
+
+
 def gated():
     """Sums along both axes of the scores, beside products in two pieces."""
 
@@ -114,6 +119,8 @@ CASES = {
     "few_columns": cross(130, 17),
     "few_rows": cross(20, 257),
     "split_columns": cross(100, 2100),
+    "split_queries": lambda: learned_offsets(2100, 77),
+    "split_heads": one_key_head,
     "empty_rows": empty_rows,
     "aligned_bias": program("evoformer", length=264),
     "given_mask": given_mask,

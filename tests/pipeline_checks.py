@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask
+from hopper_cases import expanded, given_mask, one_key_head
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
-OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded}
+OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 CASES += [(name, 128, torch.bfloat16) for name in OTHERS]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
@@ -34,6 +34,7 @@ SPILLS = {
     "3.6": {},
     "3.9": {
         ("grouped_query", 128, ATOMIC): (2, 16),
+        ("split_heads", 128, ATOMIC): (4, 8),
         ("prefix_lm", 128, ATOMIC): (1, 8),
         ("documents", 128, OVERLAPPED): (1, 24),
         ("relative_bias", 128, ATOMIC): (1, 8),

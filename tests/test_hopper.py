@@ -84,6 +84,13 @@ def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
     assert tiles(backward) == [6, 6, 4, 4, 2, 2]
 
 
+@pytest.mark.parametrize(("name", "tiles"), [("split_queries", [8, 8, 9, 9]), ("split_heads", [6, 6, 12, 12])])
+def test_a_backward_pass_with_few_keys_is_shared_out_evenly(name, tiles):
+    *_, (pipeline, backward) = simulated(*CASES[name]())
+    assert pipeline.skeleton == ATOMIC
+    assert sorted(sum(x.kind == "mbarrier_arrive" for x in consumer) for consumer, *_ in backward.trace) == tiles
+
+
 def loads_of(kernel):
     return [sum(x.kind == "tma_load" for x in producer) for *_, producer in kernel.trace]
 

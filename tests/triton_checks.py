@@ -96,6 +96,16 @@ def test_interpreted_with_split_keys(name):
     assert all(half.backend.chosen for runner in variant.forward.sweeps.values() for half in runner.halves)
 
 
+@interpreted
+def test_interpreted_with_a_block_for_each_tile_of_a_shared_bias():
+    function, args = PROGRAMS["evoformer"].fn, PROGRAMS["evoformer"].inputs(Shape(2, 2, 140, 16, torch.float16))
+    with running_on(triton_interpreter(90)):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *leaves(args))
+        (runner,) = (x for sweep, x in variant.backward().executable.sweeps.items() if sweep.written)
+    assert all(half.backend.chosen for half in runner.halves) and not runner.backend.chosen
+
+
 def ranked(q, k, v):
     s = (q @ k.mT).tanh().masked_fill(torch.ones(150, 150).bool().triu(1), -math.inf)
     return s.masked_fill(s < s.topk(3).values[..., -1:], -math.inf).softmax(-1) @ v

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import gc
 import itertools
 import random
@@ -23,6 +24,7 @@ from softfuse.frontend.capture import Captured
 from softfuse.frontend.decompositions import DECOMPOSITIONS
 from softfuse.frontend.regions import find_regions
 from softfuse.frontend.splice import Splicer
+from softfuse.plan import splitting
 from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import executable, toolchain
 from softfuse.runtime.cpu import CppBackend
@@ -31,7 +33,7 @@ BACKENDS = {
     "ir": lambda: Chunks,
     "tiles": lambda: tile_interpreter(CPU, 32),
     "gpu-tiles": lambda: tile_interpreter(GPU, 32),
-    "cut-tiles": lambda: tile_interpreter(GPU, 32, widest=4),
+    "cut-tiles": lambda: tile_interpreter(GPU, 32, widest=4, shares=3),
     "cpp": lambda: CppBackend,
     "triton": triton_interpreter,
     "gluon": gluon_simulator,
@@ -125,8 +127,14 @@ def check(case, backend):
     return RegionCall.calls > calls
 
 
+@contextlib.contextmanager
 def _quickly_on(kind):
-    return mock.patch.object(executable, "backend_for", lambda device: kind)
+    """With runs so short that small programs are split too."""
+    with (
+        mock.patch.object(executable, "backend_for", lambda device: kind),
+        mock.patch.multiple(splitting, _RUN=64, _SHORT_RUN=32),
+    ):
+        yield
 
 
 def main():

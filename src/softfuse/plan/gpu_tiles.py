@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE
+from softfuse.plan.splitting import run_length
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
 _SMALLEST_DOT = 16
@@ -75,7 +76,8 @@ def _large_shapes(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[tuple[int
     matrices = {x: product.feature for product in sweep.products for x in (product.left, product.right)}
     streamed = sum(feature_block(sizes[y]) for x, y in matrices.items() if sweep.columns in x.axes and not x.is_large)
     accumulators = sum(feature_block(sizes[x.width]) for x in sweep.products if x.depth is sweep.columns)
-    if len(sweep.products) <= 2 and 3 * 128 * streamed <= _STAGED_ELEMENTS:
+    leaves_shares_idle = sweep.split and run_length(sweep) < 128
+    if len(sweep.products) <= 2 and 3 * 128 * streamed <= _STAGED_ELEMENTS and not leaves_shares_idle:
         yield 128, 128, 8, 3
     # A narrower tile leaves registers for the accumulators of a backward pass. So does a stage less, for its addresses.
     has_room = accumulators < WIDEST_ACCUMULATORS and 4 * 64 * streamed < _STAGED_ELEMENTS

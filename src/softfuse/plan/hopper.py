@@ -124,11 +124,7 @@ def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
         yield "works on scores in float64"
     if any(size > WIDEST_ACCUMULATORS or size % 8 for size in sizes.values()):
         yield f"has a head size that is over {WIDEST_ACCUMULATORS}, or no multiple of 8"
-    if any(
-        x.depth not in (sweep.rows, sweep.columns)
-        and not x.left.axes <= {*sweep.batch, *sweep.streamed, sweep.rows, x.depth}
-        for x in sweep.products
-    ):
+    if sweep.loops_within_tiles:
         yield "loops over another axis within each tile, as a sum of the scores over heads or the batch does"
 
 

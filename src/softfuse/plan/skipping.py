@@ -17,10 +17,10 @@ from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
+from softfuse.plan.splitting import share_of
 from softfuse.plan.sweep import Sweep
 
 DEAD, PARTIAL, FULL = range(3)
-SPLIT_RUN = 512  # columns
 
 
 class Strips(NamedTuple):
@@ -67,9 +67,8 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = 
     is_dead = _dead(sweep, Constants(ranges))
     passes = None if is_dead is looks_dead else Axis(2, 2)
     skip = index(passes).apply("eq", 0).where(looks_dead, ~looks_dead | is_dead) if passes else is_dead
-    if sweep.split:  # runs are dealt out in turn, so that a mask spares every share alike
-        run = index(tiles).apply("floordiv", max(1, SPLIT_RUN // blocks[sweep.columns]))
-        skip |= run.apply("mod", size_of(sweep.split)).apply("ne", index(sweep.split))
+    if sweep.split:
+        skip |= share_of(sweep, index(tiles), blocks[sweep.columns]).apply("ne", index(sweep.split))
     kind = skip.where(const(DEAD), full.where(const(FULL), const(PARTIAL)))
     strips = _strips(sweep, ranges, maxima, strip) if strip and when_full else None
     used = {node.attr for node in walk([kind, *([strips.live] if strips else [])]) if node.op == "load"}

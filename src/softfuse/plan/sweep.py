@@ -76,6 +76,13 @@ class Sweep:
         """Running sums and bands depend on where their blocks begin."""
         return bool(self.block_numbers) or any(x.across for x in self.products)
 
+    @property
+    def loops_within_tiles(self) -> bool:
+        """As where scores are summed over the batch."""
+        around = {*self.batch, *self.streamed, self.rows}
+        scores = (x for x in self.products if x.depth not in (self.rows, self.columns))
+        return any(not x.left.axes <= {*around, x.depth} for x in scores)
+
     @cached_property
     def owned_batch(self) -> Dim:
         """The batch axes along which no two blocks add to the same element."""

@@ -56,6 +56,8 @@ class CppBackend:
         return max(1, min(even, items, max(2, _PARTIAL_BYTES // max(1, one_part))))
 
     def splits(self, symbols: Symbols) -> int:
+        if self.sweep.written or self.sweep.shared:  # the parts are counted for whole rows
+            return 1
         return splits_to_fill(self.sweep, symbols, BLOCK, torch.get_num_threads())
 
     def listing(self, symbols: Symbols) -> Listing:

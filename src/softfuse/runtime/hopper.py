@@ -17,13 +17,13 @@ from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Dim, Symbols
 from softfuse.ir.nodes import Node
 from softfuse.plan.biases import Biases, by_tma
-from softfuse.plan.hopper import Pipeline, Unfit, pipelines
+from softfuse.plan.hopper import ROWS, Pipeline, Unfit, has_pipeline, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
 from softfuse.runtime.descriptors import copier, describer, descriptor_axes, matrix_axes, needed_axes
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
-from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of
+from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.progress import log
 from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills
 from softfuse.runtime.summaries import with_summaries
@@ -62,8 +62,14 @@ class HopperBackend(TritonBackend):
         super().__init__(sweep, device)
         # Portable Triton would add such a product element by element, which costs more than another sweep.
         self.adds_fragments = any(output.places for output in sweep.shared)
+        self.has_pipeline = has_pipeline(sweep)
         self.kernels: dict[tuple, tuple[Kernel, Roles]] = {}
         self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
+
+    def splits(self, symbols: Symbols) -> int:
+        if not self.has_pipeline:
+            return super().splits(symbols)
+        return splits_to_fill(self.sweep, symbols, ROWS, self.card.processors)  # each block takes a whole one
 
     def tiled(self, shape: Shape, pipeline: Pipeline) -> tuple[Kernel, Roles]:
         """A kernel of its own for each pipeline, so that it can stand for the pipeline in `printed`."""

@@ -13,7 +13,7 @@ from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, evaluate, extent
 from softfuse.ir.nodes import DOUBLE, INT, Buffer, Node
 from softfuse.options import DEFAULTS, Options
-from softfuse.plan.skipping import SPLIT_RUN
+from softfuse.plan.splitting import most_shares
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import Target
 
@@ -45,7 +45,7 @@ def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
 
 def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: int) -> int:
     blocks = evaluate(extent(sweep.batch), symbols) * -(-evaluate(sweep.rows.size, symbols) // rows_in_block)
-    return max(1, min(wanted // blocks, evaluate(sweep.columns.size, symbols) // (2 * SPLIT_RUN)))
+    return max(1, min(wanted // blocks, most_shares(sweep, symbols)))
 
 
 class Setting(NamedTuple):

@@ -103,18 +103,19 @@ class SweepRunner:
         ):
             return None
         try:
-            first, second = self.halves
-            known = {**symbols, first.sweep.batch[-1].size: count}
-            states = {buffer: allocate(buffer, known, self.device) for buffer in first.sweep.outputs}
-            calls = [half.whole({**buffers, **states}, known, half.kernel) for half in (first, second)]
+            shares = self.halves[0].sweep
+            known = {**symbols, shares.batch[-1].size: count}
+            states = {x: allocate(x, known, self.device) for x in shares.outputs if x not in self.sweep.outputs}
+            calls = [half.whole({**buffers, **states}, known, half.kernel) for half in self.halves]
         except Exception:
             log.debug("The columns of %s are not split.", self.setting.name, exc_info=True)
             return None
+        symbols[self.sweep.part.size], spent = known[self.sweep.part.size], list(states)
 
         def call(buffers: MutableMapping[Buffer, Tensor]) -> None:
             for half in calls:
                 half(buffers)
-            for buffer in first.sweep.outputs:
+            for buffer in spent:
                 del buffers[buffer]
 
         return call
@@ -130,7 +131,7 @@ class SweepRunner:
     def fed_chunks(self, binding: Binding, buffers: Buffers) -> Launch:
         def writer(symbols: dict) -> Call:
             assert self.feeder
-            return self.feeder.whole(buffers, symbols, self.feeder.kernel)
+            return self.feeder.split(buffers, symbols) or self.feeder.whole(buffers, symbols, self.feeder.kernel)
 
         return in_chunks(self.sweep, self.setting, binding, self.feed and (self.feed, writer))
 
