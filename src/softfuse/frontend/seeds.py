@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import operator
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,9 @@ _WIDEST_HEAD = 128
 _FEWEST_PAIRED = 32
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
 _LONG_CACHE = 1024
-_LONG = _LONG_CACHE  # the greatest length that any rule here asks for
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 _FARTHEST = 200
+_LONGEST = 2**24  # what is no seed with dynamic sizes this long never becomes one
 
 
 class Seed(NamedTuple):
@@ -61,10 +62,17 @@ def hinted_shape(node: Any) -> list[Any]:
     return node.meta["hinted_shape"]
 
 
-def _grown(node: Any, dim: int) -> int:
-    """A dynamic size counts as long, because the graph will serve later calls too, whatever their size."""
-    size = hinted_shape(node)[dim]
-    return max(size, _LONG) if isinstance(_example(node).shape[dim], torch.SymInt) else size
+def _grown(node: Any, length: int) -> list[Any]:
+    """Its shape if no dynamic size were less than `length`."""
+    sizes = zip(hinted_shape(node), getattr(_example(node), "shape", ()), strict=False)
+    return [max(hint, length) if isinstance(size, torch.SymInt) and hint else hint for hint, size in sizes]
+
+
+def _trace_again_at(length: int, sizes: Iterable[Any]) -> None:
+    """Or else a graph that was traced for a short call would leave all later ones unfused, in quadratic memory."""
+    for size in sizes:
+        if isinstance(size, torch.SymInt) and (compat.hint(size) or length) < length:
+            bool(size < length)  # which Dynamo then guards
 
 
 def numel(node: fx.Node) -> int:
@@ -75,14 +83,14 @@ def matrices(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in node.args if isinstance(arg, fx.Node)][-2:]
 
 
-def long_dims(seed: fx.Node) -> list[tuple[int, int]]:
+def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
     """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
     at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
     if kind(seed) == "reduction":
         return [(0, -2), (0, -1)]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
-    shapes = [[1] * len(hinted_shape(seed)) + hinted_shape(seed.args[n]) for n in at]
+    shapes = [[1] * len(hinted_shape(seed)) + _grown(seed.args[n], length) for n in at]
     if len(shapes) < 2 or None in shapes[0] + shapes[1]:
         return []
     found = []
@@ -92,8 +100,13 @@ def long_dims(seed: fx.Node) -> list[tuple[int, int]]:
     return found if len(found) == 2 else []
 
 
-def _pair(seed: fx.Node) -> list[int]:
-    return [hinted_shape(seed.args[at])[dim] for at, dim in long_dims(seed)]
+def _pair(seed: fx.Node, length: int = 0) -> list[int]:
+    return [_grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, length)]
+
+
+def _paired_from(node: fx.Node) -> int | None:
+    """The length from which a broadcast, or a mask that is counted, has enough rows and columns."""
+    return next((x for x in (0, _FEWEST_PAIRED) if min(_pair(node, x), default=0) >= _FEWEST_PAIRED), None)
 
 
 def reached(seed: fx.Node) -> list[fx.Node]:
@@ -132,13 +145,13 @@ def origin(node: fx.Node) -> fx.Node:
 
 
 def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]:
-    seeds = []
+    seeds: dict[Seed, int] = {}  # each with the length from which it is one
     for node in graph.nodes:
         if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
         is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
-        is_long_cache = len(shape) == 3 and _grown(node, -1) >= _LONG_CACHE
+        is_long_cache = len(shape) == 3 and columns >= _LONG_CACHE
         if (
             columns < 2
             or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
@@ -150,26 +163,55 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         users = reached(node)
         if any(_is_table(source, user) for source in (node, *users) for user in source.users):
             continue
-        normalised = any(op_name(user) in _NORMALISERS for user in users)
+        normalised = _is_normalised(users)
         weights = [side for side in matrices(node) if origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
             if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(users)):
-                seeds.append(Seed(node, False))
+                seeds[Seed(node, False)] = 0
             continue
-        widest, shorter = depth * (1 if len(shape) == 3 else _WIDEST_MLP), min(_grown(node, -2), _grown(node, -1))
-        expands = min(rows, columns) > widest
-        may_grow = shorter > widest or all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
-        unlike_mlp = len(shape) == 3 or depth < min(shorter, _WIDEST_HEAD + 1)
-        if normalised or may_grow or (unlike_mlp and _is_contracted(users)):
-            seeds.append(Seed(node, expands or (normalised and len(shape) == 3)))
-    # A product that only feeds the operand of a seed is a projection, whatever its shape.
-    evident = {seed.node for seed in seeds if seed.evident}
-    return [
-        seed
-        for seed in seeds
-        if seed.evident or not any(user in evident and _grows(seed.node, user) for user in reached(seed.node))
-    ]
+        may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
+        length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
+        if length is not None:
+            seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
+    evident = {seed.node: reached(seed.node) for seed in seeds if seed.evident}
+    seeds = {seed: length for seed, length in seeds.items() if not _is_projection(seed, evident)}
+    for seed, length in seeds.items():
+        _trace_again_at(length, seed.node.meta["val"].shape[-2:])
+    return [seed for seed, length in seeds.items() if not length]
+
+
+def _expands(product: fx.Node, length: int = 0) -> bool:
+    shape, depth = _grown(product, length), _grown(matrices(product)[0], length)[-1]
+    return min(shape[-2:]) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
+
+
+def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
+    """The least length of its dynamic sizes for which a product is a seed, and 0 if it is one now."""
+
+    def is_seed(length: int) -> bool:
+        shape, depth = _grown(product, length), _grown(matrices(product)[0], length)[-1]
+        unlike_mlp = len(shape) == 3 or depth < min(*shape[-2:], _WIDEST_HEAD + 1)
+        return _expands(product, length) or (unlike_mlp and is_contracted)
+
+    if is_seed(0):
+        return 0
+    return bisect.bisect_left(range(_LONGEST), True, key=is_seed) if is_seed(_LONGEST) else None
+
+
+def _is_projection(seed: Seed, evident: Mapping[fx.Node, list[fx.Node]]) -> bool:
+    """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
+    users = reached(seed.node)
+    if seed.evident and _is_normalised(users):
+        return False
+    for scores, theirs in evident.items():
+        shared = {*users}.intersection(theirs)
+        if (scores in users or shared) and all(kind(x) == "product" for x in shared):  # or else it is a bias
+            is_plain = not seed.evident and _is_normalised(theirs)
+            # Dynamic sizes are compared as they are, so that Dynamo traces again if the answer changes.
+            if is_plain or _example(scores).numel() > _example(seed.node).numel():
+                return True
+    return False
 
 
 def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
@@ -178,24 +220,28 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
     A mask that a region recomputes must not be stored to count its entries either.
     """
     seeds = []
+
+    def add(seed: Seed, large: Any, length: int) -> None:
+        _trace_again_at(length, _example(large).shape)
+        seeds.extend([] if length else [seed])
+
     for node in graph.nodes:
-        if (
-            op_name(node) in _OF_MASKS
-            and node.args[0] in inlined
-            and len(hinted_shape(node.args[0])) > 1
-            and min(_grown(node.args[0], dim) for dim in (-2, -1)) >= _FEWEST_PAIRED
-        ):
-            seeds.append(Seed(node, False))
+        is_count = op_name(node) in _OF_MASKS and node.args[0] in inlined and len(hinted_shape(node.args[0])) > 1
+        if is_count and (length := _paired_from(node)) is not None:
+            add(Seed(node, False), node.args[0], length)
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
-        shorter = min((_grown(node.args[at], dim) for at, dim in long_dims(node)), default=0)
-        if not getattr(node.meta["val"], "is_floating_point", bool)() or shorter < _FEWEST_PAIRED:
+        if not getattr(node.meta["val"], "is_floating_point", bool)() or (length := _paired_from(node)) is None:
             continue
         users = reached(node)
         is_operand = any(user in tracked for user in users)
         if not is_operand and any(kind(user) in ("reduction", "product") for user in users):
-            seeds.append(Seed(node, any(op_name(user) in _NORMALISERS for user in users)))
+            add(Seed(node, _is_normalised(users)), node, length)
     return seeds
+
+
+def _is_normalised(users: list[fx.Node]) -> bool:
+    return any(op_name(user) in _NORMALISERS for user in users)
 
 
 def _is_contracted(users: list[fx.Node]) -> bool:
@@ -204,9 +250,3 @@ def _is_contracted(users: list[fx.Node]) -> bool:
 
 def _is_attended(users: list[fx.Node]) -> bool:
     return any(op_name(user) in _SOFTMAXES for user in users) and _is_contracted(users)
-
-
-def _grows(first: fx.Node, second: fx.Node) -> bool:
-    """Dynamic sizes are compared as they are, so that Dynamo traces again if the answer changes."""
-    is_normalised = any(op_name(user) in _NORMALISERS for user in reached(second))
-    return is_normalised or bool(_example(second).numel() > _example(first).numel())
