@@ -174,8 +174,8 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
         if length is not None:
             seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
-    evident = {seed.node: reached(seed.node) for seed in seeds if seed.evident}
-    seeds = {seed: length for seed, length in seeds.items() if not _is_projection(seed, evident)}
+    likely = {seed.node: reached(seed.node) for seed in seeds if seed.evident or _expands(seed.node, _LONGEST)}
+    seeds = {seed: length for seed, length in seeds.items() if not _is_projection(seed, likely)}
     for seed, length in seeds.items():
         _trace_again_at(length, seed.node.meta["val"].shape[-2:])
     return [seed for seed, length in seeds.items() if not length]
@@ -199,14 +199,15 @@ def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
     return bisect.bisect_left(range(_LONGEST), True, key=is_seed) if is_seed(_LONGEST) else None
 
 
-def _is_projection(seed: Seed, evident: Mapping[fx.Node, list[fx.Node]]) -> bool:
+def _is_projection(seed: Seed, likely: Mapping[fx.Node, list[fx.Node]]) -> bool:
     """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
     users = reached(seed.node)
     if seed.evident and _is_normalised(users):
         return False
-    for scores, theirs in evident.items():
+    for scores, theirs in likely.items():
         shared = {*users}.intersection(theirs)
-        if (scores in users or shared) and all(kind(x) == "product" for x in shared):  # or else it is a bias
+        meets = scores is not seed.node and (scores in users or shared)
+        if meets and all(kind(x) == "product" for x in shared):  # or else it is a bias
             is_plain = not seed.evident and _is_normalised(theirs)
             # Dynamic sizes are compared as they are, so that Dynamo traces again if the answer changes.
             if is_plain or _example(scores).numel() > _example(seed.node).numel():
