@@ -19,7 +19,7 @@ def test_fuses_and_agrees(function):
     assert max(x.numel() for x in operands) <= max(x.numel() for x in args)
 
 
-@pytest.mark.parametrize(("function", "widest"), [(transformer_xl, 64), (shaw, 64), (shaw, 8)])
+@pytest.mark.parametrize(("function", "widest"), [(transformer_xl, torch.inf), (shaw, torch.inf), (shaw, 8)])
 def test_bands_as_planned_for_a_gpu(function, widest):
     with running_on(tile_interpreter(GPU, 64, widest)):
         assert_agrees(function, CASES[function]())

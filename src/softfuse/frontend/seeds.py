@@ -68,11 +68,15 @@ def _grown(node: Any, length: int) -> list[Any]:
     return [max(hint, length) if isinstance(size, torch.SymInt) and hint else hint for hint, size in sizes]
 
 
-def _trace_again_at(length: int, sizes: Iterable[Any]) -> None:
-    """Or else a graph that was traced for a short call would leave all later ones unfused, in quadratic memory."""
+def _now_or_guarded(length: int, sizes: Iterable[Any]) -> bool:
+    """Whether what is a seed from `length` on is one now. If not, the graph is traced again when its sizes get there.
+
+    Or else a graph that was traced for a short call would leave all later ones unfused, in quadratic memory.
+    """
     for size in sizes:
         if isinstance(size, torch.SymInt) and (compat.hint(size) or length) < length:
             bool(size < length)  # which Dynamo then guards
+    return not length
 
 
 def numel(node: fx.Node) -> int:
@@ -146,6 +150,7 @@ def origin(node: fx.Node) -> fx.Node:
 
 def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]:
     seeds: dict[Seed, int] = {}  # each with the length from which it is one
+    users_of: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
         if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
             continue
@@ -160,7 +165,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             or not node.meta["val"].is_floating_point()
         ):
             continue
-        users = reached(node)
+        users = users_of[node] = reached(node)
         if any(_is_table(source, user) for source in (node, *users) for user in source.users):
             continue
         normalised = _is_normalised(users)
@@ -174,11 +179,9 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
         if length is not None:
             seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
-    likely = {seed.node: reached(seed.node) for seed in seeds if seed.evident or _expands(seed.node, _LONGEST)}
-    seeds = {seed: length for seed, length in seeds.items() if not _is_projection(seed, likely)}
-    for seed, length in seeds.items():
-        _trace_again_at(length, seed.node.meta["val"].shape[-2:])
-    return [seed for seed, length in seeds.items() if not length]
+    likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, _LONGEST)}
+    kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
+    return [seed for seed in kept if _now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])]
 
 
 def _expands(product: fx.Node, length: int = 0) -> bool:
@@ -199,9 +202,8 @@ def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
     return bisect.bisect_left(range(_LONGEST), True, key=is_seed) if is_seed(_LONGEST) else None
 
 
-def _is_projection(seed: Seed, likely: Mapping[fx.Node, list[fx.Node]]) -> bool:
+def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, list[fx.Node]]) -> bool:
     """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
-    users = reached(seed.node)
     if seed.evident and _is_normalised(users):
         return False
     for scores, theirs in likely.items():
@@ -221,23 +223,20 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
     A mask that a region recomputes must not be stored to count its entries either.
     """
     seeds = []
-
-    def add(seed: Seed, large: Any, length: int) -> None:
-        _trace_again_at(length, _example(large).shape)
-        seeds.extend([] if length else [seed])
-
     for node in graph.nodes:
         is_count = op_name(node) in _OF_MASKS and node.args[0] in inlined and len(hinted_shape(node.args[0])) > 1
-        if is_count and (length := _paired_from(node)) is not None:
-            add(Seed(node, False), node.args[0], length)
+        length = _paired_from(node) if is_count else None
+        if length is not None and _now_or_guarded(length, _example(node.args[0]).shape):
+            seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
         if not getattr(node.meta["val"], "is_floating_point", bool)() or (length := _paired_from(node)) is None:
             continue
         users = reached(node)
         is_operand = any(user in tracked for user in users)
-        if not is_operand and any(kind(user) in ("reduction", "product") for user in users):
-            add(Seed(node, _is_normalised(users)), node, length)
+        is_reduced = any(kind(user) in ("reduction", "product") for user in users)
+        if not is_operand and is_reduced and _now_or_guarded(length, _example(node).shape):
+            seeds.append(Seed(node, _is_normalised(users)))
     return seeds
 
 

@@ -62,9 +62,12 @@ class HopperBackend(TritonBackend):
         super().__init__(sweep, device)
         # Portable Triton would add such a product element by element, which costs more than another sweep.
         self.adds_fragments = any(output.places for output in sweep.shared)
-        self.has_pipeline = has_pipeline(sweep)
         self.kernels: dict[tuple, tuple[Kernel, Roles]] = {}
         self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
+
+    @functools.cached_property
+    def has_pipeline(self) -> bool:
+        return has_pipeline(self.sweep)
 
     def splits(self, symbols: Symbols) -> int:
         if not self.has_pipeline:

@@ -128,11 +128,10 @@ class Consumer(Role):
 
     def store(self, store: Store) -> None:
         axes, width = layout(store.value), store.place.attr.dtype.itemsize
-        value = self.expression(store.value, axes)
         if store.add and is_by_offset(store.place):
-            value = f"tl.where({mask}, {value}, 0.0)" if (mask := self.mask(axes, axes)) else value
-            given = self.diagonals(store.place), self.remaining(axes), value, "own - GROUP"
+            given = self.diagonals(store.place), self.remaining(axes), self.masked(store.value, axes), "own - GROUP"
             return self.out.add(f"add_by_offset({', '.join(given)})")
+        value = self.expression(store.value, axes)
         if store.value in self.column_sums:
             self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.tile(self.scores)), 1)
         elif len(axes) == 2 and width in (2, 4):
@@ -241,7 +240,8 @@ class Consumer(Role):
                 given.add(name)
                 # Rounded here, they free registers early. Late ones must wait for those of the tile before.
                 rounding = "" if self.late else f".to({triton_type(self.half)})"
-                self.out.add(f"{name} = {self.masked(statement.left)}{rounding}")
+                summed = self.scores if self.additions else (self.columns,)
+                self.out.add(f"{name} = {self.masked(statement.left, summed)}{rounding}")
         unread = self.roles.masks if work is self.roles.full else []
         if len(self.biases) > len(unread) and not self.additions:  # those have a fence already
             self.out.add("fence_async_shared()  # between reading a bias and the copy that replaces it")
@@ -250,9 +250,8 @@ class Consumer(Role):
     def finish_scores(self, scores: list[Node], behind: int) -> None:
         self.wait(behind, {self.name(x): self.pending(x) for x in scores})
 
-    def masked(self, weights: Node) -> str:
-        text = self.filled(weights, self.scores)
-        mask = self.mask(self.scores if self.additions else [self.columns], self.scores)
+    def masked(self, tile: Node, summed: Dim) -> str:
+        text, mask = self.filled(tile, self.scores), self.mask(summed, self.scores)
         return f"tl.where({mask}, {text}, 0.0)" if mask else text
 
     # ---- products -------------------------------------------------------------------------------
