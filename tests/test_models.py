@@ -39,6 +39,18 @@ def test_inductor_takes_the_rest_and_lengths_compile_twice():
     assert not names & {"aten::bmm", "aten::gelu"}
 
 
+def test_inductor_takes_the_rest_when_scores_use_floats_and_flags_that_follow_from_sizes():
+    def function(q, k, v):
+        sharpened = (q @ k.mT * (k.shape[-2] > 45) / q.shape[-1] ** 0.5).softmax(-1) @ v
+        return sharpened.sin()
+
+    compiled = torch.compile(function, backend="softfuse", dynamic=True, options={"strict": True})
+    for args in (qkv(2, 3, 40, 16), qkv(2, 3, 51, 24)):
+        assert_agrees(function, args, compiled)
+    names = operators_in(lambda: compiled(*(x.requires_grad_() for x in args)))
+    assert "softfuse::run" in names and not names & {"aten::bmm", "aten::sin"}
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_fused_function_stays_fused_in_an_outer_compile(backend):
     inner = softfuse.fuse(causal, strict=True)

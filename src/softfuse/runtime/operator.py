@@ -17,7 +17,7 @@ from softfuse.runtime.executable import Executable
 
 _library = torch.library.Library("softfuse", "FRAGMENT")
 # Kernels take any strides, so Inductor need not copy an operand to suit them.
-_library.define("run(int key, Tensor[] inputs, SymInt[] numbers) -> Tensor[]", tags=(torch.Tag.flexible_layout,))
+_library.define("run(int key, Tensor[] inputs, Scalar[] numbers) -> Tensor[]", tags=(torch.Tag.flexible_layout,))
 _registered: weakref.WeakValueDictionary[int, Traceable] = weakref.WeakValueDictionary()
 
 
@@ -34,11 +34,12 @@ class Traceable:
         if not compat.is_tracing():
             return self.executable(buffers, symbols)
         self.symbols = tuple(symbols)
-        return torch.ops.softfuse.run(self.key, [buffers[buffer] for buffer in self.inputs], list(symbols.values()))
+        numbers = [torch.sym_ite(x, 1, 0) if isinstance(x, torch.SymBool) else x for x in symbols.values()]
+        return torch.ops.softfuse.run(self.key, [buffers[buffer] for buffer in self.inputs], numbers)
 
 
 @torch.library.impl("softfuse::run", "CompositeExplicitAutograd", lib=_library)
-def _run(key: int, inputs: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+def _run(key: int, inputs: Sequence[Tensor], numbers: Sequence[int | float]) -> list[Tensor]:
     target = _registered[key]
     buffers = dict(zip(target.inputs, inputs, strict=True))
     return target.executable(buffers, dict(zip(target.symbols, numbers, strict=True)))
