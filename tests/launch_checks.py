@@ -246,6 +246,25 @@ def test_launches_with_a_mask(watcher):
     assert [(x.maps, x.copies) for x in launches if x.is_gluon] == [(4, 0), (5, 0)]
 
 
+@pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
+def test_launches_at_new_lengths_build_nothing(watcher, backend):
+    def function(q, k, v, keep):
+        return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    def launches(length):
+        args = *(randn(2, 2, length, 16) for _ in range(3)), torch.arange(length) < 30
+        return len(watcher.during(fused, *args))
+
+    with running_on(backend):
+        fused = softfuse.fuse(function, strict=True)
+        assert launches(41) == launches(43) == 2
+        with (
+            mock.patch.multiple(gpu, build_kernel=None, print_kernel=None),
+            mock.patch.multiple(hopper, build_kernel=None, print_kernel=None),
+        ):
+            assert [launches(length) for length in (45, 131, 259)] == [2] * 3
+
+
 def test_launches_with_a_triton_that_is_not_known(watcher):
     function, args = CASES["causal_128"]()
     with running_on(hopper.HopperBackend), mock.patch.multiple(gpu, TRITONS=(), relauncher=None):

@@ -1,5 +1,6 @@
 """Prints the host's time for a small call on the GPU path, with a stand-in for the driver that takes none."""
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -9,23 +10,39 @@ sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
 import torch
 from backends import running_on
 from cuda_stand_in import standing_in
-from overhead import forward, seconds, training
+from oracle import leaves
+from overhead import forward, seconds
 from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.runtime.hopper import HopperBackend
 
 
-def microseconds(work):
-    seconds(work, 5, "cpu")
-    return 1e6 * min(seconds(work, 50, "cpu") for _ in range(300))
+def inputs(name, length):
+    return PROGRAMS[name].inputs(Shape(2, 2, length, 64, torch.bfloat16))
+
+
+def training(function, args):
+    """For results shaped like the first argument, so that nothing is called before it is timed."""
+    args, given = leaves(args), torch.randn_like(args[0])
+    learning = [x for x in args if getattr(x, "requires_grad", False)]
+    return lambda: torch.autograd.grad(function(*args), learning, given)
+
+
+def repeated(mode, fused, name):
+    seconds(work := mode(fused, inputs(name, 64)), 5, "cpu")
+    return min(seconds(work, 50, "cpu") for _ in range(300))
+
+
+def at_new_lengths(mode, fused, name):
+    return statistics.median(seconds(mode(fused, inputs(name, length)), 1, "cpu") for length in range(65, 128))
 
 
 if __name__ == "__main__":
+    print("Microseconds: forward and training step, repeated and then at lengths not met before")
     with tempfile.TemporaryDirectory() as folder, standing_in(folder):
         for name in sys.argv[1:] or ["plain", "causal", "alibi", "documents", "relative_bias"]:
             with running_on(HopperBackend):
                 fused = softfuse.fuse(PROGRAMS[name].fn, strict=True)
-                args = PROGRAMS[name].inputs(Shape(2, 2, 64, 64, torch.bfloat16))
-                times = (microseconds(mode(fused, args)) for mode in (forward, training))
-                print("{}: forward {:.0f} us, training {:.0f} us".format(name, *times), flush=True)
+                times = (way(mode, fused, name) for way in (repeated, at_new_lengths) for mode in (forward, training))
+                print(f"{name}:", *(f"{1e6 * x:.0f}" for x in times), flush=True)

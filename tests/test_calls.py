@@ -1,18 +1,22 @@
 """What is remembered from one call to the next, and the short way into Dynamo."""
 
 import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import sympy
 import torch
 from oracle import assert_agrees, calls_of, leaves, qkv, step
 from programs import plain
 from torch.testing import assert_close
+from torch.utils._sympy.functions import CeilDiv, FloorDiv, PythonMod
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import softfuse
 from softfuse.frontend.call import RegionCall
+from softfuse.ir.axes import evaluate
 from softfuse.ir.nodes import Buffer
 from softfuse.runtime import executable
 from softfuse.runtime.cpu import CppBackend
@@ -106,6 +110,19 @@ def test_threads_share_what_is_prepared(region):
 
     with mock.patch.object(executable, "_REMEMBERED_CALLS", 2), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, LAYOUTS * 2))
+
+
+def test_sizes_are_evaluated_as_sympy_would():
+    n, m = sympy.Symbol("n", integer=True, positive=True), sympy.Dummy("m", integer=True)
+    x = sympy.Dummy("x", integer=False)
+    sizes = [n * m - 3, n**2, (n + 63) // 64, (m - 2 * n) // 3, m // n, m % n, sympy.Max(n, m, 3), sympy.Min(n, m)]
+    sizes += [FloorDiv(m, n), CeilDiv(n, 4), PythonMod(m, n), sympy.ceiling(m / n), n / 2, 1 / n, n * x, (n * x) // 2]
+    for values in itertools.product([1, 2, 64, 2**61 + 1], [-7, 0, 129], [-0.75]):
+        symbols = dict(zip((n, m, x), values, strict=True))
+        for size in sizes:
+            exact = size.subs(symbols)
+            expected, got = int(exact) if exact.is_Integer else float(exact), evaluate(size, symbols)
+            assert (type(got), got) == (type(expected), expected), (size, values)
 
 
 def test_a_call_is_prepared_once_for_each_key(region):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 
 from softfuse.algebra.exponents import LOG2E
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, Dim, Symbols, evaluate, ordered
+from softfuse.ir.axes import Axis, Dim, Size, Symbols, evaluate, ordered
 from softfuse.ir.nodes import DOUBLE, INT, Buffer, Label, Node
 from softfuse.ir.text import Names
 from softfuse.tile.statements import Kernel
@@ -38,15 +39,28 @@ class View:
         self.forms = forms
         self.gathered = {dim: arg for dim, arg in enumerate(place.args) if dim not in forms}
         self.axes = frozenset(axis for form in forms.values() for axis in form.steps)
-        self.has_offset = any(form.offset != 0 for form in forms.values())
+        self._offsets = [(dim, form.offset) for dim, form in forms.items() if form.offset != 0]
+        self._steps = {x: [(dim, form.steps[x]) for dim, form in forms.items() if x in form.steps] for x in self.axes}
+        self.has_offset = bool(self._offsets)
 
     def offset(self, binding: Binding) -> int:
-        strides = binding.strides[self.buffer]
-        return sum(evaluate(form.offset, binding.symbols) * strides[dim] for dim, form in self.forms.items())
+        return self._elements(self._offsets, binding)
 
     def stride(self, axis: Axis, binding: Binding) -> int:
-        strides = binding.strides[self.buffer]
-        return sum(evaluate(f.steps.get(axis, 0), binding.symbols) * strides[dim] for dim, f in self.forms.items())
+        return self._elements(self._steps.get(axis, ()), binding)
+
+    def _elements(self, steps: Iterable[tuple[int, Size]], binding: Binding) -> int:
+        total = 0
+        for dim, step in steps:
+            total += evaluate(step, binding.symbols) * binding.strides[self.buffer][dim]
+        return total
+
+
+_views: weakref.WeakKeyDictionary[Node, View] = weakref.WeakKeyDictionary()
+
+
+def view_of(place: Node) -> View:
+    return _views.get(place) or _views.setdefault(place, View(place))
 
 
 class Arguments:
@@ -74,7 +88,7 @@ class Arguments:
         return self.number(("size", axis), f"size_{self.names.axis(axis)}", lambda b: evaluate(axis.size, b.symbols))
 
     def stride(self, place: Node, axis: Axis) -> str:
-        view = View(place)
+        view = view_of(place)
         key = ("stride", view.buffer, repr(view.forms), axis)
         return self.number(key, f"{view.buffer.name}_stride_{self.names.axis(axis)}", lambda b: view.stride(axis, b))
 
@@ -88,12 +102,12 @@ class Arguments:
         return terms + [f"{self.names.axis(axis)} * {self.stride(place, axis)}" for axis in self.outer_axes(place)]
 
     def offset(self, place: Node) -> list[str]:
-        view = View(place)
+        view = view_of(place)
         return [self.number(("offset", place), f"{view.buffer.name}_offset", view.offset)] if view.has_offset else []
 
     def outer_axes(self, place: Node) -> Dim:
         """Every view steps along every batch axis, if only by 0, so that broadcasting needs no kernel of its own."""
-        return (*self.batch, *ordered(View(place).axes.difference(self.batch, self.kernel.blocks)))
+        return (*self.batch, *ordered(view_of(place).axes.difference(self.batch, self.kernel.blocks)))
 
     def dimension(self, buffer: Buffer, dim: int) -> tuple[str, str]:
         """The last position and the stride of a dimension that is gathered."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -16,6 +17,12 @@ Size: TypeAlias = Any
 Symbols: TypeAlias = Mapping[Any, int | float]
 
 _serial = itertools.count()
+# By the names of sympy's classes and of PyTorch's.
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "Max": max, "Min": min,
+    "floor": operator.floordiv, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
+    "Mod": operator.mod, "PythonMod": operator.mod,
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,17 +91,23 @@ def same_size(a: Size, b: Size) -> bool:
 
 
 def evaluate(value: Size, symbols: Symbols) -> Any:
-    if not is_symbolic(value):
-        return value
-    if value in symbols:
-        return symbols[value]
-    names = _symbols_in(value)
-    return _evaluated(value, names, *map(symbols.__getitem__, names))
+    return _formula(value)(symbols) if isinstance(value, sympy.Basic) else value
 
 
 @functools.lru_cache(maxsize=4096)
-def _symbols_in(value: Size) -> tuple[Any, ...]:
-    return tuple(value.free_symbols)
+def _formula(value: Size) -> Callable[[Symbols], Any]:
+    """Integer arithmetic is left to Python: sympy takes a tenth of a millisecond over each number that is new to it."""
+    if value.is_Symbol:
+        return operator.itemgetter(value)
+    if value.is_Integer:
+        number = int(value)
+        return lambda symbols: number
+    operands = value.args[0].as_numer_denom() if isinstance(value, sympy.floor) else value.args
+    if (combine := _ON_INTEGERS.get(type(value).__name__)) and all(x.is_integer for x in (value, *operands)):
+        parts = list(map(_formula, operands))
+        return lambda symbols: functools.reduce(combine, [part(symbols) for part in parts])
+    names = tuple(value.free_symbols)
+    return lambda symbols: _evaluated(value, names, *map(symbols.__getitem__, names))
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -65,7 +65,7 @@ def sweep_without_tiles(
     batch: Iterable[Axis], rows: Axis, outputs: list[Output], lanes: Dim = (), pools: Mapping[Axis, Axis] | None = None
 ) -> Sweep:
     no_columns, nothing = (Axis(1, 1, long=True),), derive_recurrence(frozenset(), [], {})
-    part = Axis(sympy.Dummy("parts"), 1)
+    part = Axis(sympy.Dummy("parts", integer=True), 1)
     return Sweep(
         ordered(batch), rows, no_columns, part, nothing, tuple(outputs), (), (), lanes=lanes, pools=pools or {}
     )

@@ -181,7 +181,7 @@ class _Scheduler:
         batch = ordered(group.space - group.streamed - {group.rows})
         streamed = (*ordered(group.streamed - {group.columns}), group.columns)
         recurrence = _recurrence(group.streamed, [] if whole_axes(group.members) else group.owned)
-        part = Axis(sympy.Dummy("parts"), 1)
+        part = Axis(sympy.Dummy("parts", integer=True), 1)
         down = _recurrence(frozenset({group.rows}), group.crossing) if group.crossing else None
         crossing, merged = crossing_states(down, part) if down else ((), {})
         for_pipeline = self.target.shares_products and not whole_axes(group.members)

@@ -45,7 +45,7 @@ def split_columns(sweep: Sweep) -> tuple[Sweep, ...]:
 
     Each tile belongs to one share, which writes it or adds it to the shared sums as before.
     """
-    split, recurrence = Axis(sympy.Dummy("splits"), 2), sweep.recurrence
+    split, recurrence = Axis(sympy.Dummy("splits", integer=True), 2), sweep.recurrence
     shares = replace(sweep, batch=(*sweep.batch, split), split=split)
     if not recurrence.init:
         return (shares,)

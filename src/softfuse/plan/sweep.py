@@ -9,8 +9,8 @@ from functools import cached_property
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import Buffer, Node, index
+from softfuse.ir.axes import Axis, Dim, Size
+from softfuse.ir.nodes import INT, Buffer, Node, index
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
 
@@ -100,6 +100,17 @@ class Sweep:
     def inputs(self) -> tuple[Buffer, ...]:
         loads = dict.fromkeys(node.attr for node in self.nodes if node.op == "load")
         return tuple(buffer for buffer in loads if buffer not in self.outputs)
+
+    @cached_property
+    def updated(self) -> set[Buffer]:
+        """The owned outputs that are read too, and so change in place."""
+        return set(Program(self.owned).inputs).intersection(self.outputs)
+
+    @cached_property
+    def integers(self) -> set[Size]:
+        """The sizes and run-time constants that bound its positions."""
+        constants = (x.attr for x in self.nodes if x.op == "const" and x.dtype == INT and x.number is None)
+        return {*constants, *(x.attr.size for x in self.nodes if x.op == "index"), self.rows.size, self.columns.size}
 
     @cached_property
     def nodes(self) -> list[Node]:

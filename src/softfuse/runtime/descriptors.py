@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.emit.arguments import Binding, View
+from softfuse.emit.arguments import Binding, View, view_of
 from softfuse.emit.triton.signature import Descriptor
 from softfuse.ir.axes import Dim, evaluate, ordered
 from softfuse.ir.nodes import BOOL
@@ -41,14 +41,14 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
     """A batch axis that only pads the kernel is kept, so that a batch of one prints the same."""
-    view, tile = View(let.value), layout(let.target)
+    view, tile = view_of(let.value), layout(let.target)
     others = ordered(view.axes.difference(kernel.batch, tile))
     return (*(axis for axis in kernel.batch if axis in view.axes or axis.size == 1), *others, *tile)
 
 
 def matrix_axes(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> Dim:
     """As `needed_axes`, for an operand of a product."""
-    view, tile = View(let.value), layout(let.target)
+    view, tile = view_of(let.value), layout(let.target)
     is_matrix = not view.gathered and len(tile) == 2 and tile[1] in kernel.sizes
     return needed_axes(view, descriptor_axes(kernel, let), binding, buffers) if is_matrix else ()
 

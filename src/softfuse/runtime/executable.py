@@ -32,7 +32,7 @@ from softfuse.runtime.tapes import Taped
 # Looks at the results, and raises if eager would have.
 Check: TypeAlias = Callable[[list[Tensor]], None]
 
-_REMEMBERED_CALLS = 64
+_REMEMBERED_CALLS = 512  # batches of varying length meet hundreds, and each takes some tens of kilobytes
 
 
 def backend_for(device: torch.device) -> type[Backend] | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from softfuse import compat
-from softfuse.emit.arguments import Binding, View
+from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.triton.printer import print_kernel
 from softfuse.emit.triton.signature import Described, Descriptor, Printed
 from softfuse.errors import Unavailable
@@ -32,7 +32,7 @@ from softfuse.runtime.spills import cheapest
 from softfuse.runtime.summaries import summariser_by_kernels, with_summaries
 from softfuse.runtime.tuning import fastest, milliseconds_on_card
 from softfuse.tile.build import build_kernel
-from softfuse.tile.statements import Kernel, Let, Store, every_statement
+from softfuse.tile.statements import Kernel
 
 PORTABLE = "Triton (printed for the first tile size that is tried)"
 _RACED = 3
@@ -89,6 +89,7 @@ class TritonBackend:
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
         self.chosen: dict[tuple[Shape, tuple[Layout, ...]], tuple[Kernel, Tiling]] = {}
+        self.pooling: dict[tuple[Sweep, Shape], tuple[Kernel, Tiling]] = {}
         self.printed: dict[tuple[Kernel, Described], Printed] = {}
 
     @functools.cached_property
@@ -180,9 +181,11 @@ class TritonBackend:
 
     def pooling_launch(self, built: Built, examples: Buffers, sweep: Sweep) -> Launch:
         shape = shape_of(sweep, built.binding.symbols)
-        tiling = pooling_tiling(sweep, built.kernel.blocks, shape.sizes(sweep))
-        kernel = build_kernel(sweep, self.target, tiling.blocks, shape.sizes(sweep), shape.limit)
-        return self.launch(kernel, tiling, built.binding, examples)
+        if (sweep, shape) not in self.pooling:
+            tiling = pooling_tiling(sweep, built.kernel.blocks, shape.sizes(sweep))
+            kernel = build_kernel(sweep, self.target, tiling.blocks, shape.sizes(sweep), shape.limit)
+            self.pooling[sweep, shape] = kernel, tiling
+        return self.launch(*self.pooling[sweep, shape], built.binding, examples)
 
     @functools.cached_property
     def index(self) -> int:
@@ -227,8 +230,7 @@ class TritonBackend:
 
     def build(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Built:
         binding = with_summaries(kernel, binding)
-        loads = (x for x in every_statement(kernel.body) if isinstance(x, Let) and x.value.op == "load")
-        matrices = ((x, matrix_axes(kernel, x, binding, buffers)) for x in loads if self.card.capability >= 90)
+        matrices = ((x, matrix_axes(kernel, x, binding, buffers)) for x in kernel.loads if self.card.capability >= 90)
         described = tuple((let, axes) for let, axes in matrices if axes)
         if (kernel, described) not in self.printed:
             self.printed[kernel, described] = print_kernel(kernel, described)
@@ -278,11 +280,6 @@ def load_module(source: str) -> Any:
 
 def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
     """Within a tile, offsets are 32 bits wide."""
-    for statement in every_statement(kernel.body):
-        place = (
-            statement.place if isinstance(statement, Store) else statement.value if isinstance(statement, Let) else None
-        )
-        if place is not None and place.op == "load":
-            view = View(place)
-            if sum(abs(view.stride(axis, binding)) * block for axis, block in kernel.blocks.items()) >= 2**31:
-                raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")
+    for view in map(view_of, kernel.places):
+        if sum([abs(view.stride(x, binding)) * block for x, block in kernel.blocks.items() if x in view.axes]) >= 2**31:
+            raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")

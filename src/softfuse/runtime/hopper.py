@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from softfuse.emit.arguments import Binding, View
+from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
 from softfuse.emit.triton.signature import Described, Descriptor, Printed
 from softfuse.errors import AtomicsRefused, Unavailable
-from softfuse.ir.axes import Dim, Symbols
+from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Node
-from softfuse.plan.biases import Biases, by_tma
+from softfuse.plan.biases import Biases, by_tma, is_bias
 from softfuse.plan.hopper import ROWS, Pipeline, Unfit, has_pipeline, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
@@ -141,13 +141,13 @@ class HopperBackend(TritonBackend):
 
     def biases(self, binding: Binding, buffers: Buffers) -> Biases:
         """Those that TMA can load. The others are not copied as a matrix is, which would take quadratic memory."""
+        return by_tma(self.given_biases, lambda bias, axes: needed_axes(view_of(bias), axes, binding, buffers))
+
+    @functools.cached_property
+    def given_biases(self) -> list[Node]:
         sides = (side for product in self.sweep.products for side in (product.left, product.right))
         matrices = {x.attr for x in sides if x.op == "load" and not x.is_large}  # whose strides a copy may change
-
-        def described(bias: Node, axes: Dim) -> Dim:
-            return () if bias.attr in matrices else needed_axes(View(bias), axes, binding, buffers)
-
-        return by_tma(self.sweep.nodes, described)
+        return [x for x in self.sweep.nodes if is_bias(x) and x.attr not in matrices]
 
     def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
         key = shape, self.biases(binding, buffers)
@@ -181,19 +181,18 @@ class HopperBackend(TritonBackend):
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
         kernel, roles = self.tiled(shape, pipeline)
+        matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
         # Such as the expanded gradient of a sum. A copy costs far less than a kernel without a pipeline.
-        awkward = {
-            x.value.attr: copier(x, roles.matrices)
-            for x in roles.matrices
-            if not matrix_axes(kernel, x, binding, buffers)
-        }
+        awkward = {let.value.attr: copier(let, roles.matrices) for let, axes in matrices if not axes}
 
         def with_copies(buffers: Buffers) -> Buffers:
             return {**buffers, **{x: copy(buffers[x]) for x, copy in awkward.items()}}
 
-        buffers = with_copies(buffers)
-        binding = with_summaries(kernel, binding._replace(strides={x: buffers[x].stride() for x in binding.strides}))
-        matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
+        if awkward:
+            buffers = with_copies(buffers)
+            binding = binding._replace(strides={x: buffers[x].stride() for x in binding.strides})
+            matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
+        binding = with_summaries(kernel, binding)
         if not all(axes for _, axes in matrices):
             raise Unfit("has a matrix with over five axes, or whose rows no copy makes contiguous and aligned")
         printed = self.module(shape, pipeline, matrices)

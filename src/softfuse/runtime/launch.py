@@ -11,7 +11,7 @@ from torch import Tensor
 
 from softfuse.emit.arguments import Binding
 from softfuse.ir.axes import Axis, Symbols, evaluate, extent
-from softfuse.ir.nodes import DOUBLE, INT, Buffer, Node
+from softfuse.ir.nodes import DOUBLE, Buffer, Node
 from softfuse.options import DEFAULTS, Options
 from softfuse.plan.splitting import most_shares
 from softfuse.plan.sweep import Sweep
@@ -36,9 +36,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
-    integers = [x.attr for x in sweep.nodes if x.op == "const" and x.dtype == INT and x.number is None]
-    integers += [x.attr.size for x in sweep.nodes if x.op == "index"] + [sweep.rows.size, sweep.columns.size]
-    largest = max((abs(evaluate(number, symbols)) for number in integers), default=0)
+    largest = max(abs(evaluate(number, symbols)) for number in sweep.integers)
     limit = max(_SMALLEST_LIMIT, 1 << int(largest).bit_length())
     return Shape(tuple(evaluate(axis.size, symbols) for axis in sweep.features), limit)
 

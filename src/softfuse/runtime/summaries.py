@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -23,6 +24,7 @@ from softfuse.runtime.tapes import Taped
 from softfuse.tile.statements import Kernel
 
 _META = torch.device("meta")
+_pooling: weakref.WeakKeyDictionary[Kernel, list[Sweep]] = weakref.WeakKeyDictionary()
 
 
 def with_summaries(kernel: Kernel, binding: Binding) -> Binding:
@@ -63,12 +65,13 @@ def summariser_by_kernels(
     kernel: Kernel, symbols: Symbols, device: torch.device, prepare: Callable[[Sweep], Launch]
 ) -> Callable[[Buffers], Buffers]:
     """As `summariser`, which is left with those that no sweep can make."""
-    pooled = list(filter(can_pool, kernel.summaries))
-    others = summariser([x for x in kernel.summaries if x not in pooled], kernel.blocks, symbols, device)
-    if not pooled:
+    if kernel not in _pooling:
+        _pooling[kernel] = pooling_sweeps(filter(can_pool, kernel.summaries), kernel.blocks)
+    blanks = {x: allocate(x, symbols, _META) for sweep in _pooling[kernel] for x in sweep.outputs}
+    others = summariser([x for x in kernel.summaries if x.buffer not in blanks], kernel.blocks, symbols, device)
+    if not blanks:
         return others
-    launches, empty = list(map(prepare, pooling_sweeps(pooled, kernel.blocks))), compat.allocator(device)
-    blanks = {x.buffer: allocate(x.buffer, symbols, _META) for x in pooled}
+    launches, empty = list(map(prepare, _pooling[kernel])), compat.allocator(device)
     shapes = [(buffer, tuple(x.shape), x.stride(), x.dtype) for buffer, x in blanks.items()]
 
     def summarised(buffers: Buffers) -> Buffers:

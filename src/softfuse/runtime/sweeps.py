@@ -16,7 +16,6 @@ from softfuse.emit.arguments import Binding
 from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Program
 from softfuse.plan.feeding import Feed, feed_of
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
@@ -52,8 +51,7 @@ class SweepRunner:
         sweep, device = self.sweep, self.device
         symbols[sweep.part.size] = self.backend.parts(symbols) if self.backend else 1
         known, empty = dict(symbols), compat.allocator(device)
-        updated = Program(sweep.owned).inputs  # an owned output that is read too is updated in place
-        blanks = {buffer: allocate(buffer, known, device) for buffer in sweep.outputs if buffer not in updated}
+        blanks = {buffer: allocate(buffer, known, device) for buffer in sweep.outputs if buffer not in sweep.updated}
         buffers = {**buffers, **blanks}
         launch = launcher(Binding(known, {buffer: x.stride() for buffer, x in buffers.items()}), buffers)
         shapes = [(buffer, tuple(x.shape), x.stride(), x.dtype) for buffer, x in blanks.items()]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from softfuse.ir.axes import Axis, Dim
@@ -106,6 +107,16 @@ class Kernel:
     def batch(self) -> Dim:
         """The axes at one position of which a block works."""
         return tuple(axis for axis in (*self.owned, *self.grid) if axis not in self.blocks)
+
+    @cached_property
+    def loads(self) -> list[Let]:
+        return [x for x in every_statement(self.body) if isinstance(x, Let) and x.value.op == "load"]
+
+    @cached_property
+    def places(self) -> set[Node]:
+        """Where it reads or writes."""
+        stored = (x.place for x in every_statement(self.body) if isinstance(x, Store) and x.place.op == "load")
+        return {*stored, *(x.value for x in self.loads)}
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)

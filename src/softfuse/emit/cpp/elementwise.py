@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from softfuse.emit.arguments import View
+from softfuse.emit.arguments import view_of
 from softfuse.emit.cpp.frame import Frame
 from softfuse.emit.cpp.loops import (
     LONGEST_UNROLLED,
@@ -102,7 +102,7 @@ class Elementwise(Frame):
         """In which direction a table's elements may repeat: not down the lines, if each line has a row of its own."""
         if place.op != "load" or len(axes) < 2 or place.attr.dtype != FLOAT or not place.axes.issuperset(axes):
             return None
-        subscripts = View(place).gathered.values()
+        subscripts = view_of(place).gathered.values()
         if any(x.dtype != torch.int32 for x in subscripts):
             return None
         return "across" if any(self.kernel.tile_axes(x) == {axes[0]} for x in subscripts) else "down"
@@ -185,7 +185,7 @@ class Elementwise(Frame):
     def gathered(self, place: Node, axes: Dim) -> str:
         subscripts = [
             f"subscript({self.expression(subscript, axes)}, {', '.join(self.arguments.dimension(place.attr, dim))})"
-            for dim, subscript in View(place).gathered.items()
+            for dim, subscript in view_of(place).gathered.items()
         ]
         return ", ".join([" + ".join(self.arguments.start(place)), *subscripts])
 

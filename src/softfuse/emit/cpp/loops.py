@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from softfuse.emit.arguments import View
+from softfuse.emit.arguments import view_of
 from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import FLOAT, Node
 from softfuse.ir.ops import OPS
@@ -44,13 +44,13 @@ LONGEST_UNROLLED = 40
 
 def is_staged(node: Node, kernel: Kernel) -> bool:
     """Whether a load is a piece of a tensor, which is moved whole and not element by element."""
-    return node.op == "load" and not View(node).axes.isdisjoint(kernel.blocks)
+    return node.op == "load" and not view_of(node).axes.isdisjoint(kernel.blocks)
 
 
 def _shape(statement: Statement, kernel: Kernel) -> Dim | None:
     """The axes of the loops that the statement needs, if it works element by element."""
     if isinstance(statement, Store):
-        return layout(statement.value) if View(statement.place).gathered else None
+        return layout(statement.value) if view_of(statement.place).gathered else None
     if not isinstance(statement, Let) or is_staged(statement.value, kernel) or statement.value.op in ("scan", "take"):
         return None
     if not statement.value.over:

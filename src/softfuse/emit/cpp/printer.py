@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from softfuse.emit.arguments import Arguments, Binding, View
+from softfuse.emit.arguments import Arguments, Binding, view_of
 from softfuse.emit.cpp.elementwise import Elementwise
 from softfuse.emit.cpp.loops import (
     Accumulation,
@@ -181,7 +181,7 @@ class _Printer(Elementwise):
     def stage(self, target: Node, place: Node) -> None:
         self.declared.add(target)
         axes = layout(target)
-        piece = self.looked_up(target, place) if View(place).gathered else self.piece(place, axes)
+        piece = self.looked_up(target, place) if view_of(place).gathered else self.piece(place, axes)
         if shelf := shelf_for(target, place, self.kernel, self.widest_pitch(axes)):
             self.shelves[place, axes] = shelf
             name = self.names.of((place, axes), f"{place.attr.name}_shelf")
@@ -192,7 +192,7 @@ class _Printer(Elementwise):
 
     def looked_up(self, target: Node, place: Node) -> str:
         """Rows of a table, each at an offset of its own."""
-        view, axes, offsets = View(place), layout(target), self.names.of((target, "offsets"), "offsets")
+        view, axes, offsets = view_of(place), layout(target), self.names.of((target, "offsets"), "offsets")
         rows, feature = sorted(axes, key=view.axes.__contains__)
         subscripts = self.gathered(place, (rows,)).partition(", ")[2]
         self.out.add(f"i64 {offsets}[{self.pitch((rows,))}];")

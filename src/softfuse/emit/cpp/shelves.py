@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from softfuse.emit.arguments import Binding, View
+from softfuse.emit.arguments import Binding, View, view_of
 from softfuse.ir.axes import Axis, evaluate
 from softfuse.ir.nodes import Node
 from softfuse.tile.statements import Kernel, Store, every_statement, layout
@@ -44,7 +44,7 @@ class Shelf(NamedTuple):
 
 def shelf_for(tile: Node, place: Node, kernel: Kernel, pitch: int) -> Shelf | None:
     """Only for a tile whose address tells what it holds: whole lines of a matrix that the kernel does not write."""
-    view, rows, axes = View(place), kernel.grid[-1], layout(tile)
+    view, rows, axes = view_of(place), kernel.grid[-1], layout(tile)
     if len(axes) != 2 or view.gathered or axes[0] in (rows, *kernel.sizes) or axes[1] not in kernel.sizes:
         return None
     is_written = any(isinstance(x, Store) and x.place.attr is view.buffer for x in every_statement(kernel.body))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from softfuse.emit.arguments import View
+from softfuse.emit.arguments import view_of
 from softfuse.emit.gluon.layouts import Tile
 from softfuse.emit.gluon.role import END, MASKED, Role
 from softfuse.emit.triton.spelling import triton_type
@@ -122,7 +122,7 @@ class Consumer(Role):
     def diagonals(self, place: Node) -> str:
         """The address of the tile's main diagonal, and the stride to the one below."""
         # Triton makes a constant of a stride of 1, but not of -1.
-        rising = self.rows if any(x.steps.get(self.rows) == 1 for x in View(place).forms.values()) else self.columns
+        rising = self.rows if any(x.steps.get(self.rows) == 1 for x in view_of(place).forms.values()) else self.columns
         self.signature.aligned.add(stride := self.arguments.stride(place, rising))
         return f"{self.corner(place, self.scores)}, {'-' * (rising is self.columns)}{stride}"
 

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from softfuse.emit.arguments import Binding, View
+from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.consumer import Consumer
 from softfuse.emit.gluon.fragments import FRAGMENT_HELPERS
 from softfuse.emit.gluon.layouts import Layouts
@@ -57,7 +57,7 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
 def _position(out: Lines, role: Producer) -> list[str]:
     """Heads go in bands, and within a band the longest rows of every head come first."""
     arguments, rows, block = role.arguments, role.names.axis(role.rows), role.blocks[role.rows]
-    streamed = [(View(x.value), role.blocks[layout(x.target)[1]]) for x in role.roles.streamed]
+    streamed = [(view_of(x.value), role.blocks[layout(x.target)[1]]) for x in role.roles.streamed]
 
     def heads_in_band(binding: Binding) -> int:
         line = sum(width * view.buffer.dtype.itemsize for view, width in streamed)

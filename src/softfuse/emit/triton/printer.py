@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from softfuse.emit.arguments import View
+from softfuse.emit.arguments import view_of
 from softfuse.emit.triton.signature import Described, Printed, Signature
 from softfuse.emit.triton.spelling import (
     helpers_for,
@@ -90,7 +90,7 @@ class _Printer(Values):
 
     def addresses(self, place: Node, axes: Dim) -> str:
         """Triton loads a column term in every thread that needs it, and would keep a pointer for each element."""
-        if len(axes) != 1 or axes[0] not in self.columns.intersection(place.axes) or View(place).gathered:
+        if len(axes) != 1 or axes[0] not in self.columns.intersection(place.axes) or view_of(place).gathered:
             return super().addresses(place, axes)
         self.signature.aligned.add(stride := self.arguments.stride(place, axes[0]))
         return f"across({self.corner(place, axes)}, {self.lanes(axes[0])}, {stride})"

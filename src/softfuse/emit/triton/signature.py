@@ -7,7 +7,7 @@ import keyword
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from softfuse.emit.arguments import Arguments, View
+from softfuse.emit.arguments import Arguments, View, view_of
 from softfuse.emit.triton.spelling import HELPERS
 from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import DOUBLE, Node
@@ -44,7 +44,7 @@ class Signature:
         self.aligned: set[str] = set()  # only the alignment of a matrix is worth a kernel of its own
 
     def descriptor(self, let: Let) -> Descriptor:
-        view, axes = View(let.value), self.described[let]
+        view, axes = view_of(let.value), self.described[let]
         name = self.arguments.names.of(("tiles", let.value), f"{view.buffer.name}_tiles")
         return self.descriptors.setdefault(let.value, Descriptor(name, view, axes))
 

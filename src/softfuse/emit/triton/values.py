@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from softfuse.emit.arguments import View
+from softfuse.emit.arguments import view_of
 from softfuse.emit.lines import Lines
 from softfuse.emit.triton.signature import Signature
 from softfuse.emit.triton.spelling import bare_literal, spell, spell_compound_mask, takes_bare_literals, triton_type
@@ -134,7 +134,7 @@ class Values(abc.ABC):
         return f"({' + '.join(offsets)})"
 
     def addresses(self, place: Node, axes: Dim) -> str:
-        view = View(place)
+        view = view_of(place)
         if not view.gathered:
             own = tuple(axis for axis in axes if axis in place.axes)
             offsets = [
@@ -167,7 +167,7 @@ class Values(abc.ABC):
         self.signature.aligned |= {*self.arguments.offset(place), *(self.arguments.stride(place, x) for x in outer)}
 
     def load(self, place: Node, axes: Dim) -> str:
-        mask = "" if View(place).axes.isdisjoint(axes) else self.mask(axes, axes)
+        mask = "" if view_of(place).axes.isdisjoint(axes) else self.mask(axes, axes)
         return f"tl.load({self.addresses(place, axes)}{f', {mask}, 0' if mask else ''})"
 
     def store(self, store: Store) -> None:
@@ -176,7 +176,7 @@ class Values(abc.ABC):
     def write(self, store: Store, value: str) -> None:
         place, axes = store.place, layout(store.value)
         mask = self.mask(axes, axes) or "None"
-        view = View(place)
+        view = view_of(place)
         if not store.add:
             self.out.add(
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
