@@ -287,4 +287,5 @@ class _Tracer(fx.Interpreter):
             if "source" in node.meta or node.op == "placeholder":
                 break
             node.meta.update(source=source, label=label)
-            label = label._replace(name=None)  # only the last op yields the named value
+            if not isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)):  # dynamic sizes are traced after it
+                label = label._replace(name=None)  # only the last op yields the named value
