@@ -125,6 +125,25 @@ def test_sizes_are_evaluated_as_sympy_would():
             assert (type(got), got) == (type(expected), expected), (size, values)
 
 
+def test_a_second_length_prints_the_kernels_of_the_first():
+    """With the user's names, so that nothing is compiled again."""
+
+    def function(q, k, v):
+        logits = q @ k.mT
+        gate = logits.sigmoid()
+        return gate @ v
+
+    torch.compiler.reset()
+    printed = []
+    for length in (70, 90):
+        ((variant, _, symbols),) = calls_of(function, *leaves(qkv(2, length, 8)))
+        runners = (
+            x for executable in (variant.forward, variant.backward().executable) for x in executable.sweeps.values()
+        )
+        printed.append([runner.backend.listing(symbols).source for runner in runners])
+    assert symbols and printed[0] == printed[1] and "gate" in printed[1][0]
+
+
 def test_a_call_is_prepared_once_for_each_key(region):
     def preparations(layout):
         with mock.patch.object(CppBackend, "prepare", autospec=True, side_effect=CppBackend.prepare) as prepare:

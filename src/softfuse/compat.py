@@ -26,6 +26,7 @@ from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -33,8 +34,12 @@ from softfuse.errors import Unsupported
 
 __all__ = [
     "FakeTensor",
+    "FloorDiv",
     "HigherOrderOperator",
+    "Max",
+    "Min",
     "OpOverload",
+    "PythonMod",
     "SkipFrame",
     "TorchRuntimeError",
     "make_fx",

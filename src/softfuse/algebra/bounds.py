@@ -18,7 +18,7 @@ from softfuse.ir.transform import walk
 _PARTIAL = ("sqrt", "log", "log2", "log1p")
 _CONVERSE = {"lt": "le", "le": "lt"}
 _WRAPPING = ("add", "sub", "mul", "neg", "abs", "floordiv")
-_LONGEST = 2**30  # so that a product of two positions is taken to fit, as it does for any scores that can be computed
+LONGEST = 2**30  # so that a product of two positions is taken to fit, as it does for any scores that can be computed
 
 
 class Interval(NamedTuple):
@@ -40,14 +40,14 @@ def positions_in_range(node: Node) -> Interval | None:
 
 
 def intervals(
-    roots: list[Node], given: Callable[[Node], Interval | None], integers: int = _LONGEST
+    roots: list[Node], given: Callable[[Node], Interval | None], integers: int = LONGEST
 ) -> dict[Node, Interval]:
     """`given` bounds the leaves, or any other node that it knows better. A bound that is NaN proves nothing.
 
     No run-time integer is larger than `integers`.
     """
     found: dict[Node, Interval] = {}
-    magnitude = Magnitudes(_LONGEST, integers).magnitude
+    magnitude = Magnitudes(LONGEST, integers).magnitude
 
     def enter(node: Node) -> bool:
         if (known := Interval(node, node) if node.op in ("const", "size") else given(node)) is not None:

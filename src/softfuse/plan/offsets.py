@@ -11,11 +11,11 @@ import torch
 from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.factors import as_matrix_product, by_offset
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, ordered
-from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, index, load, scatter
+from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, index, load, reduce, scatter
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, output_of
-from softfuse.ir.transform import dependents, frontier, substitute
+from softfuse.ir.transform import dependents, frontier, substitute, walk
 
 # A band of diagonals may reach this far past the ends of its table.
 WIDEST_BAND = 256
@@ -60,6 +60,18 @@ class Diagonals:
         rest = (node.over - pair) & frozenset().union(*(at.axes for at in bins))
         sums = scatter(x, node.over - rest, {self.axis: self.number})
         return scatter(sums, rest | {self.axis}, dict(zip(node.attr.targets, map(self.along, bins), strict=True)))
+
+
+def any_by_offset(roots: list[Node]) -> dict[Node, tuple[Output, Node]]:
+    """Whether a condition by offset holds anywhere is found from a table of it. For each, that and the answer."""
+    found = {}
+    for node in walk(roots):
+        pair = long_axes(node.over) if node.op == "max" and node.dtype == BOOL else ()
+        if len(pair) == 2 and node.args[0] in by_offset(node.args, *pair):
+            diagonals = Diagonals(*pair)
+            table, _ = diagonals.table(node.args[0])
+            found[node] = table, reduce("max", table.read(), node.over.difference(pair) | {diagonals.axis})
+    return found
 
 
 def _shortest_dtype(node: Node) -> torch.dtype:

@@ -19,7 +19,7 @@ from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.hopper import has_pipeline
 from softfuse.plan.lines import as_line_sweeps
-from softfuse.plan.offsets import WIDEST_BAND, Diagonals
+from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
 from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.rankings import taken_at_ranks
 from softfuse.plan.scans import scan_by_blocks
@@ -64,6 +64,7 @@ class _Scheduler:
         self.banded: set[Buffer | Axis] = set()
 
     def finish(self) -> list[Step]:
+        self.use_tables(any_by_offset([output.value for output in self.pending]))
         while group := next_group(self.pending, self.target):
             # Each preparation changes the nodes, so the group is then chosen again.
             if wider := [node for node in group.owned if node.over != group.streamed]:
@@ -118,11 +119,14 @@ class _Scheduler:
         diagonals = Diagonals(group.rows, group.columns)
         scatters = (node for node in group.shared if node.op == "scatter")
         table = {node: staged for node in scatters if (staged := diagonals.sum_first(node))}
-        if not table and (tables := diagonals.tabulate(group.members)):
-            self.steps.append(Program(tuple(output for output, _ in tables.values())))
-            table = {node: view for node, (_, view) in tables.items()}
         self.substitute(table)
-        return bool(table)
+        return bool(table) or self.use_tables(diagonals.tabulate(group.members))
+
+    def use_tables(self, tables: Mapping[Node, tuple[Output, Node]]) -> bool:
+        if tables:
+            self.steps.append(Program(tuple(output for output, _ in tables.values())))
+            self.substitute({node: reader for node, (_, reader) in tables.items()})
+        return bool(tables)
 
     def operands(self, group: Group) -> dict[Node, torch.dtype]:
         """The small values that the kernel must find in memory, with the dtype to store them in."""

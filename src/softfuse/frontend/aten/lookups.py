@@ -4,35 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.derivatives import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
+from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Dim, Size, extent, flatten
-from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, clamped, const
+from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.nodes import BOOL, INT, Node
 from softfuse.ir.transform import rename
-
-
-def checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
-    """A subscript that is safe to read at. That it was in range becomes a requirement, unless that is proved."""
-    if index.op == "cast" and index.args[0].op in ("floor", "ceil", "round") and isinstance(size, int) and size < 2**24:
-        # A whole number is checked while it is a float, which vector units do faster than a 64-bit integer.
-        return cast(clamped(_checked(call, index.args[0], size, wraps), size), INT)
-    return _checked(call, index, size, wraps)
-
-
-def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
-    low, high = intervals([index], positions_in_range)[index]
-    lowest, end = const(-size if wraps else 0, index.dtype), const(size, index.dtype)
-    above = low is not None and (low >= lowest) is TRUE
-    below = high is const(size - 1) or (high is not None and (high < end) is TRUE)  # a symbolic n - 1 < n is not folded
-    call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
-    if wraps and not (low is not None and (low >= 0) is TRUE):
-        index = (index < 0).where(index + end, index)
-    return index if above and below else clamped(index, size)
 
 
 def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:

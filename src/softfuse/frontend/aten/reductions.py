@@ -8,8 +8,8 @@ from typing import Any
 
 from softfuse.algebra.derivatives import attached, detached
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.lookups import checked
 from softfuse.frontend.aten.moves import pick
+from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
