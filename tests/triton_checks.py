@@ -80,6 +80,17 @@ def test_interpreted_with_features_in_two_pieces(name, rows):
             assert_agrees(function, args)
 
 
+def with_masked_features(q, k, v, hidden):
+    terms = (q @ k.mT).softmax(-1)[..., None] * v[..., None, :, :]
+    return (terms * ~hidden[..., None, :].expand_as(terms)).sum(-2)
+
+
+@interpreted
+def test_interpreted_boolean_matrix_that_tma_loads():
+    with running_on(triton_interpreter(90)):
+        assert_agrees(with_masked_features, (*qkv(1, 2, 40, 16), torch.rand(1, 2, 40, 16) < 0.3))
+
+
 @interpreted
 def test_interpreted_negation_gives_a_negative_zero():
     with running_on(triton_interpreter(90)):

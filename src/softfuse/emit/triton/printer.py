@@ -12,7 +12,7 @@ from softfuse.emit.triton.spelling import (
 )
 from softfuse.emit.triton.values import Values
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import DOUBLE, FLOAT, HALVES, Node
+from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, HALVES, Node
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL
 from softfuse.tile.statements import (
     Kernel,
@@ -193,4 +193,5 @@ class _Printer(Values):
         self.stored_as[let.target] = let.value.attr.dtype
         (name, _, axes), tile = self.signature.descriptor(let), layout(let.target)
         at = ", ".join(self.names.axis(x) if x in tile else f"tl.cast({self.names.axis(x)}, tl.int32)" for x in axes)
-        return f"{name}.load([{at}]).reshape({self.shape(tile)})"
+        text = f"{name}.load([{at}]).reshape({self.shape(tile)})"
+        return f"{text} != 0" if let.value.dtype == BOOL else text  # which TMA loads as bytes
