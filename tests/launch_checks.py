@@ -247,7 +247,10 @@ def test_launches_with_a_mask(watcher):
 
 
 @pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
-def test_launches_at_new_lengths_build_nothing(watcher, backend):
+@pytest.mark.parametrize("tune", [False, True])
+def test_launches_at_new_lengths_build_nothing(watcher, backend, tune, monkeypatch):
+    monkeypatch.setattr(gpu, "fastest", lambda rivals, *_: rivals[tune][1]())
+
     def function(q, k, v, keep):
         return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
 
@@ -256,13 +259,28 @@ def test_launches_at_new_lengths_build_nothing(watcher, backend):
         return len(watcher.during(fused, *args))
 
     with running_on(backend):
-        fused = softfuse.fuse(function, strict=True)
+        fused = softfuse.fuse(function, strict=True, tune=tune)
         assert launches(41) == launches(43) == 2
         with (
             mock.patch.multiple(gpu, build_kernel=None, print_kernel=None),
-            mock.patch.multiple(hopper, build_kernel=None, print_kernel=None),
+            mock.patch.multiple(hopper, build_kernel=None, print_kernel=None, first_with_few_spills=None),
         ):
             assert [launches(length) for length in (45, 131, 259)] == [2] * 3
+
+
+def test_launches_after_memory_ran_out(watcher):
+    def function(q, k, v, keep):
+        return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    args = *(randn(2, 2, 41, 16) for _ in range(3)), torch.arange(41) < 30
+    with running_on(gpu.TritonBackend):
+        fused = softfuse.fuse(function, strict=True)
+        with (
+            mock.patch.object(gpu, "allocate", side_effect=torch.OutOfMemoryError),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            fused(*args)
+        assert len(watcher.during(fused, *args)) == 2
 
 
 def test_launches_with_a_triton_that_is_not_known(watcher):

@@ -89,6 +89,7 @@ class TritonBackend:
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
         self.chosen: dict[tuple[Shape, tuple[Layout, ...]], tuple[Kernel, Tiling]] = {}
+        self.tilings: dict[Shape, list[tuple[Kernel, Tiling]]] = {}
         self.pooling: dict[tuple[Sweep, Shape], tuple[Kernel, Tiling]] = {}
         self.printed: dict[tuple[Kernel, Described], Printed] = {}
 
@@ -145,7 +146,7 @@ class TritonBackend:
     def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
         yield "", functools.partial(TritonBackend.prepare, self, binding, buffers)
         for kernel, tiling in self.candidates(shape_of(self.sweep, binding.symbols))[:_RACED]:
-            text = f"{print_kernel(kernel).source}{tiling.warps} {tiling.stages}"
+            text = f"{self.in_triton(kernel).source}{tiling.warps} {tiling.stages}"
             yield text, functools.partial(self.launch, kernel, tiling, binding, buffers)
 
     def launch(self, kernel: Kernel, tiling: Tiling, binding: Binding, buffers: Buffers) -> Launch:
@@ -196,12 +197,12 @@ class TritonBackend:
         return compat.on_card(self.index)
 
     def candidates(self, shape: Shape) -> list[tuple[Kernel, Tiling]]:
-        sizes = shape.sizes(self.sweep)
-        operands = (x.attr.dtype.itemsize for p in self.sweep.products for x in (p.left, p.right) if x.op == "load")
-        choices = tilings(self.sweep, sizes, max(operands, default=2))
-        return [
-            (build_kernel(self.sweep, self.target, tiling.blocks, sizes, shape.limit), tiling) for tiling in choices
-        ]
+        if shape not in self.tilings:
+            sweep, sizes = self.sweep, shape.sizes(self.sweep)
+            operands = (x.attr.dtype.itemsize for p in sweep.products for x in (p.left, p.right) if x.op == "load")
+            choices = tilings(sweep, sizes, max(operands, default=2))
+            self.tilings[shape] = [(build_kernel(sweep, self.target, x.blocks, sizes, shape.limit), x) for x in choices]
+        return self.tilings[shape]
 
     def choose(self, shape: Shape, binding: Binding, buffers: Buffers) -> tuple[Kernel, Tiling]:
         causes = ["no tile size fits its shared memory"]
@@ -212,7 +213,7 @@ class TritonBackend:
                 return None
             try:
                 compiled = self.build(kernel, tiling, binding, buffers).compile(buffers)
-            except Unavailable:
+            except (Unavailable, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 causes.append(f"Triton raised {error!r:.300}")
@@ -232,15 +233,18 @@ class TritonBackend:
         binding = with_summaries(kernel, binding)
         matrices = ((x, matrix_axes(kernel, x, binding, buffers)) for x in kernel.loads if self.card.capability >= 90)
         described = tuple((let, axes) for let, axes in matrices if axes)
-        if (kernel, described) not in self.printed:
-            self.printed[kernel, described] = print_kernel(kernel, described)
-        printed = self.printed[kernel, described]
+        printed = self.in_triton(kernel, described)
         descriptors = [
             self.descriptor(x, [kernel.blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
         ]
         return self.bind(
             kernel, printed, descriptors, {"num_warps": tiling.warps, "num_stages": tiling.stages}, binding
         )
+
+    def in_triton(self, kernel: Kernel, described: Described = ()) -> Printed:
+        if (kernel, described) not in self.printed:
+            self.printed[kernel, described] = print_kernel(kernel, described)
+        return self.printed[kernel, described]
 
     def descriptor(self, described: Descriptor, block: list[int], binding: Binding) -> Callable[[Tensor], Any]:
         from triton.tools.tensor_descriptor import TensorDescriptor

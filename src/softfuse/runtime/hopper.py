@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -64,6 +65,9 @@ class HopperBackend(TritonBackend):
         self.adds_fragments = any(output.places for output in sweep.shared)
         self.kernels: dict[tuple, tuple[Kernel, Roles]] = {}
         self.pipelines: dict[tuple[Shape, Biases], Pipeline | Unfit] = {}
+        # For `tune`: each kind of pipeline with its source, and the one of a kind that fits.
+        self.raced: dict[tuple[Shape, Biases], list[tuple[str, list[Pipeline]]]] = {}
+        self.fitted: dict[tuple[Shape, Biases, str], Pipeline] = {}
 
     @functools.cached_property
     def has_pipeline(self) -> bool:
@@ -124,20 +128,22 @@ class HopperBackend(TritonBackend):
     def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
         shape = shape_of(self.sweep, binding.symbols)
         yield "untuned", functools.partial(self.prepare, binding, buffers)
-        try:
-            choices = pipelines(self.sweep, shape.sizes(self.sweep), self.biases(binding, buffers))
-            for alike in _by_kind(choices)[:_RACED]:
-                source = self.module(shape, alike[0]).source
-                yield source, functools.partial(self.rival, shape, alike, binding, buffers)
-        except Unfit:
-            pass
+        if (key := (shape, self.biases(binding, buffers))) not in self.raced:
+            raced = []
+            with contextlib.suppress(Unfit):
+                for alike in _by_kind(pipelines(self.sweep, shape.sizes(self.sweep), key[1]))[:_RACED]:
+                    raced.append((self.module(shape, alike[0]).source, alike))
+            self.raced[key] = raced
+        for source, alike in self.raced[key]:
+            yield source, functools.partial(self.rival, shape, alike, binding, buffers)
         if not self.adds_fragments:
             yield from super().rivals(binding, buffers)
 
     def rival(self, shape: Shape, alike: list[Pipeline], binding: Binding, buffers: Buffers) -> Launch:
         with self.on_device():
-            pipeline = self.first_that_fits(shape, alike, binding, buffers)
-            return self.pipeline_launch(shape, pipeline, binding, buffers)
+            if (key := (shape, alike[0].biases, alike[0].reason)) not in self.fitted:
+                self.fitted[key] = self.first_that_fits(shape, alike, binding, buffers)
+            return self.pipeline_launch(shape, self.fitted[key], binding, buffers)
 
     def biases(self, binding: Binding, buffers: Buffers) -> Biases:
         """Those that TMA can load. The others are not copied as a matrix is, which would take quadratic memory."""
