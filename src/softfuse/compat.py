@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -113,6 +114,31 @@ def first_expression(number: torch.SymInt) -> Any:
 def hint(number: Any) -> Any:
     """The value seen at capture, or None if it depends on data."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def symbol_hints(number: torch.SymInt) -> dict[Any, int]:
+    """The value seen at capture of each symbol in it."""
+    return {x: int(number.node.shape_env.backed_var_to_val[x]) for x in number.node.expr.free_symbols}
+
+
+_declared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def declared_limits(shape_env: Any) -> dict[Any, Any]:
+    """The top of each range given to `mark_dynamic`. Dynamo raises if a guard narrows such a range."""
+    if shape_env not in _declared:
+        _declared[shape_env] = {
+            first_expression(size): constraint.vr.upper
+            for x in shape_env.tracked_fakes or ()
+            for at, constraint in enumerate(getattr(x.symbolic_context, "constraint_sizes", None) or ())
+            if hasattr(constraint, "vr") and isinstance(size := x.fake.shape[at], torch.SymInt)
+        }
+    return {shape_env.replace(symbol): top for symbol, top in _declared[shape_env].items()}
+
+
+def is_known(shape_env: Any, claim: Any) -> bool:
+    """Whether a claim about sizes is true without a guard."""
+    return bool(shape_env._maybe_evaluate_static(claim))
 
 
 def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions
-from softfuse.frontend.seeds import broadcast_seeds, kind, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, guard_growth, kind, op_name, product_seeds
 from softfuse.frontend.splice import Splicer
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -108,6 +108,7 @@ class CompiledGraph:
         captured = capture(whole)
         graph = captured.module.graph
         if not product_seeds(graph, _parameters(whole, graph)) and not broadcast_seeds(graph, (), ()):
+            guard_growth(graph)
             return
         captured, lowered = self.analyse(whole, captured)
         if lowered.tracked:

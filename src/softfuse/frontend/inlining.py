@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
-from softfuse.frontend.seeds import hinted_shape, kind, matrices, numel, op_name, origin
+from softfuse.frontend.seeds import kind, matrices, op_name, origin
+from softfuse.frontend.sizes import hinted_shape, numel
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.

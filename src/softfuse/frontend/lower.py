@@ -18,7 +18,8 @@ from softfuse.frontend.aten.moves import replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import hinted_shape, kind, long_dims, matrices, numel, op_name
+from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
+from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import extent, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from softfuse import compat
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import broadcast_seeds, hinted_shape, matrices, numel, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, guard_growth, matrices, op_name, product_seeds
+from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
@@ -58,7 +59,7 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
 
 
 def find_regions(
-    graph: fx.Graph, parameters: Container[fx.Node], outside: Container[fx.Node], graph_break: str | None
+    graph: fx.Graph, parameters: Container[fx.Node], outside: Collection[fx.Node], graph_break: str | None
 ) -> tuple[Lowered, list[Unfused]]:
     numbers = {
         symbol: node.meta["val"] if dim is None else node.meta["val"].shape[dim]
@@ -96,7 +97,9 @@ def find_regions(
                 seeds |= dict(more)
                 continue
         if not dropped:
-            return lowered, list(dict.fromkeys(unfused + _half_fused(lowered)))
+            unfused += _half_fused(lowered)
+            guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})
+            return lowered, list(dict.fromkeys(unfused))
         seeds = {seed: evident for seed, evident in seeds.items() if seed not in dropped}
 
 

@@ -6,29 +6,28 @@ import bisect
 import math
 import operator
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from softfuse import compat
 from softfuse.frontend.aten.table import lowering_of
 from softfuse.frontend.opaque import STAND_IN
+from softfuse.frontend.sizes import LONGEST, example_of, grown, hinted_shape, is_less, now_or_guarded, numel
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
 _OF_MASKS = ("any", "all", "sum", "amax", "amin")
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
-_WIDEST_HEAD = 128
+_WIDEST_HEAD, _WIDEST_BATCHED_HEAD = 128, 256
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
 _LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 _FARTHEST = 200
-_LONGEST = 2**24  # what is no seed with dynamic sizes this long never becomes one
 
 
 class Seed(NamedTuple):
@@ -50,39 +49,6 @@ def op_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
-def _example(node: Any) -> Any:
-    value = node.meta.get("val")
-    return value[0] if isinstance(value, tuple | list) and value else value
-
-
-def hinted_shape(node: Any) -> list[Any]:
-    if "hinted_shape" not in node.meta:
-        value = _example(node)
-        node.meta["hinted_shape"] = [compat.hint(size) for size in value.shape] if isinstance(value, Tensor) else []
-    return node.meta["hinted_shape"]
-
-
-def _grown(node: Any, length: int) -> list[Any]:
-    """Its shape if no dynamic size were less than `length`."""
-    sizes = zip(hinted_shape(node), getattr(_example(node), "shape", ()), strict=False)
-    return [max(hint, length) if isinstance(size, torch.SymInt) and hint else hint for hint, size in sizes]
-
-
-def _now_or_guarded(length: int, sizes: Iterable[Any]) -> bool:
-    """Whether what is a seed from `length` on is one now. If not, the graph is traced again when its sizes get there.
-
-    Or else a graph that was traced for a short call would leave all later ones unfused, in quadratic memory.
-    """
-    for size in sizes:
-        if isinstance(size, torch.SymInt) and (compat.hint(size) or length) < length:
-            bool(size < length)  # which Dynamo then guards
-    return not length
-
-
-def numel(node: fx.Node) -> int:
-    return math.prod(size or 0 for size in hinted_shape(node))
-
-
 def matrices(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in node.args if isinstance(arg, fx.Node)][-2:]
 
@@ -94,7 +60,7 @@ def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
         return [(0, -2), (0, -1)]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
-    shapes = [[1] * len(hinted_shape(seed)) + _grown(seed.args[n], length) for n in at]
+    shapes = [[1] * len(hinted_shape(seed)) + grown(seed.args[n], length) for n in at]
     if len(shapes) < 2 or None in shapes[0] + shapes[1]:
         return []
     found = []
@@ -105,7 +71,7 @@ def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
 
 
 def _pair(seed: fx.Node, length: int = 0) -> list[int]:
-    return [_grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, length)]
+    return [grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, length)]
 
 
 def _paired_from(node: fx.Node) -> int | None:
@@ -151,8 +117,12 @@ def origin(node: fx.Node) -> fx.Node:
 def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]:
     seeds: dict[Seed, int] = {}  # each with the length from which it is one
     users_of: dict[fx.Node, list[fx.Node]] = {}
+    unsized: list[Seed] = []
     for node in graph.nodes:
-        if kind(node) != "product" or len(shape := hinted_shape(node)) < 2 or None in shape:
+        if kind(node) != "product" or len(shape := hinted_shape(node)) < 2:
+            continue
+        if None in shape:  # lowering will refuse it, and say why
+            unsized += [Seed(node, True)] * _is_attended(reached(node))
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
         is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
@@ -175,17 +145,36 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(users)):
                 seeds[Seed(node, False)] = 0
             continue
-        may_grow = all(isinstance(size, torch.SymInt) for size in node.meta["val"].shape[-2:])
+        may_grow = _grows_both_ways(node) and _may_be_a_head(node)
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
         if length is not None:
             seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
-    likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, _LONGEST)}
+    likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, LONGEST)}
     kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
-    return [seed for seed in kept if _now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])]
+    return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
+
+
+def guard_growth(graph: fx.Graph, settled: Container[fx.Node] = ()) -> None:
+    """What was decided about a product that can grow both ways is decided again, once no rule finds it small."""
+    for node in graph.nodes:
+        if kind(node) == "product" and node not in settled and _grows_both_ways(node):
+            length = max(_FEWEST_PAIRED, _WIDEST_MLP * (hinted_shape(matrices(node)[0])[-1] or 0) + 1)
+            now_or_guarded(length, [torch.sym_min(*example_of(node).shape[-2:])])
+
+
+def _grows_both_ways(product: fx.Node) -> bool:
+    sizes = example_of(product).shape[-2:]
+    return len(sizes) == 2 and all(isinstance(x, torch.SymInt) for x in sizes) and None not in hinted_shape(product)
+
+
+def _may_be_a_head(product: fx.Node, length: int = 0) -> bool:
+    """A deeper product is likelier to be a layer of an MLP, or of a batch of experts."""
+    widest = _WIDEST_BATCHED_HEAD if len(hinted_shape(product)) == 3 else _WIDEST_HEAD
+    return grown(matrices(product)[0], length)[-1] <= widest
 
 
 def _expands(product: fx.Node, length: int = 0) -> bool:
-    shape, depth = _grown(product, length), _grown(matrices(product)[0], length)[-1]
+    shape, depth = grown(product, length), grown(matrices(product)[0], length)[-1]
     return min(shape[-2:]) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
 
 
@@ -193,13 +182,13 @@ def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
     """The least length of its dynamic sizes for which a product is a seed, and 0 if it is one now."""
 
     def is_seed(length: int) -> bool:
-        shape, depth = _grown(product, length), _grown(matrices(product)[0], length)[-1]
-        unlike_mlp = len(shape) == 3 or depth < min(*shape[-2:], _WIDEST_HEAD + 1)
+        shape, depth = grown(product, length), grown(matrices(product)[0], length)[-1]
+        unlike_mlp = _may_be_a_head(product, length) and (len(shape) == 3 or depth < min(shape[-2:]))
         return _expands(product, length) or (unlike_mlp and is_contracted)
 
     if is_seed(0):
         return 0
-    return bisect.bisect_left(range(_LONGEST), True, key=is_seed) if is_seed(_LONGEST) else None
+    return bisect.bisect_left(range(LONGEST), True, key=is_seed) if is_seed(LONGEST) else None
 
 
 def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, list[fx.Node]]) -> bool:
@@ -211,8 +200,7 @@ def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, li
         meets = scores is not seed.node and (scores in users or shared)
         if meets and all(kind(x) == "product" for x in shared):  # or else it is a bias
             is_plain = not seed.evident and _is_normalised(theirs)
-            # Dynamic sizes are compared as they are, so that Dynamo traces again if the answer changes.
-            if is_plain or _example(scores).numel() > _example(seed.node).numel():
+            if is_plain or is_less(example_of(seed.node).numel(), example_of(scores).numel()):
                 return True
     return False
 
@@ -226,7 +214,7 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
     for node in graph.nodes:
         is_count = op_name(node) in _OF_MASKS and node.args[0] in inlined and len(hinted_shape(node.args[0])) > 1
         length = _paired_from(node) if is_count else None
-        if length is not None and _now_or_guarded(length, _example(node.args[0]).shape):
+        if length is not None and now_or_guarded(length, example_of(node.args[0]).shape):
             seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
@@ -235,7 +223,7 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         users = reached(node)
         is_operand = any(user in tracked for user in users)
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
-        if not is_operand and is_reduced and _now_or_guarded(length, _example(node).shape):
+        if not is_operand and is_reduced and now_or_guarded(length, example_of(node).shape):
             seeds.append(Seed(node, _is_normalised(users)))
     return seeds
 

@@ -84,6 +84,15 @@ class Shapes:
             claim if isinstance(claim, sympy.logic.boolalg.BooleanAtom) else self.shape_env.evaluate_expr(claim)
         )
 
+    def assumes_not_negative(self, sizes: Sequence[Any]) -> bool:
+        """Whether that is so now, and can be guarded. Nothing is guarded otherwise."""
+        if not all(x.free_symbols <= self.hints.keys() and self.hint(x) >= 0 for x in sizes):
+            return False
+        unknown = [x for x in sizes if x.free_symbols and not compat.is_known(self.shape_env, sympy.Ge(x, 0))]
+        if any(x.free_symbols & compat.declared_limits(self.shape_env).keys() for x in unknown):
+            return False
+        return all(self.holds(sympy.Ge, x, 0) for x in unknown)
+
     def equal(self, a: Size, b: Size) -> bool:
         return same_size(a, b) or (self.hint(a) == self.hint(b) and self.holds(sympy.Eq, a, b))
 

@@ -54,10 +54,8 @@ def _is_guarded(shapes: Shapes, margin: Node, index: Node) -> bool:
         return False
     # Bounds take it for granted that no run-time integer is large enough to wrap around.
     numbers = {x.attr for x in walk([index]) if x.op == "const" and x.dtype == INT and is_symbolic(x.attr)}
-    claims = [formula, *(LONGEST + sign * x for x in sorted(numbers, key=str) for sign in (1, -1))]
-    if not all(x.free_symbols <= shapes.hints.keys() and shapes.hint(x) >= 0 for x in claims):
-        return False
-    return all(shapes.holds(sympy.Ge, x, 0) for x in claims)
+    room = (LONGEST + sign * x for x in sorted(numbers, key=str) for sign in (1, -1))
+    return shapes.assumes_not_negative([formula, *room])
 
 
 def _as_size(root: Node) -> sympy.Expr | None:
