@@ -17,6 +17,9 @@ _STAGED_ELEMENTS = 96 * 1024  # in half precision, what shared memory holds besi
 _NARROWEST_PIECE = 32  # a narrower product takes as long
 WIDEST_ACCUMULATORS = 256  # in all; they then take 128 of a thread's registers
 
+# That a thread computes for one tile. Beyond this, a tile spills heavily, and ptxas takes up to minutes to say so.
+_MOST_VALUES = 2100
+
 
 class Tiling(NamedTuple):
     blocks: dict[Axis, int]
@@ -67,8 +70,14 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
         shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     else:
         shapes = [*_large_shapes(sweep, sizes), (128, 16, 8, 2), (128, 32, 8, 1), (64, 16, 8, 1), (32, 16, 8, 1)]
-    choices = [tiling(*shape) for shape in (*shapes, (32, 16, 8, 1, 32), (16, 16, 8, 1, 16))]
+    choices = [x for x in (tiling(*shape) for shape in shapes) if _values_of_a_thread(sweep, x) <= _MOST_VALUES]
+    choices += tiling(32, 16, 8, 1, 32), tiling(16, 16, 8, 1, 16)
     return [x for at, x in enumerate(choices) if x not in choices[:at]]
+
+
+def _values_of_a_thread(sweep: Sweep, tiling: Tiling) -> int:
+    scores = tiling.blocks[sweep.rows] * tiling.blocks[sweep.columns] // (32 * tiling.warps)
+    return scores * sum(node.is_large for node in sweep.nodes)
 
 
 def _large_shapes(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[tuple[int, ...]]:
