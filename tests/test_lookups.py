@@ -91,6 +91,24 @@ def test_an_argument_so_large_that_a_subscript_wraps_around():
             assert_like_eager(function, fused, (*arguments(40), step))
 
 
+STEPPED = {
+    "rows": lambda i, j, step: i * step + j,
+    "columns": lambda i, j, step: i + j * step,
+    "both": lambda i, j, step: (i - j) * step,
+}
+
+
+@pytest.mark.parametrize("name", STEPPED)
+def test_a_step_that_becomes_zero_or_negative(name):
+    def function(q, k, v, table, step):
+        i, j = torch.arange(q.shape[-2])[:, None], torch.arange(k.shape[-2])
+        return (q @ k.mT + table[STEPPED[name](i, j, step) + 300]).sigmoid() @ v
+
+    fused = softfuse.fuse(function, strict=True)
+    for step in (2, 3, 0, -1):
+        assert_agrees(function, (*arguments(74, 700, rows=33), step), fused)
+
+
 def test_a_subscript_by_offset_is_checked_once_for_each_diagonal():
     function = biased(buckets)
     with running_on(Chunks):

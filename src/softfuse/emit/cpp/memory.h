@@ -161,6 +161,15 @@ template <int PITCH, bool ADD, class T, class S> static __attribute__((noinline)
     if constexpr (ADD) x += fetch<V>(place, stride, count);
     put(place, stride, count, x);
   };
+  if constexpr (ADD)
+    if (!to.stride) {  // a step that is 0 at run time, so that a vector's lanes would overwrite each other
+      for (int line = 0; line < to.lines; line++) {
+        T total = 0;
+        for (int at = 0; at < to.count; at++) total += tile[line * PITCH + at];
+        finish(to.data + line * to.line_stride, 0, 1, splat(total));
+      }
+      return;
+    }
   int turned = 0;
   if constexpr (sizeof(T) == 4) {
     turned = to.line_stride == 1 && to.stride != 1 ? to.lines / LANES * LANES : 0;
