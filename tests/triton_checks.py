@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import os
 import re
 from unittest import mock
@@ -95,6 +96,49 @@ def test_interpreted_boolean_matrix_that_tma_loads():
 def test_interpreted_negation_gives_a_negative_zero():
     with running_on(triton_interpreter(90)):
         assert_agrees(lambda q, k, v: (1 / -(q @ k.mT).abs().floor()).exp().sum(-1), qkv(1, 40, 16))
+
+
+def with_a_negative_zero(q, k, v):
+    later = torch.arange(k.shape[-2]) > torch.arange(q.shape[-2])[:, None]
+    return (q @ k.mT + (1 / torch.where(later, -0.0, 0.0)).clamp(-1, 1)).softmax(-1) @ v
+
+
+@interpreted
+def test_interpreted_negative_zero_literal():
+    with running_on(triton_interpreter(90)):
+        assert_agrees(with_a_negative_zero, qkv(1, 40, 16))
+
+
+@interpreted
+@pytest.mark.parametrize("op", [operator.floordiv, operator.mod])
+def test_interpreted_division_of_either_sign(op):
+    ends = [-(2**63), 1 - 2**63, 2**63 - 1]
+    dividends, divisors = torch.tensor([*range(-20, 21), *ends]), torch.tensor([-7, -3, -2, 1, 2, 3, 6, *ends])
+
+    def function(q, k, a, b, expected):
+        return torch.where(op(a[:, None], b) == expected, q @ k.mT, math.nan).sum(-1)
+
+    args = torch.randn(2, 44, 8), torch.randn(2, 10, 8), dividends, divisors, op(dividends[:, None], divisors)
+    with running_on(triton_interpreter(90)):
+        assert regions_of(function, *args)
+        assert_agrees(function, args)
+
+
+@compiled
+def test_compiled_division_of_negative_positions():
+    """Triton shares one quotient among aligned rows, which is wrong below 0 (triton-lang/triton#7749)."""
+
+    def divisions(prefix):
+        def function(q, k, v):
+            block = (torch.arange(256) - prefix) // 48
+            return (q @ k.mT).masked_fill(block[:, None] < block, -math.inf).softmax(-1) @ v
+
+        with running_on(triton_compiler(90, binaries := [])):
+            softfuse.fuse(function, strict=True)(*qkv(140, 256, 16, dtype=torch.float16))
+        found = re.findall(r"[su]div (?:<(\d+) x )?i32>? [^,]*, (?:splat \(i32 )?48", binaries[0][2].asm["llir"])
+        return sum(int(lanes or 1) for lanes in found)
+
+    assert divisions(48) == divisions(49) > 0
 
 
 @interpreted

@@ -35,19 +35,20 @@ _IN_FLOAT32 = {op: f"{op}32({{0}})" for op in ("exp", "sigmoid")}
 _ON_BOOLEANS = {"maximum": "({0} | {1})", "minimum": "({0} & {1})", "lt": "(~{0} & {1})", "le": "(~{0} | {1})"}
 
 HELPERS = {
-    "floordiv": '''
-@triton.jit
-def floordiv(a, b):
-    """Rounds down as Python does, where Triton's `//` rounds towards zero."""
-    b = tl.where(b == 0, 1, b)
-    return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(tl.int32)
-''',
     "mod": """
 @triton.jit
 def mod(a, b):
     b = tl.where(b == 0, 1, b)
-    return a % b + tl.where((a % b != 0) & ((a < 0) != (b < 0)), b, 0)
+    return a - floordiv(a, b) * b
 """,
+    "floordiv": '''
+@triton.jit
+def floordiv(a, b):
+    """Rounds down. Triton's `//` rounds towards zero, and its optimiser takes a dividend never to be negative."""
+    size, flip = tl.where(b == 0, 1, tl.abs(b)), -(a < 0).to(a.dtype)
+    quotient = ((a ^ flip) // size) ^ flip
+    return tl.where(b < 0, -quotient - (quotient * size != a).to(a.dtype), quotient)
+''',
     "logsigmoid": """
 @triton.jit
 def logsigmoid(x):
@@ -189,7 +190,12 @@ def takes_bare_literals(node: Node) -> bool:
     """A Python number takes the dtype of the tensor that it meets in an operator."""
     values = node.args[1:] if node.op == "where" else node.args
     ordinary = all(x.dtype in (FLOAT, torch.int32) and not 0 < abs(x.number or 0) < 1e-30 for x in values)
-    return ordinary and (node.op in _SIGNS or node.op == "where")
+    return ordinary and not any(map(is_negative_zero, values)) and (node.op in _SIGNS or node.op == "where")
+
+
+def is_negative_zero(node: Node) -> bool:
+    """Triton takes that literal for 0."""
+    return node.dtype.is_floating_point and node.number == 0 and math.copysign(1, node.number) < 0
 
 
 def spell_compound_mask(node: Node, args: list[str]) -> str:

@@ -10,7 +10,14 @@ import torch
 from softfuse.emit.arguments import view_of
 from softfuse.emit.lines import Lines
 from softfuse.emit.triton.signature import Signature
-from softfuse.emit.triton.spelling import bare_literal, spell, spell_compound_mask, takes_bare_literals, triton_type
+from softfuse.emit.triton.spelling import (
+    bare_literal,
+    is_negative_zero,
+    spell,
+    spell_compound_mask,
+    takes_bare_literals,
+    triton_type,
+)
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, Node, const, lowest
 from softfuse.ir.transform import walk
@@ -44,6 +51,8 @@ class Values(abc.ABC):
         return f"tl.full({self.shape(axes)}, {number}, {triton_type(dtype)})"
 
     def literal(self, node: Node, axes: Dim = ()) -> str:
+        if is_negative_zero(node):
+            return f"({self.full(axes, '0.0', node.dtype)} * -1.0)"
         return self.full(axes, bare_literal(node), node.dtype)
 
     def spread(self, text: str, axis: Axis, axes: Dim) -> str:
