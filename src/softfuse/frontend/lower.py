@@ -21,7 +21,7 @@ from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
-from softfuse.ir.axes import extent, hinted_extent, long_axes
+from softfuse.ir.axes import extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import FEW_ROWS
@@ -229,7 +229,9 @@ class _Lowerer:
     def untracked(self, node: fx.Node, pair: int | None = None) -> Any:
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt) and compat.hint(value) is not None:
-            return compat.expression(value)
+            size = compat.expression(value)
+            if not is_symbolic(size) or all(x.is_integer for x in size.free_symbols):  # unlike `int` of a float
+                return size
         if isinstance(value, compat.SYMBOLIC):
             return self.result.scalars.setdefault(node, sympy.Dummy("x", integer=not isinstance(value, torch.SymFloat)))
         if isinstance(value, int | float):
