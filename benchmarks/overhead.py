@@ -26,9 +26,11 @@ def forward(function: Callable, args: Sequence) -> Callable[[], object]:
     return functools.partial(function, *args)
 
 
-def training(function: Callable, args: Sequence) -> Callable[[], object]:
+def training(function: Callable, args: Sequence, like: torch.Tensor | None = None) -> Callable[[], object]:
+    """Given a tensor `like` the result, it does not call the function to find one."""
     args = [x.clone().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
-    leaves, given = [x for x in args if getattr(x, "requires_grad", False)], torch.randn_like(function(*args))
+    leaves = [x for x in args if getattr(x, "requires_grad", False)]
+    given = torch.randn_like(function(*args) if like is None else like)
     return lambda: torch.autograd.grad(function(*args), leaves, given)
 
 

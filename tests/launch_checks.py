@@ -246,20 +246,24 @@ def test_launches_with_a_mask(watcher):
     assert [(x.maps, x.copies) for x in launches if x.is_gluon] == [(4, 0), (5, 0)]
 
 
+def padded(q, k, v, keep):
+    return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+
+def padded_arguments(length):
+    return *(randn(2, 2, length, 16) for _ in range(3)), torch.arange(length) < 30
+
+
 @pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
 @pytest.mark.parametrize("tune", [False, True])
 def test_launches_at_new_lengths_build_nothing(watcher, backend, tune, monkeypatch):
     monkeypatch.setattr(gpu, "fastest", lambda rivals, *_: rivals[tune][1]())
 
-    def function(q, k, v, keep):
-        return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
-
     def launches(length):
-        args = *(randn(2, 2, length, 16) for _ in range(3)), torch.arange(length) < 30
-        return len(watcher.during(fused, *args))
+        return len(watcher.during(fused, *padded_arguments(length)))
 
     with running_on(backend):
-        fused = softfuse.fuse(function, strict=True, tune=tune)
+        fused = softfuse.fuse(padded, strict=True, tune=tune)
         assert launches(41) == launches(43) == 2
         with (
             mock.patch.multiple(gpu, build_kernel=None, print_kernel=None),
@@ -269,12 +273,9 @@ def test_launches_at_new_lengths_build_nothing(watcher, backend, tune, monkeypat
 
 
 def test_launches_after_memory_ran_out(watcher):
-    def function(q, k, v, keep):
-        return (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v
-
-    args = *(randn(2, 2, 41, 16) for _ in range(3)), torch.arange(41) < 30
+    args = padded_arguments(41)
     with running_on(gpu.TritonBackend):
-        fused = softfuse.fuse(function, strict=True)
+        fused = softfuse.fuse(padded, strict=True)
         with (
             mock.patch.object(gpu, "allocate", side_effect=torch.OutOfMemoryError),
             pytest.raises(torch.OutOfMemoryError),

@@ -10,8 +10,7 @@ sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
 import torch
 from backends import running_on
 from cuda_stand_in import standing_in
-from oracle import leaves
-from overhead import forward, seconds
+from overhead import forward, seconds, training
 from programs import PROGRAMS, Shape
 
 import softfuse
@@ -22,11 +21,9 @@ def inputs(name, length):
     return PROGRAMS[name].inputs(Shape(2, 2, length, 64, torch.bfloat16))
 
 
-def training(function, args):
-    """For results shaped like the first argument, so that nothing is called before it is timed."""
-    args, given = leaves(args), torch.randn_like(args[0])
-    learning = [x for x in args if getattr(x, "requires_grad", False)]
-    return lambda: torch.autograd.grad(function(*args), learning, given)
+def training_step(function, args):
+    """Results are shaped like the queries, so nothing is called before it is timed."""
+    return training(function, args, like=args[0])
 
 
 def repeated(mode, fused, name):
@@ -44,5 +41,7 @@ if __name__ == "__main__":
         for name in sys.argv[1:] or ["plain", "causal", "alibi", "documents", "relative_bias"]:
             with running_on(HopperBackend):
                 fused = softfuse.fuse(PROGRAMS[name].fn, strict=True)
-                times = (way(mode, fused, name) for way in (repeated, at_new_lengths) for mode in (forward, training))
+                times = (
+                    way(mode, fused, name) for way in (repeated, at_new_lengths) for mode in (forward, training_step)
+                )
                 print(f"{name}:", *(f"{1e6 * x:.0f}" for x in times), flush=True)

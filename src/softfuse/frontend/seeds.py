@@ -14,7 +14,7 @@ from torch import fx
 
 from softfuse.frontend.aten.table import lowering_of
 from softfuse.frontend.opaque import STAND_IN
-from softfuse.frontend.sizes import LONGEST, example_of, grown, hinted_shape, is_less, now_or_guarded, numel
+from softfuse.frontend.sizes import FULL_GROWN, example_of, grown, hinted_shape, is_less, now_or_guarded, numel
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
@@ -149,7 +149,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
         if length is not None:
             seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
-    likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, LONGEST)}
+    likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, FULL_GROWN)}
     kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
     return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
 
@@ -188,7 +188,7 @@ def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
 
     if is_seed(0):
         return 0
-    return bisect.bisect_left(range(LONGEST), True, key=is_seed) if is_seed(LONGEST) else None
+    return bisect.bisect_left(range(FULL_GROWN), True, key=is_seed) if is_seed(FULL_GROWN) else None
 
 
 def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, list[fx.Node]]) -> bool:

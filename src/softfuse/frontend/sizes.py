@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from softfuse import compat
 from softfuse.ir.axes import evaluate
 
-LONGEST = 2**24  # what is no seed with dynamic sizes this long never becomes one
+FULL_GROWN = 2**24  # what is no seed with dynamic sizes this long never becomes one
 
 
 def example_of(node: Any) -> Any:
@@ -24,7 +24,7 @@ def _declared_in(size: Any) -> dict[Any, int]:
     """No guard may narrow a range that the user has declared, so such a size counts as the top of it."""
     if not isinstance(size, torch.SymInt) or not (declared := compat.declared_limits(size.node.shape_env)):
         return {}
-    return {x: int(min(declared[x], LONGEST)) for x in size.node.expr.free_symbols if x in declared}
+    return {x: int(min(declared[x], FULL_GROWN)) for x in size.node.expr.free_symbols if x in declared}
 
 
 def _assumed(size: Any) -> Any:

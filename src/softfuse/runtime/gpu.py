@@ -106,7 +106,7 @@ class TritonBackend:
     def listing(self, symbols: Symbols) -> Listing:
         kernel, _ = self.candidates(shape_of(self.sweep, symbols))[0]
         cause = why_not_gluon(self.card.capability) if self.card.capability == 90 else None
-        return Listing(PORTABLE + f", and not Gluon because {cause}" * bool(cause), print_kernel(kernel).source)
+        return Listing(PORTABLE + f", and not Gluon because {cause}" * bool(cause), self.in_triton(kernel).source)
 
     def require_support(self) -> None:
         if importlib.util.find_spec("triton") is None:

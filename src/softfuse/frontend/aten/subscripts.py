@@ -40,7 +40,7 @@ def _checked(call: Call, index: Node, size: Size, wraps: bool) -> Node:
         return (less <= more) is TRUE or _is_guarded(call.shapes, more - less, index)
 
     is_never_negative = is_at_most(zero, low)
-    above, below = is_never_negative or is_at_most(lowest, low), is_at_most(high, last)
+    above, below = is_never_negative or (wraps and is_at_most(lowest, low)), is_at_most(high, last)
     call.requirements.append((TRUE if above else index >= lowest) & (TRUE if below else index < end))
     if wraps and not is_never_negative:
         index = (index < 0).where(index + end, index)
