@@ -53,7 +53,7 @@ class Derived:
         self._ahead = self._gradients_ahead(program, gradients, target) if target else ()
         self._passes = choose_saved(program, gradients)
         self.forward = self._final(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
-        self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved.values())
+        self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved)
         self.saves_gradients = bool(self._ahead)
 
     def _gradients_ahead(self, forward: Program, gradients: Program, target: Target) -> tuple[Output, ...]:

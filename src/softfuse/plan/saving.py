@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 from typing import NamedTuple
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.ir.nodes import Node
+from softfuse.ir.nodes import Node, narrow
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
 
 class Passes(NamedTuple):
-    """`forward` has the program's own outputs first. `saved` has the output of it that holds each kept value."""
+    """`forward` has the program's own outputs first. Each kept value is the sum of its `terms`, which are outputs."""
 
     forward: Program
-    saved: dict[Node, Output]
+    terms: dict[Node, tuple[Output, ...]]
+
+    @property
+    def saved(self) -> tuple[Output, ...]:
+        return tuple(itertools.chain(*self.terms.values()))
 
     def reading_saved(self, backward: Program) -> Program:
-        return backward.with_values(replace(backward.values, {node: x.read() for node, x in self.saved.items()}))
+        reads = {node: functools.reduce(Node.__add__, map(Output.read, terms)) for node, terms in self.terms.items()}
+        return backward.with_values(replace(backward.values, reads))
 
 
 def choose_saved(forward: Program, backward: Program) -> Passes:
@@ -34,6 +42,20 @@ def choose_saved(forward: Program, backward: Program) -> Passes:
     wide = dependents(forward.values, lambda node: not node.is_large and as_matrix_product(node) is not None) - compared
     usable = (x for x in forward.outputs if x.buffer.dtype == x.value.dtype or x.value in wide)
     results = {output.value: output for output in usable if output.value.axes == set(output.axes)}
-    saved = {node: results.get(node) or output_of(node, node.name_or(node.op)) for node in kept}
-    added = [output for node, output in saved.items() if node not in results]
-    return Passes(Program((*forward.outputs, *added)), saved)
+    terms = {
+        node: _terms(results[node]) if node in results else (output_of(node, node.name_or(node.op)),) for node in kept
+    }
+    added = [output for output in itertools.chain(*terms.values()) if output not in forward.outputs]
+    return Passes(Program((*forward.outputs, *added)), terms)
+
+
+def _terms(result: Output) -> tuple[Output, ...]:
+    """A result, and what rounding took from it.
+
+    An error in `rowsum(dO * O)` is the same for a whole row of scores, so it does not average out as eager's do.
+    """
+    value, dtype = result.value, result.buffer.dtype
+    if dtype == value.dtype:
+        return (result,)
+    remainder = dataclasses.replace(result.buffer, name=f"{result.buffer.name}_remainder")
+    return result, Output(remainder, result.dims, value - narrow(value, dtype))

@@ -211,7 +211,7 @@ def spell(node: Node, args: list[str]) -> str:
     x = node.args[0]
     if node.op == "cast":
         return f"({args[0]} != 0)" if node.dtype == BOOL else f"{args[0]}.to({triton_type(node.dtype)})"
-    if node.op == "narrow" and (node.attr, node.dtype) == (torch.bfloat16, FLOAT) and node.is_large:
+    if node.op == "narrow" and (node.attr, node.dtype) == (torch.bfloat16, FLOAT) and len(node.axes) > 1:
         return f"round_to_bfloat16({args[0]})"
     if node.op == "neg" and node.dtype.is_floating_point:  # Triton's own is 0 - x: an instruction, and never -0
         return f"({args[0]} * -1.0)"
