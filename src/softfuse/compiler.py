@@ -46,7 +46,11 @@ class Derived:
         self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target | None
     ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
-        self._final = functools.partial(finalise, keeps_ratios=compares_ratios(program.values))
+        self._final = functools.partial(
+            finalise,
+            multiplies_halves=not target or target.multiplies_halves,
+            keeps_ratios=compares_ratios(program.values),
+        )
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         self._cheaper = scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]

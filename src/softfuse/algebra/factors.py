@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import torch
+
 from softfuse.ir.affine import cancels
 from softfuse.ir.axes import Axis, largest, long_axes, ordered
 from softfuse.ir.nodes import Node, const, labelled, rebuild
@@ -72,6 +74,11 @@ class MatrixProduct(NamedTuple):
     def feature(self) -> Axis:
         """The one axis of the three that is not long."""
         return self.width if self.depth.long else self.depth
+
+
+def stored_dtypes(side: Node, feature: Axis) -> set[torch.dtype]:
+    """Those of the matrices that one side of a product is made of."""
+    return {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
 
 
 def by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:

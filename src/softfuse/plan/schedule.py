@@ -9,7 +9,7 @@ from typing import TypeAlias
 import sympy
 import torch
 
-from softfuse.algebra.factors import as_matrix_product
+from softfuse.algebra.factors import as_matrix_product, stored_dtypes
 from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
@@ -156,7 +156,7 @@ class _Scheduler:
         return found
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
-        stored = {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
+        stored = stored_dtypes(side, feature)
         is_half = side.dtype == FLOAT and len(stored) == 1 and stored <= {*HALVES}
         return stored.pop() if is_half and self.target.multiplies_halves else side.dtype
 

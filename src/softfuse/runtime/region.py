@@ -33,7 +33,8 @@ class Region:
 
     def __init__(self, program: Program, setting: Setting, check: Check | None = None) -> None:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
-        self.check, self.normal, self.in_pytorch = check, normalise(program), threading.Event()
+        self.check, self.in_pytorch = check, threading.Event()
+        self.normal = normalise(program, target_for(setting).multiplies_halves)
         self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
             self.in_pytorch.set()

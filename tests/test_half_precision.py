@@ -1,0 +1,62 @@
+"""Where half precision has too few bits or too little range for a sum to be rearranged freely."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import gluon_simulator, running_on
+from oracle import assert_agrees, leaves, qkv, step
+
+import softfuse
+from softfuse.runtime.cpu import CppBackend
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def scores(q, k):
+    return (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) / 6
+
+
+def normalised(w):
+    return w / w.sum(-1, keepdim=True)
+
+
+def attention(weights):
+    return lambda q, k, v: weights(scores(q, k)).to(v.dtype) @ v
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [(CppBackend, torch.bfloat16), (gluon_simulator(), torch.float16)])
+def test_keys_and_values_with_a_mean(backend, dtype):
+    """A rounded output in `rowsum(dO * O)` would give the queries' gradient several times eager's error."""
+    q, k, v = qkv(1, 400, 32, dtype=dtype)
+    with running_on(backend):
+        assert_agrees(attention(lambda s: s.softmax(-1)), (q, k + 4, v + 4))
+
+
+OUT_OF_RANGE = {
+    "large": attention(lambda s: normalised((s * 4).exp())),
+    "small": attention(lambda s: normalised((s - 18).sigmoid())),
+    "constant": attention(lambda s: (s - 18).sigmoid() * 1e7),
+    "masked_late": attention(lambda s: normalised((s * 6).softmax(-1) * (torch.arange(s.shape[-1]) < 2))),
+    "float32_product": lambda q, k, v: ((scores(q, k) - 18).sigmoid()[..., None] * v[:, None]).sum(-2) * 1e6,
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_weights_that_float16_holds_only_when_scaled(name):
+    with running_on(gluon_simulator()):
+        assert_agrees(OUT_OF_RANGE[name], qkv(1, 100, 32, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda s: F.dropout(s.softmax(-1), 0.1),
+        lambda s: torch.cat([s, s.new_ones(1, 100, 1)], -1).softmax(-1)[..., :-1] * 1e-2,
+    ],
+    ids=["dropout", "sink"],
+)
+def test_a_softmax_in_float16_keeps_one_sweep_a_pass(weights):
+    launches = []
+    with running_on(gluon_simulator(launches)):
+        step(softfuse.fuse(attention(weights), strict=True), leaves(qkv(1, 100, 32, dtype=torch.float16)))
+    assert len(launches) == 2
