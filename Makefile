@@ -12,12 +12,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo test test-gpu fuzz mutations lint bench newest-triton hopper-changed hopper-record
+.PHONY: help setup demo test test-gpu emulate fuzz mutations lint bench newest-triton hopper-changed hopper-record
 
 help:
 	@echo "make demo       train a small GPT with eager and with fused attention"
 	@echo "make test       run the tests"
 	@echo "make test-gpu   run the tests that need a CUDA device"
+	@echo "make emulate    run the compiled GPU kernels on the CPU, for hours (fewer: ARGS='-k pipelines')"
 	@echo "make fuzz       check random regions for long (options: ARGS=--help)"
 	@echo "make mutations  break the compiler's rules one by one, and see the tests fail"
 	@echo "make lint       run ruff and mypy"
@@ -34,6 +35,9 @@ test: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+emulate: $(READY)
+	$(BIN)/python -m pytest -n auto --dist worksteal tests/emulator_checks.py $(ARGS)
 
 fuzz: $(READY)
 	cd tests && $(abspath $(BIN))/python -m fuzzing.check $(or $(ARGS),ir tiles gpu-tiles cut-tiles cpp gluon)

@@ -1,27 +1,25 @@
-// A libcuda.so.1 for an H100 that runs nothing. It refuses what cuda.h says the driver refuses, and shows each launch
-// to `on_launch`. Contexts belong to threads, as they do in the driver.
+// A libcuda.so.1 that runs nothing itself. It refuses what cuda.h says an H100's driver refuses, shows each launch
+// to `on_launch`, and leaves it to `execute`. Contexts belong to threads, as they do in the driver.
 #include <cuda.h>
 #include <elf.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHARED_BY_DEFAULT = 48 << 10, SHARED_AT_MOST = 227 << 10, REGISTERS = 64 << 10, PARAMETER_BYTES = 4096 };
-// The attributes of a cubin that the driver launches by.
-enum { REQUIRED_THREADS = 0x10, PARAMETER = 0x17, REGISTER_COUNT = 0x2f, WITH_PAYLOAD = 4 };
+#include "tensor_map.h"
+
+enum { SHARED_BY_DEFAULT = 48 << 10, SHARED_AT_MOST = 227 << 10, REGISTERS = 64 << 10, PARAMETER_BYTES = 32764 };
+// The attributes of a cubin that the driver launches by. Parameters are FAR if they take over 4 KiB in all.
+enum { REQUIRED_THREADS = 0x10, PARAMETER = 0x17, FAR_PARAMETER = 0x45, REGISTER_COUNT = 0x2f, WITH_PAYLOAD = 4 };
 
 struct CUfunc_st {
   int registers, threads, dynamic_limit, count, bytes;
   unsigned short offsets[PARAMETER_BYTES / 4], sizes[PARAMETER_BYTES / 4];
 };
 
-// What a CUtensorMap holds here. Triton may clear a bit of `reserved`.
-typedef struct {
-  uint64_t address, reserved, shape[5], strides[4];
-  uint32_t box[5], rank, type, swizzle, fill;
-} Map;
 _Static_assert(sizeof(Map) == sizeof(CUtensorMap), "");
 
 void (*on_launch)(CUfunction, unsigned blocks, CUstream, const char *parameters, int bytes);
+void (*execute)(CUfunction, const CUlaunchConfig *, void **parameters);
 int encodings;
 static _Thread_local CUcontext current;
 static _Thread_local const char *broken;
@@ -62,8 +60,9 @@ static void read_attributes(CUfunction function, const unsigned char *at, const 
     const uint32_t *words = (const uint32_t *)at + 1;
     if (at[1] == REGISTER_COUNT && words[1] > function->registers) function->registers = words[1];
     if (at[1] == REQUIRED_THREADS) function->threads = words[0] * words[1] * words[2];
-    if (at[1] == PARAMETER) {
-      int ordinal = words[1] & 0xffff, offset = words[1] >> 16, size = words[2] >> 18;
+    if (at[1] == PARAMETER || at[1] == FAR_PARAMETER) {
+      int ordinal = words[1] & 0xffff, offset = words[1] >> 16;
+      int size = at[1] == PARAMETER ? words[2] >> 18 : words[2] & 0xffff;
       function->offsets[ordinal] = offset, function->sizes[ordinal] = size, function->count++;
       if (offset + size > function->bytes) function->bytes = offset + size;
     }
@@ -118,15 +117,14 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *out, CUtensorMapDataType type, cuui
                                 const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  static const int widths[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
   REQUIRE_CONTEXT();
   REQUIRE((uintptr_t)out % 64 == 0);
   REQUIRE(type <= CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ);
   REQUIRE(1 <= rank && rank <= 5);
   REQUIRE(address != NULL && (uintptr_t)address % 16 == 0);
   REQUIRE(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B);
-  REQUIRE(box[0] * widths[type] % 16 == 0);
-  REQUIRE(swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || box[0] * widths[type] <= 16 << swizzle);
+  REQUIRE(box[0] * ELEMENT_BYTES[type] % 16 == 0);
+  REQUIRE(swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || box[0] * ELEMENT_BYTES[type] <= 16 << swizzle);
   REQUIRE(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE || type >= CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
   Map map = {.address = (uintptr_t)address, .rank = rank, .type = type, .swizzle = swizzle, .fill = fill};
   for (int dim = 0; dim < rank; dim++) {
@@ -155,5 +153,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   for (int n = 0; n < function->count; n++) memcpy(parameters + function->offsets[n], given[n], function->sizes[n]);
   unsigned blocks = config->gridDimX * config->gridDimY * config->gridDimZ;
   if (on_launch) on_launch(function, blocks, config->hStream, parameters, function->bytes);
+  if (execute) execute(function, config, given);
   return CUDA_SUCCESS;
 }

@@ -1,4 +1,4 @@
-"""The GPU back ends without a GPU: values under Triton's interpreter, compilation for real cards, and launches."""
+"""The GPU back ends without a GPU: values when interpreted and when emulated, compilation for cards, and launches."""
 
 import importlib.util
 import os
@@ -12,12 +12,12 @@ import torch
 from softfuse.runtime.descriptors import layout_of
 
 NEWEST = Path(sys.prefix, "newest-triton")
-HOPPER = "machine_code or launches"  # in one process, since they share kernels
+HOPPER = "machine_code or launches or emulated"  # in one process, since they share kernels
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
 def run_checks(selection, **environment):
-    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch")]
+    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch", "emulator")]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks, "-k", selection]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]

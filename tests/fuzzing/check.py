@@ -26,7 +26,7 @@ from softfuse.frontend.regions import find_regions
 from softfuse.frontend.splice import Splicer
 from softfuse.plan import splitting
 from softfuse.plan.target import CPU, GPU
-from softfuse.runtime import executable, toolchain
+from softfuse.runtime import executable, gpu, hopper, toolchain
 from softfuse.runtime.cpu import CppBackend
 
 BACKENDS = {
@@ -37,6 +37,9 @@ BACKENDS = {
     "cpp": lambda: CppBackend,
     "triton": triton_interpreter,
     "gluon": gluon_simulator,
+    "ptx-80": lambda: gpu.TritonBackend,
+    "ptx-90": lambda: gpu.TritonBackend,
+    "ptx-gluon": lambda: hopper.HopperBackend,
 }
 
 
@@ -107,7 +110,7 @@ def check(case, backend):
     """Returns whether any region ran."""
     if backend == "triton" and case.dtype == torch.bfloat16:  # which its interpreter multiplies wrongly
         case = case._replace(dtype=torch.float16)
-    if backend == "gluon":
+    if backend.endswith("gluon"):
         case = _for_a_pipeline(case)
     function, args, calls = case.function(), case.arguments(), RegionCall.calls
     try:
@@ -118,13 +121,23 @@ def check(case, backend):
     with mock.patch.object(torch, "finfo", lambda dtype, info=torch.finfo(case.dtype): info):  # noqa: B008
         exact, *nearby = (_step(function, x, torch.float64) for x in (args, _nudged(args, 0), _nudged(args, 1)))
     kind = BACKENDS[backend]()
-    with warnings.catch_warnings(), running_on(kind) if backend == "cpp" else _quickly_on(kind):
+    running = running_on(kind) if backend == "cpp" else _quickly_on(kind)
+    with warnings.catch_warnings(), running, _card_for(backend, case):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*(failed to build|could not|gave up on /)")
         got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args)
     fault = _disagreement(got, eager, exact, nearby, torch.finfo(case.dtype).eps)
     assert fault is None, fault
     return RegionCall.calls > calls
+
+
+def _card_for(backend, case):
+    if not backend.startswith("ptx"):
+        return contextlib.nullcontext()
+    from cuda_stand_in import A100, H100
+    from ptx_emulator import emulating
+
+    return emulating(A100 if backend == "ptx-80" else H100, is_reversed=case.seed % 4 > 1)
 
 
 @contextlib.contextmanager
