@@ -108,7 +108,7 @@ def _interpreted(source):
 
     module = gpu.load_module.__wrapped__(source)
     # The interpreter has no libdevice.
-    names = {"expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh, "atan": np.arctan, "pow": np.power, "rint": np.rint}
+    names = hopper_simulator.language.LIBDEVICE
     module.libdevice = types.SimpleNamespace(**{name: _by_numpy(function) for name, function in names.items()})
     module.round_to_bfloat16 = _by_numpy(lambda x: torch.tensor(x).bfloat16().float().numpy())  # nor any assembly
     module.rough_tanh = _by_numpy(hopper_simulator.language.PTX["tanh.approx.f32"])

@@ -72,6 +72,22 @@ def test_error_bounds(library, name):
     assert ((found - exact).abs() <= BOUNDS[name] * last_place + 4e-38)[ordinary].all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_remainders_and_rounded_quotients_are_exact(dtype):
+    def tables(x, y):
+        ops = [torch.fmod, torch.remainder, lambda a, b: (a + 0 * b) % 0.1]
+        ops += [torch.floor_divide, lambda a, b: a.div(b, rounding_mode="trunc")] * (dtype != torch.bfloat16)
+        every = torch.eye(len(y), dtype=torch.bool)
+        return [op(x[:, None], y).where(every, -math.inf).amax(-1) for op in ops]
+
+    multiples = torch.arange(-200, 200) * torch.tensor(0.1)
+    special = torch.tensor([x for x in SPECIAL if abs(x) != 1e38])
+    x = torch.cat([multiples, torch.randn(400) * 1e4, special.repeat_interleave(len(special))]).to(dtype)
+    y = torch.cat([torch.full([400], 0.1), torch.randn(400), special.repeat(len(special))]).to(dtype)
+    assert regions_of(tables, x, y)
+    torch.testing.assert_close(softfuse.fuse(tables, strict=True)(x, y), tables(x, y), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", HALVES)
 def test_half_precision_converts_as_in_pytorch(library, name):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(HALVES[name])

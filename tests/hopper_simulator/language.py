@@ -154,7 +154,7 @@ MATH = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sin"
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda x, y, z: x.astype(np.float64) * y + z,
 }
-LIBDEVICE = {name: getattr(np, name) for name in ("expm1", "log1p", "tanh", "rint")} | {
+LIBDEVICE = {name: getattr(np, name) for name in ("expm1", "log1p", "tanh", "rint", "fmod")} | {
     "atan": np.arctan,
     "pow": np.power,
 }

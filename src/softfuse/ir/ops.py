@@ -101,6 +101,7 @@ OPS: dict[str, Op] = {
     "sin": _smooth(torch.sin, lambda x, y: x.apply("cos"), None),
     "cos": _smooth(torch.cos, lambda x, y: -x.apply("sin"), None),
     "pow": Op(torch.pow, _power, approximate=True),
+    "fmod": Op(torch.fmod, lambda g, y, a, b: (g, -g * ((a - y) / b).apply("round")), stepwise=True),
     "sign": _rounding(torch.sign),
     "floor": _rounding(torch.floor),
     "ceil": _rounding(torch.ceil),

@@ -18,6 +18,20 @@ template <class V> INLINE V pow(V a, V b) {
   return a;
 }
 
+INLINE vd fmod(vd a, vd b) {
+  for (int lane = 0; lane < LANES; lane++) a[lane] = __builtin_fmod(a[lane], b[lane]);
+  return a;
+}
+
+// A quotient of 22 bits is at most 1 too large, and float64 holds its product with b exactly.
+INLINE vf fmod(vf a, vf b) {
+  vf quotient = abs(a / b);
+  vi is_ordinary = lt(quotient, splat(0x1p22f)) & lt(abs(b), splat(INF));
+  if (!across(is_ordinary, [](vi x, vi y) { return x & y; })) return as<vf>(fmod(as<vd>(a), as<vd>(b)));
+  vd period = as<vd>(abs(b)), rest = as<vd>(abs(a)) - as<vd>(as<vi>(quotient)) * period;
+  return with_sign_of(a, as<vf>(where(lt(rest, vd{}), rest + period, rest)));
+}
+
 template <class... Rest> INLINE vf polynomial(vf x, float highest, Rest... rest) {
   vf y = splat(highest);
   ((y = fma(y, x, splat(rest))), ...);

@@ -19,7 +19,7 @@ _SIGNS = {
 SPELLING = (
     {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
     | {op: f"tl.{op}({{0}})" for op in ("abs", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
-    | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow")}
+    | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow", "fmod")}
     | {
         op: f"{op}({{all}})"
         for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right", "scramble")

@@ -174,13 +174,26 @@ lowers("pointwise", "sub")(_sum("sub"))
 lowers("pointwise", "rsub")(_sum("sub", reflected=True))
 
 
+def _float_division(x: Node, y: Node, rounding_mode: str, remainder: bool) -> Node:
+    """As in Python, a quotient that is rounded down is the one that goes with the exact remainder."""
+    rest = x.apply("fmod", y)
+    if rounding_mode == "trunc":
+        return rest if remainder else _trunc(x / y)
+    wraps = rest.apply("ne", 0) & (rest < 0).apply("xor", y < 0)
+    if remainder:
+        return wraps.where(rest + y, rest)
+    return y.apply("eq", 0).where(x / y, ((x - rest) / y).apply("round") - cast(wraps, x.dtype))
+
+
 def _division(default: str | None, remainder: bool = False) -> Callable[..., Value]:
     def lower(call: Call, a: Any, b: Any, rounding_mode: str | None = default) -> Value:
-        (x, y), dims = operands(call, (a, b), call.dtype, True)
+        (x, y), dims = operands(call, (a, b), call.dtype, not (remainder and call.dtype in HALVES))
         if rounding_mode is None:
             return Value(rounded(x / y, call.dtype), dims, call.dtype)
+        if call.dtype in HALVES and not remainder:  # eager's depends on the device, and on which side is a tensor
+            raise Unsupported("rounds a quotient in half precision", "Convert to float32 first.")
         if x.dtype != INT:
-            raise Unsupported("takes a rounded quotient or a remainder of floats")
+            return Value(rounded(_float_division(x, y, rounding_mode, remainder), call.dtype), dims, call.dtype)
         call.requirements.append(y.apply("ne", 0))
         if rounding_mode == "floor":
             result = x.apply("mod" if remainder else "floordiv", y)
