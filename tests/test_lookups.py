@@ -118,3 +118,9 @@ def test_a_subscript_by_offset_is_checked_once_for_each_diagonal():
         # Only the farthest diagonal, on either side, is out of range at 53.
         for rows, length in [(52, 40), (53, 40), (40, 52), (40, 53)]:
             assert_like_eager(function, fused, arguments(length, rows=rows))
+
+
+def test_an_index_out_of_range_raises_and_prints_nothing(capsys):
+    with pytest.raises(IndexError):
+        softfuse.fuse(biased(lambda i, j, n: j - i + 1000))(*arguments(48))
+    assert not capsys.readouterr().err

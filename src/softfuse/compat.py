@@ -172,6 +172,12 @@ def ends_in_graph_break(module: torch.fx.GraphModule) -> str | None:
     return str(reason.reason).strip().splitlines()[0] if reason and reason.graph_break else None
 
 
+def bare_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Calling the module itself would print its generated code beside any error. Dynamo's generates that lazily."""
+    getattr(module, "real_recompile", bool)()
+    return module.forward
+
+
 def is_last_recompilation() -> bool:
     compile_id = CompileContext.current_compile_id()
     return bool(compile_id and (compile_id.frame_compile_id or 0) + 1 == torch._dynamo.config.recompile_limit)

@@ -80,7 +80,7 @@ class CompiledGraph:
         self.optimised: Callable | None = None
         self.edited: list[int] = []
         self.failed = False
-        self.eager = runnable(original)
+        self.eager = compat.bare_forward(runnable(original))
         try:
             with working_on(f"finding the regions of {compat.root_code().co_name}"):
                 self.compile()
