@@ -62,6 +62,11 @@ def gathered_by_distance(q, k, v, r):
     return (s / 8).softmax(-1) @ v
 
 
+def gathered_with_a_memory(q, k, v, r):
+    s, distance = q @ k.mT, torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None] + q.shape[-2] - 1
+    return ((s + (q @ r.mT).gather(-1, distance.expand_as(s))) / 8).softmax(-1) @ v
+
+
 def overflow_behind_a_zero(q, k, v):
     return ((q @ k.mT).abs() * 3 + 1).triu(1).cumprod(-1) @ v + v
 
@@ -127,6 +132,7 @@ CASES = {
     shaw: inputs((17, 16)),
     sequence_first: inputs((2, 100, 16)),
     gathered_by_distance: inputs((2, 199, 16)),
+    gathered_with_a_memory: inputs((2, 259, 16), rows=60, columns=200),
     overflow_behind_a_zero: inputs(),
     exclusive_in_logs: inputs(),
     empty_rows_zeroed: inputs(),

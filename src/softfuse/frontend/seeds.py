@@ -105,7 +105,14 @@ def _is_table(source: fx.Node, user: fx.Node) -> bool:
     ):
         return False
     (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
-    return numel(user) > numel(source) or (rows != columns and looked_up == [rows, rows])
+    is_square = rows != columns and looked_up == [rows, rows]
+    return numel(user) > numel(source) or is_square or (looked_up[-1] != columns and spans_distances(source, user))
+
+
+def spans_distances(table: fx.Node, scores: fx.Node) -> bool:
+    """Whether a table has at most a column for each distance between the scores' queries and as many keys or more."""
+    (rows, distances), (queries, keys) = ([0, 0, *(n or 0 for n in hinted_shape(x))][-2:] for x in (table, scores))
+    return 0 < rows == queries <= keys <= distances <= queries + keys + 1
 
 
 def origin(node: fx.Node) -> fx.Node:
