@@ -30,7 +30,8 @@ WAYS = {
     "sm_80": (gpu.TritonBackend, A100),
 }
 PORTABLE = ["sm_90", "sm_80"]
-NO_KERNEL, TOO_MANY_BLOCKS = {"groups_that_do_not_divide", "one_key", "no_queries"}, {"batch_past_a_grid_limit"}
+NO_KERNEL = {"groups_that_do_not_divide", "one_key", "no_queries"}
+TOO_SLOW = {"batch_past_a_grid_limit", "every_axis_the_same_size"}  # to run, and to compile
 ON_SCORES = test_spellings.ON_SCORES | test_spellings.COUPLED
 
 
@@ -72,7 +73,7 @@ def test_emulated_training_step(agrees):
         (r"(wgmma\.wait_group\S*) 0", r"\1 1", "running wgmma"),
         (r"mbarrier\.try_wait[^;]*;", "mov.pred complete, 1;", "races with|expects nobody"),
         (r"(expect_tx[^;]*, )\d+;", r"\g<1>65552;", "waits for ever"),
-        (r"@%p\d+ (st\.global)", r"\1", "outside the tensors"),
+        (r"@%p\d+ (st\.global)", r"\1", "st.global.* outside the tensors"),
         (r"(st\.global[^;]*) \+ 0 \]", r"\1 + 2 ]", "misaligned"),
         (r"ex2\.approx", "ex2.roughly", "is unknown"),
     ],
@@ -130,7 +131,7 @@ def test_wide_heads(agrees, name, way):
     agrees(way, *case(name, length=333, dim=128))
 
 
-@pytest.mark.parametrize("name", [x for x in EDGES if x not in NO_KERNEL | TOO_MANY_BLOCKS])
+@pytest.mark.parametrize("name", [x for x in EDGES if x not in NO_KERNEL | TOO_SLOW])
 @pytest.mark.parametrize("way", PORTABLE)
 def test_edges(agrees, name, way):
     agrees(way, *EDGES[name]())

@@ -104,10 +104,13 @@ inline Step on_integers(Words& words, Type type) {
   const IntegerRule rule = rule_for(name, INTEGER_RULES);
   const bool is_clamped = words.take("relu");
   if (!rule) return nullptr;
-  return lanewise([=](u64 a, u64 b, u64 c, u64 d) {
-    const u64 result = rule(type, type.extended(a), type.extended(b), c, d, b);
+  auto one = [=, part = Type{type.kind, type.bits}](u64 a, u64 b, u64 c, u64 d) {
+    const u64 result = rule(part, part.extended(a), part.extended(b), c, d, b);
     return is_clamped && i64(result) < 0 ? 0 : result;
-  });
+  };
+  if (type.count == 1) return lanewise(one);
+  return lanewise(
+      [=](u64 a, u64 b, u64, u64) { return one(a >> 16, b >> 16, 0, 0) << 16 | low_bits(one(a, b, 0, 0), 16); });
 }
 
 inline Step on_floats(Words& words, Type type) {

@@ -16,6 +16,7 @@ using Kernel = std::vector<Instruction>;
 // As launching.py fills it.
 struct Launch {
   u32 grid[3], threads, shared_bytes, local_bytes, register_limit, is_reversed, registers, tensor_count;
+  u64 parameters;
   const u64* first_values;  // of each register
   const Span* tensors;
   int instruction, block, warp;  // where a fault is
@@ -26,7 +27,7 @@ static Step decoded(Words& words, Instruction& instruction) {
   if (name == "bra" || name == "brx")
     return words.choose({"uni", "idx"}), instruction.kind = Instruction::BRANCH, nothing;
   if (name == "ret") return instruction.kind = Instruction::RETURN, nothing;
-  if (name == "cvta") return words.need({"param"}), move(words.type(), 1);
+  if (name == "cvta") return parameter_address(words);
   if (name == "ld") return load(words);
   if (name == "st") return store(words);
   if (name == "atom" || name == "red") return atomic_add(words, instruction.results);
@@ -159,7 +160,7 @@ extern "C" void append(Kernel* kernel, const char* opcode, int guard, int is_neg
 // Returns what went wrong, if anything.
 extern "C" const char* run(const Kernel* kernel, Launch* launch) {
   static thread_local std::string message;
-  Block block{{launch->tensors, launch->tensors + launch->tensor_count}};
+  Block block{launch->parameters, {launch->tensors, launch->tensors + launch->tensor_count}};
   for (u32 n = 0; n < launch->threads / 32; n++) block.warps.push_back({block, int(n)});
   try {
     require(block.warps.size() <= MOST_WARPS, "has more warps than the emulator has clocks for");

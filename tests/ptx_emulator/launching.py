@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from cuda_stand_in import H100, CannotStandIn, standing_in
 
-from ptx_emulator.parsing import Kernel
+from ptx_emulator.parsing import PARAMETER_ROOM, Kernel, aligned_buffer
 from softfuse.runtime import cache
 
 EXECUTE = ctypes.CFUNCTYPE(None, c_void_p, POINTER(c_uint32), POINTER(c_void_p))
@@ -31,6 +31,7 @@ class Launch(ctypes.Structure):
         ("grid", c_uint32 * 3),
         *((name, c_uint32) for name in ("threads", "shared_bytes", "local_bytes", "register_limit", "is_reversed")),
         *((name, c_uint32) for name in ("registers", "tensor_count")),
+        ("parameters", c_uint64),
         *((name, POINTER(c_uint64)) for name in ("first_values", "tensors")),
         *((name, c_int) for name in ("instruction", "block", "warp")),
     )
@@ -92,15 +93,16 @@ class Device:
 
     def run(self, path, config, given):
         (*grid, threads, _, _, shared_bytes), (kernel, handle) = config, loaded(path)
-        for at, parameter in enumerate(kernel.parameters):
-            ctypes.memmove(parameter, given[at], len(parameter))
+        parameters = aligned_buffer(PARAMETER_ROOM * len(kernel.parameter_sizes))
+        for at, size in enumerate(kernel.parameter_sizes):
+            ctypes.memmove(ctypes.byref(parameters, PARAMETER_ROOM * at), given[at], size)
         spans = {(start, size) for storage, start, size in self.tensors if storage() is not None}
-        spans = [*spans, *((ctypes.addressof(x), len(x)) for x in kernel.memory)]
+        spans = [*spans, *((ctypes.addressof(x), len(x)) for x in (parameters, *kernel.tables))]
         self.tensors.clear()
         self.launched.append(Path(path))
         launch = Launch(tuple(grid), threads, shared_bytes, kernel.local_bytes, kernel.register_limit, self.is_reversed)
         launch.registers, launch.first_values = len(kernel.first_values), _array(c_uint64, kernel.first_values)
-        launch.tensor_count = len(spans)
+        launch.parameters, launch.tensor_count = ctypes.addressof(parameters), len(spans)
         launch.tensors = _array(c_uint64, [x for start, size in spans for x in (start, start + size)])
         if fault := _emulator().run(handle, ctypes.byref(launch)):
             text = " ".join(kernel.instructions[launch.instruction].text.split())

@@ -63,6 +63,7 @@ struct Warp {
 };
 
 struct Block {
+  u64 parameters;
   std::vector<Span> tensors;
   std::vector<Warp> warps;
   std::vector<u8> shared;
@@ -133,7 +134,8 @@ struct Words {
     static const std::pair<const char*, Type> others[] = {
         {"pred", {Type::UNSIGNED, 1}},     {"f16", {Type::FLOAT, 16}},   {"f32", {Type::FLOAT, 32}},
         {"f64", {Type::FLOAT, 64}},        {"bf16", {Type::BFLOAT, 16}}, {"f16x2", {Type::FLOAT, 16, 2}},
-        {"bf16x2", {Type::BFLOAT, 16, 2}}, {"tf32", {Type::TFLOAT, 32}}};
+        {"bf16x2", {Type::BFLOAT, 16, 2}}, {"tf32", {Type::TFLOAT, 32}}, {"s16x2", {Type::SIGNED, 16, 2}},
+        {"u16x2", {Type::UNSIGNED, 16, 2}}};
     for (std::string word : rest) {
       for (auto& [name, type] : others)
         if (word == name) return take(word), type;

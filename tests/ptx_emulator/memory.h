@@ -21,6 +21,7 @@ struct Transfer {
   bool is_shared() const { return space == SHARED || space == SHARED_BY_CTA; }
 
   u8* unshared(Warp& warp, u64 address, int lane) const {
+    if (space == PARAMETER) address = warp.block.parameters + u32(address);
     if (space != LOCAL) return warp.block.global(address, size, size);
     const size_t each = warp.local.size() / 32;
     require(u64(u32(address)) + size <= each, "reaches outside local memory");
@@ -44,6 +45,14 @@ struct Transfer {
 
   void set_element(u8* data, int n, u64 bits) const { memcpy(data + n * type.bytes(), &bits, type.bytes()); }
 };
+
+inline Step parameter_address(Words& words) {
+  words.need({"param", "u64"});
+  return [](Warp& warp, Lanes lanes, const Operands& x) {
+    EACH_LANE(lanes) warp[x[0]][lane] = warp.block.parameters + warp[x[1]][lane];
+    return DONE;
+  };
+}
 
 inline Step load(Words& words) {
   words.take("nc");

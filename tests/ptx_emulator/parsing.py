@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 # In the order of `Special` in machine.h.
 SPECIAL = ["_", "%tid.x", "%laneid", *(f"%{name}.{dim}" for name in ("ctaid", "nctaid") for dim in "xyz")]
-SHARED_START = 1024
+SHARED_START, PARAMETER_ROOM = 1024, 128
 GARBAGE = 0x7FFF_7FFF_7FFF_7FFF  # a NaN in every type, and no address
 
 _STATEMENT = re.compile(r"\s*(?:([{}])|([$\w]+):(?!:)|([^;]+);)")
@@ -43,20 +43,22 @@ def number(text):
 class Kernel:
     def __init__(self, ptx):
         ptx = re.sub(r"//.*|^\s*\.(?:loc|file)\s.*", "", ptx.partition(".section")[0], flags=re.MULTILINE)
-        before, self.name, signature, limits, body = re.split(r"\.entry (\w+)\((.*?)\)(.*?)\{", ptx, flags=re.DOTALL)
+        before, signature, limits, body = re.split(r"\.entry \w+\((.*?)\)(.*?)\{", ptx, flags=re.DOTALL)
         self.register_limit = int(found[1]) if (found := re.search(r"\.maxnreg (\d+)", limits)) else 0
-        self.symbols, self.memory, self.local_bytes = {"global_smem": SHARED_START}, [], 0
-        self.parameters = [self.allocate(*x) for x in re.findall(rf"\.param\s+{_VARIABLE}", signature)]
-        for *variable, content in re.findall(rf"\.global\s+{_VARIABLE} = \{{(.*?)\}}", before):
-            width = int(variable[0]) // 8
-            data = b"".join(number(x.strip()).to_bytes(8, "little")[:width] for x in content.split(","))
-            self.allocate(*variable)[: len(data)] = data
+        self.symbols, self.parameter_sizes, self.local_bytes = {"global_smem": SHARED_START}, [], 0
+        for at, (bits, name, count) in enumerate(re.findall(rf"\.param\s+{_VARIABLE}", signature)):
+            self.symbols[name] = at * PARAMETER_ROOM
+            self.parameter_sizes.append(int(bits) // 8 * int(count or 1))
+        self.tables = [self.table(*x) for x in re.findall(rf"\.global\s+{_VARIABLE} = \{{(.*?)\}}", before)]
         self.registers = {name: at for at, name in enumerate(SPECIAL)}
         self.first_values, self.declared = [GARBAGE] * len(SPECIAL), set()
         self.instructions = [self.instruction(x) for x in list(self.statements(body))]
 
-    def allocate(self, bits, name, count):
-        self.memory.append(buffer := aligned_buffer(int(bits) // 8 * int(count or 1)))
+    def table(self, bits, name, count, content):
+        width = int(bits) // 8
+        data = b"".join(number(x.strip()).to_bytes(8, "little")[:width] for x in content.split(","))
+        buffer = aligned_buffer(width * int(count))
+        buffer[: len(data)] = data
         self.symbols[name] = ctypes.addressof(buffer)
         return buffer
 
