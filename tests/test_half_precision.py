@@ -12,8 +12,12 @@ from softfuse.runtime.cpu import CppBackend
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
+def wider(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def scores(q, k):
-    return (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) / 6
+    return wider(q @ k.mT) / 6
 
 
 def normalised(w):
@@ -37,20 +41,31 @@ OUT_OF_RANGE = {
     "small": attention(lambda s: normalised((s - 18).sigmoid())),
     "constant": attention(lambda s: (s - 18).sigmoid() * 1e7),
     "masked_late": attention(lambda s: normalised((s * 6).softmax(-1) * (torch.arange(s.shape[-1]) < 2))),
+    "over_the_largest": attention(lambda s: (s * 4).exp() / (s * 4).exp().amax(-1, keepdim=True)),
+    "over_a_logsumexp": attention(lambda s: (s * 4).exp() / (s * 4).logsumexp(-1, keepdim=True).exp()),
+    "scaled_result": lambda q, k, v: attention(lambda s: s.softmax(-1))(q, k, v * 1024) * 2**-12,
     "float32_product": lambda q, k, v: ((scores(q, k) - 18).sigmoid()[..., None] * v[:, None]).sum(-2) * 1e6,
+    "masked_keys": lambda q, k, v: (normalised((scores(q, k) * 4).exp() * (k.mT[:, :1] > 0)) @ wider(v)).to(v.dtype),
 }
 
 
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
 def test_weights_that_float16_holds_only_when_scaled(name):
     with running_on(gluon_simulator()):
-        assert_agrees(OUT_OF_RANGE[name], qkv(1, 100, 32, dtype=torch.float16))
+        assert_agrees(OUT_OF_RANGE[name], qkv(4, 100, 32, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(("dtype", "of_values"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)])
+def test_a_vendors_product_neither_rounds_float32_nor_overflows(dtype, of_values):
+    x, keys, v = torch.randn(64, 256), torch.randn(2048, 256) / 100, torch.randn(2048, 32) + 100
+    with running_on(gluon_simulator()):
+        assert_agrees(attention(lambda s: s.softmax(-1)), (x.to(dtype), keys.to(dtype), v.to(of_values)))
 
 
 @pytest.mark.parametrize(
     "weights",
     [
-        lambda s: F.dropout(s.softmax(-1), 0.1),
+        lambda s: F.dropout(s.softmax(-1), 0.1) * (torch.arange(100)[:, None] < 90),
         lambda s: torch.cat([s, s.new_ones(1, 100, 1)], -1).softmax(-1)[..., :-1] * 1e-2,
     ],
     ids=["dropout", "sink"],

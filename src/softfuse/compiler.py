@@ -43,18 +43,21 @@ class Derived:
     """The passes of a normalised program, for the gradients of `wanted` given cotangents of some outputs."""
 
     def __init__(
-        self, program: Program, cotangents: Mapping[int, Buffer], wanted: Collection[Buffer], target: Target | None
+        self,
+        program: Program,
+        cotangents: Mapping[int, Buffer],
+        wanted: Collection[Buffer],
+        target: Target,
+        looks_ahead: bool = True,
     ) -> None:
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
         self._final = functools.partial(
-            finalise,
-            multiplies_halves=not target or target.multiplies_halves,
-            keeps_ratios=compares_ratios(program.values),
+            finalise, multiplies_halves=target.multiplies_halves, keeps_ratios=compares_ratios(program.values)
         )
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         self._cheaper = scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
-        self._ahead = self._gradients_ahead(program, gradients, target) if target else ()
+        self._ahead = self._gradients_ahead(program, gradients, target) if looks_ahead else ()
         self._passes = choose_saved(program, gradients)
         self.forward = self._final(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
         self.saved = tuple(output.buffer for output in self._ahead or self._passes.saved)

@@ -10,9 +10,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from softfuse.algebra.factors import as_matrix_product, stored_dtypes, widened
 from softfuse.ir.affine import factors_of
 from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
-from softfuse.ir.nodes import Buffer, Label, Node, RowFunction, cast, labelled, make, reduce, scan, scatter, sum_over
+from softfuse.ir.nodes import (
+    HALVES,
+    Buffer,
+    Label,
+    Node,
+    RowFunction,
+    cast,
+    labelled,
+    make,
+    reduce,
+    scan,
+    scatter,
+    sum_over,
+)
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output
 from softfuse.ir.transform import replace, rewrite, substitute, walk
@@ -120,6 +134,9 @@ def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
     match node.op:
         case "cast":
             return (cast(g, x.dtype),)
+        case "sum" if (product := as_matrix_product(node)) and not node.is_large:
+            is_half = stored_dtypes(product.right, product.feature) <= {*HALVES}
+            return (g if is_half else widened(g, product.feature),)
         case "narrow" | "sum":
             return (g,)
         case "scan" if node.attr.in_logs:

@@ -10,8 +10,8 @@ import torch
 
 from softfuse.ir.affine import cancels
 from softfuse.ir.axes import Axis, largest, long_axes, ordered
-from softfuse.ir.nodes import Node, const, labelled, rebuild
-from softfuse.ir.transform import frontier, walk
+from softfuse.ir.nodes import HALVES, Node, const, labelled, rebuild
+from softfuse.ir.transform import frontier, replace, walk
 
 _MULTIPLICATIVE = ("mul", "div", "neg")
 
@@ -78,7 +78,18 @@ class MatrixProduct(NamedTuple):
 
 def stored_dtypes(side: Node, feature: Axis) -> set[torch.dtype]:
     """Those of the matrices that one side of a product is made of."""
-    return {node.attr.dtype for node in walk([side]) if node.op == "load" and feature in node.axes}
+    return {x.attr.dtype if x.op == "load" else x.dtype for x in _matrices(side, feature)}
+
+
+def widened(root: Node, feature: Axis) -> Node:
+    """The same value, for a product that may not round its other side to half precision."""
+    halves = (x for x in _matrices(root, feature) if x.op == "load" and x.attr.dtype in HALVES)
+    return replace([root], {x: x.apply("widen") for x in halves})[0]
+
+
+def _matrices(root: Node, feature: Axis) -> list[Node]:
+    nodes = walk([root], lambda x: x.op != "widen" and not x.over)
+    return [x for x in nodes if x.op in ("load", "widen") and feature in x.axes]
 
 
 def by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:

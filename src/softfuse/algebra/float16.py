@@ -9,24 +9,29 @@ import torch
 
 from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes
 from softfuse.algebra.moments import Moment, expansions
-from softfuse.ir.nodes import FLOAT, Node, narrow, rebuild
-from softfuse.ir.transform import frontier
+from softfuse.ir.nodes import BOOL, FLOAT, Node, narrow, rebuild
 
 # A constant that leaves the sum may cost this much of the range: a head's scale, or dropout's.
 _LEAST_CONSTANT, _MOST_CONSTANT = 1 / 32, 4
 
 
-def round_weights_as_eager(node: Node) -> Node | None:
+def keep_weights_in_range(node: Node) -> Node | None:
     """sum_j(w_j * a * v_j) = sum_j(float16(w_j * a) * v_j), unless `w` is known to be in range without `a`."""
     product = as_matrix_product(node) if node.op == "sum" and node.dtype == FLOAT and not node.is_large else None
     if product is None or stored_dtypes(product.right, product.feature) != {torch.float16}:
         return None
-    term, weights, matrix = node.args[0], product.left, product.right
-    if term.op == "mul" and sum(product.width in x.axes for x in term.args) == 1:  # as eager groups them
-        weights, matrix = sorted(term.args, key=lambda x: product.width in x.axes)
-    if not weights.is_large or _peaks_at_one(node) or _loses_little(weights, node):
+    for side in node.args[0].args if node.args[0].op == "mul" else ():
+        matrix, numerator, denominator = split(side, _is_constant)
+        if not side.is_large and product.width in side.axes and matrix is not side:  # as in a scaled cotangent
+            terms = [matrix if x is side else x for x in node.args[0].args]
+            return rebuild(node, [Node.__mul__(*terms)]) * numerator / denominator
+    if _peaks_at_one(node) or _loses_little(product.left, node):
         return None
-    return rebuild(node, [narrow(weights, torch.float16) * matrix])
+    return rebuild(node, [narrow(product.left, torch.float16) * product.right])
+
+
+def _is_constant(node: Node) -> bool:
+    return node.number is not None
 
 
 def _peaks_at_one(total: Node) -> bool:
@@ -41,13 +46,16 @@ def _peaks_at_one(total: Node) -> bool:
 
 
 def _loses_little(weights: Node, total: Node) -> bool:
-    """Whether nothing would leave the sum but a moderate constant and the denominators of softmaxes."""
-    kept, numerator, denominator = split(weights, lambda x: x.number is not None)
+    """Whether nothing would leave the sum but a moderate constant, masks and the denominators of softmaxes."""
+    kept, numerator, denominator = split(weights, _is_constant)
     above, below = abs(numerator.number), abs(denominator.number)
-    leaving = (x for x in factors(kept) if x.axes.isdisjoint(total.over) and x.number is None)
-    return _LEAST_CONSTANT * below <= above <= _MOST_CONSTANT * below and all(map(_is_of_softmaxes, leaving))
+    leaving = (x for x in factors(kept) if x.axes.isdisjoint(total.over) and not _is_constant(x))
+    are_harmless = all(_is_denominator(x) or (x.op == "cast" and x.args[0].dtype == BOOL) for x in leaving)
+    return are_harmless and _LEAST_CONSTANT * below <= above <= _MOST_CONSTANT * below
 
 
-def _is_of_softmaxes(factor: Node) -> bool:
-    found = [x for x in frontier([factor], lambda x: x.reduces_large) if x.reduces_large]
-    return bool(found) and all(x.op != "sum" or _peaks_at_one(x) for x in found)
+def _is_denominator(node: Node) -> bool:
+    """That of a softmax, perhaps with a sink, an epsilon or a stand-in for an empty row."""
+    if node.op in ("add", "where", "maximum", "at_least"):
+        return any(map(_is_denominator, node.args))
+    return node.op == "sum" and not as_matrix_product(node) and _peaks_at_one(node)

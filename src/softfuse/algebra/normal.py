@@ -6,7 +6,7 @@ from softfuse.algebra.derivatives import drop_detach
 from softfuse.algebra.distances import distance_as_product
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
-from softfuse.algebra.float16 import round_weights_as_eager
+from softfuse.algebra.float16 import keep_weights_in_range
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.moments import write_as_moments
 from softfuse.algebra.shifts import drop_ignored_maxima
@@ -22,16 +22,17 @@ from softfuse.ir.transform import Rule
 
 
 def _of_sums(multiplies_halves: bool) -> tuple[Rule, ...]:
-    return (*[round_weights_as_eager] * multiplies_halves, pull_factor_out_of_sum, merge_nested_sums)
+    rules = (pull_factor_out_of_sum, merge_nested_sums)
+    return (keep_weights_in_range, *rules) if multiplies_halves else rules
 
 
-def normalise(program: Program, multiplies_halves: bool = True) -> Program:
+def normalise(program: Program, multiplies_halves: bool) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
     program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product, fold_rough_scales)
     return keep_cancellations(program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product))
 
 
-def finalise(program: Program, multiplies_halves: bool = True, keeps_ratios: bool = False) -> Program:
+def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
     program = program.rewritten(drop_detach, split_scattered_products)
     program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product)

@@ -16,6 +16,7 @@ from softfuse.distributed.passes import Pass
 from softfuse.distributed.sharding import CannotSplit, Layout, Sharding
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
+from softfuse.runtime.executable import target_for
 from softfuse.runtime.region import Region
 
 
@@ -39,7 +40,9 @@ class ShardedRegion:
             for at, x in enumerate(outputs)
             if x.value in active
         }
-        self.derived = Derived(region.normal, self.cotangents, self.wanted, None)
+        self.derived = Derived(
+            region.normal, self.cotangents, self.wanted, target_for(region.setting), looks_ahead=False
+        )
         self.gradients = self.derived.backward(tuple(self.cotangents)).program
         self.gathered: list[str] = []
         layouts = dict(zip(region.inputs, map(layout_of, tensors), strict=True))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from softfuse import compat
-from softfuse.ir.nodes import HALVES
 
 aten = torch.ops.aten
 
@@ -94,22 +93,7 @@ def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
     return new.to(old.device, old.dtype).expand(old.shape).clone(memory_format=torch.contiguous_format)
 
 
-def _widened_product(a: Any, b: Any) -> Tensor:
-    """Float32 weights times a matrix in half precision are a float32 product, for which the matrix is copied."""
-    for weights, matrix in ((a, b), (b, a)):
-        if getattr(weights, "dtype", None) == torch.float32 and getattr(matrix, "dtype", None) in HALVES:
-            spanned, own = _spanned(weights), _spanned(matrix)
-            if own & spanned and own - spanned and spanned - own:
-                return a.float() * b.float()
-    return NotImplemented
-
-
-def _spanned(x: Tensor) -> set[int]:
-    return {dim for dim in range(-x.ndim, 0) if compat.hint(x.shape[dim]) != 1}
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
-    aten.mul.Tensor: _widened_product,
     aten.copy.default: _copy,
     aten.zeros_like.default: _filled(0, like=True),
     aten.ones_like.default: _filled(1, like=True),

@@ -79,6 +79,8 @@ OPS: dict[str, Op] = {
     "mul": Op(torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Op(torch.div, lambda g, y, a, b: (g / b, -(g * y) / b)),
     "neg": Op(torch.neg, lambda g, y, x: (-g,), "falling"),
+    # A matrix in half precision that eager multiplies in float32.
+    "widen": Op(torch.positive, lambda g, y, x: (g,), "rising"),
     "abs": Op(torch.abs, lambda g, y, x: (g * x.apply("sign"),), kinked=True),
     "maximum": Op(torch.maximum, _share_between_ties, "rising", kinked=True),
     "minimum": Op(torch.minimum, _share_between_ties, "rising", kinked=True),

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from softfuse.algebra.factors import as_matrix_product
+from softfuse.algebra.factors import as_matrix_product, stored_dtypes
 from softfuse.algebra.indices import simplify_indices
 from softfuse.ir import transform
 from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import ALONG_AN_AXIS, FLOAT, Buffer, Node, const, index, rebuild
+from softfuse.ir.nodes import ALONG_AN_AXIS, FLOAT, HALVES, Buffer, Node, const, index, rebuild
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, substitute, walk
 from softfuse.plan.grouping import needs_sweep
@@ -35,6 +35,7 @@ class Gemm(NamedTuple):
     left: Node | Output
     right: Node
     result: Output
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,6 @@ class RowBatches:
     rows: Axis
     batch: Axis
     start: sympy.Symbol
-    dtype: torch.dtype
     expansions: tuple[Gemm, ...]
     scoring: Program | None
     between: Program
@@ -114,22 +114,23 @@ def _batched(
     for node in expansions:
         left, right = sorted(_sides(node), key=lambda side: rows not in side.axes)
         result = output_of(node, node.name_or("scores"), batched(_product_axes(left, right, node)), dtype)
-        scores.append(Gemm(left, right, replace(result, buffer=replace(result.buffer, inexact=True))))
+        scores.append(Gemm(left, right, replace(result, buffer=replace(result.buffer, inexact=True)), dtype))
         table[node] = substitute(scores[-1].result.read(), {batch: index(rows) - const(start)})
 
     def in_batch(node: Node, table: Mapping[Node, Node] = table) -> Node:
         (node,) = transform.replace([node], table)
         return transform.rewrite([substitute(node, {rows: index(batch) + const(start)})], simplify_indices)[0]
 
-    lefts: dict[Node, Output] = {}
+    lefts: dict[tuple[Node, torch.dtype], Output] = {}
     contractions, gathered, totals = [], [], {}
     for node in ends:
-        if by_vendor and as_matrix_product(node):
-            left, right = _sides(node)
+        if by_vendor and (product := as_matrix_product(node)):
+            left, right = product[:2]
+            own = FLOAT if dtype in HALVES and stored_dtypes(right, product.feature) != {dtype} else dtype
             axes = sorted(ordered(left.axes), key=lambda x: (x.long, x is not rows))
-            lefts.setdefault(left, output_of(in_batch(left), left.name_or("left"), batched(tuple(axes)), dtype))
+            weights = output_of(in_batch(left), left.name_or("left"), batched(tuple(axes)), own)
             totals[node] = output_of(node, node.name_or("total"), ((x,) for x in _product_axes(left, right, node)))
-            contractions.append(Gemm(lefts[left], right, totals[node]))
+            contractions.append(Gemm(lefts.setdefault((left, own), weights), right, totals[node], own))
         else:
             over = frozenset(batch if axis is rows else axis for axis in node.over)
             piece = rebuild(node, map(in_batch, node.args), over)
@@ -140,8 +141,8 @@ def _batched(
             else:
                 gathered.append((output_of(piece, "piece", batched(totals[node].axes)), totals[node]))
     between = Program((*lefts.values(), *(piece for piece, _ in gathered)))
-    scoring = None if by_vendor else Program(tuple(replace(x, value=in_batch(x.value, {})) for _, _, x in scores))
-    loop = RowBatches(rows, batch, start, dtype, tuple(scores), scoring, between, tuple(contractions), tuple(gathered))
+    scoring = None if by_vendor else Program(tuple(replace(x, value=in_batch(x.value, {})) for _, _, x, _ in scores))
+    loop = RowBatches(rows, batch, start, tuple(scores), scoring, between, tuple(contractions), tuple(gathered))
     after = program.with_values(transform.replace(program.values, {x: total.read() for x, total in totals.items()}))
     return [*[Program(tuple(before.values()))] * bool(before), loop, after]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softfuse.ir.axes import Axis, evaluate, extent
 from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
-from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.nodes import HALVES, Buffer, Node
 from softfuse.ir.program import Output, Program
 from softfuse.plan.wide import RowBatches
 from softfuse.runtime.launch import Buffers, Call
@@ -41,7 +41,7 @@ class BatchRunner:
         plan, step = self.plan, self.rows_at_once(symbols)
         for output in plan.outputs:
             buffers[output.buffer] = allocate(output.buffer, symbols, self.device).zero_()
-        fixed: dict[Node, Named] = {}
+        fixed: dict[tuple[Node, torch.dtype], Named] = {}
         for start in range(0, rows := evaluate(plan.rows.size, symbols), step):
             window = range(start, min(start + step, rows))
             self.batch(buffers, {**symbols, plan.start: start, plan.batch.size: len(window)}, window, fixed)
@@ -55,25 +55,26 @@ class BatchRunner:
                 interpreter.destination(output), tuple(plan.rows if x is plan.batch else x for x in output.axes)
             )
 
-        def operand(side: Any) -> Named:
+        def operand(side: Any, dtype: torch.dtype) -> Named:
             if isinstance(side, Output):
                 return stored(side)
-            if side in fixed:
-                return fixed[side]
+            if (side, dtype) in fixed:
+                return fixed[side, dtype]
             (value,) = interpreter.run([as_stored(side)])
-            value = Named(value.tensor.to(plan.dtype), value.axes)
-            return value if plan.rows in side.axes else fixed.setdefault(side, value)
+            value = Named(value.tensor.to(dtype), value.axes)
+            return value if plan.rows in side.axes else fixed.setdefault((side, dtype), value)
 
         if self.scoring:
             self.scoring(buffers, symbols)
-        for left, right, result in () if self.scoring else plan.expansions:
+        for left, right, result, dtype in () if self.scoring else plan.expansions:
             buffers[result.buffer] = allocate(result.buffer, symbols, self.device)
-            _multiply(operand(left), operand(right), stored(result), add=False)
+            _multiply(operand(left, dtype), operand(right, dtype), stored(result), add=False)
         self.between(buffers, symbols)
-        for _, _, result in plan.expansions:
-            del buffers[result.buffer]
-        for left, right, result in plan.contractions:
-            _multiply(operand(left), operand(right), stored(result), add=True)
+        for expansion in plan.expansions:
+            del buffers[expansion.result.buffer]
+        for left, right, result, dtype in plan.contractions:
+            multiply = _unrounded_product if plan.rows in result.axes else torch.bmm
+            _multiply(operand(left, dtype), operand(right, dtype), stored(result), add=True, multiply=multiply)
         for piece, whole in plan.gathered:
             if piece.buffer is whole.buffer:
                 totals[whole.buffer] = buffers[whole.buffer]
@@ -82,13 +83,21 @@ class BatchRunner:
                 (place.copy_ if plan.rows in whole.axes else place.add_)(buffers[piece.buffer])
 
 
-def _multiply(a: Named, b: Named, result: Named, add: bool) -> None:
+def _unrounded_product(x: Tensor, y: Tensor) -> Tensor:
+    """A row's sum is yet to be divided, and float16 may not hold it. Only CUDA has a GEMM with a wider result."""
+    if x.is_cuda and x.dtype in HALVES:
+        return torch.bmm(x, y, out_dtype=torch.float32)
+    return x.float() @ y.float() if x.dtype == torch.float16 else x @ y
+
+
+def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[..., Tensor] = torch.bmm) -> None:
     """The result's axes are those of both operands, those of `a`, and those of `b`."""
     sizes = dict(zip((*a.axes, *b.axes), (*a.tensor.shape, *b.tensor.shape), strict=True))
     for operand, other in ((a, b), (b, a)):
         if own := [at for at, axis in enumerate(operand.axes) if axis not in (*other.axes, *result.axes)]:
             summed = Named(operand.tensor.sum(own), tuple(x for at, x in enumerate(operand.axes) if at not in own))
-            return _multiply(summed, b, result, add) if operand is a else _multiply(a, summed, result, add)
+            a, b = (summed, b) if operand is a else (a, summed)
+            return _multiply(a, b, result, add, multiply)
     both, depth = [x for x in result.axes if x in a.axes and x in b.axes], [x for x in a.axes if x not in result.axes]
     lines, lanes = ([x for x in result.axes if x not in other.axes] for other in (b, a))
 
@@ -100,5 +109,5 @@ def _multiply(a: Named, b: Named, result: Named, add: bool) -> None:
     if len(x) == 1 and place.is_contiguous() and place.dtype == x.dtype:
         place.view(x.shape[1], y.shape[2]).addmm_(x[0], y[0], beta=int(add))
     else:
-        (place.add_ if add else place.copy_)((x @ y).view(place.shape))
+        (place.add_ if add else place.copy_)(multiply(x, y).view(place.shape))
     return None

@@ -21,7 +21,7 @@ _OTHER_NAMES = {"at_least": "maximum", "at_most": "minimum", "round": "rint"}
 SPELLING = (
     {op: _OTHER_NAMES.get(op, op) + "({all})" for op in OPS}
     | {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
-    | {"neg": "(-{0})", "not": "(~{0})"}
+    | {"neg": "(-{0})", "not": "(~{0})", "widen": "{0}"}
 )
 
 

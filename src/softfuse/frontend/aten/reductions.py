@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from softfuse.algebra.derivatives import attached, detached
+from softfuse.algebra.factors import as_matrix_product, widened
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import pick
 from softfuse.frontend.aten.subscripts import checked
@@ -28,11 +31,22 @@ def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim,
     return flatten(x.dims[dim] for dim in sorted(chosen)), tuple(left)
 
 
-def _reduction(names: str, formula: Callable[[Node, Dim], Node]) -> None:
+def as_terms(x: Node, over: Dim, dtype: torch.dtype) -> Node:
+    """A matrix product is as precise as its matrices are stored, so they are widened if eager's terms are float32."""
+    product = as_matrix_product(sum_over(x, over)) if dtype == torch.float32 else None
+    if product is None:
+        return x
+    left, right = (widened(side, product.feature) for side in product[:2])
+    return x if (left, right) == product[:2] else left * right
+
+
+def _reduction(names: str, formula: Callable[[Node, Dim], Node], adds: bool = False) -> None:
     @lowers("reduction", *names.split())
     def lower(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
         over, dims = _along(x, dim, keepdim)
-        return Value(rounded(formula(as_dtype(x, call.dtype).expr, over), call.dtype), dims, call.dtype)
+        node = as_dtype(x, call.dtype).expr
+        result = formula(as_terms(node, over, x.dtype) if adds else node, over)
+        return Value(rounded(result, call.dtype), dims, call.dtype)
 
 
 def _mean(x: Node, over: Dim) -> Node:
@@ -65,8 +79,8 @@ def _logsumexp(x: Node, over: Dim) -> Node:
     return pivot.apply("eq", math.inf).where(pivot, pivot + total.apply("log"))
 
 
-_reduction("sum", sum_over)
-_reduction("mean", _mean)
+_reduction("sum", sum_over, adds=True)
+_reduction("mean", _mean, adds=True)
 _reduction("amax max.default", _largest)
 _reduction("amin min.default", lambda x, over: _opposite(_largest(_opposite(x), over)))
 _reduction("logsumexp", _logsumexp)
