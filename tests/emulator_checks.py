@@ -92,7 +92,7 @@ def test_emulated_division_of_negative_positions(agrees):
 
     def function(q, k, v):
         block = (torch.arange(256) - 48) // 48
-        return ((q @ k.mT).masked_fill(block[:, None] < block, -math.inf).softmax(-1) @ v).detach()
+        return (q @ k.mT).masked_fill(block[:, None] < block, -math.inf).softmax(-1) @ v
 
     agrees("sm_80", function, qkv(2, 256, 16, dtype=torch.bfloat16))
 
@@ -164,5 +164,5 @@ def test_losses(agrees, name):
 
 @pytest.mark.parametrize("name", test_lookups.PROVED)
 @pytest.mark.parametrize("way", ["sm_90", "gluon"])
-def test_lookups(agrees, name, way):
+def test_subscripts(agrees, name, way):
     agrees(way, test_lookups.biased(test_lookups.PROVED[name]), [x.bfloat16() for x in test_lookups.arguments(48)])
