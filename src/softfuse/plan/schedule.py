@@ -35,9 +35,15 @@ def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target):
         return [*steps]
     planned = _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
+    if any(_length(step) > target.longest_sweep for step in planned if isinstance(step, Sweep)):
+        planned = _Scheduler(program.rewritten(scan_by_blocks), target).finish()
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))
     return _with_line_sweeps(planned) if target.is_hopper else planned
+
+
+def _length(sweep: Sweep) -> int:
+    return len(sweep.products) * sum(node.is_large for node in sweep.nodes)
 
 
 def _with_line_sweeps(steps: list[Step]) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,10 +30,15 @@ class Target:
     is_hopper: bool = False
     # One product of a sweep may be added up with atomics, so that a backward pass finds its scores only once.
     shares_products: bool = False
+    # Short axes are written out only up to this many of a sweep's products times its large values.
+    longest_sweep: float = math.inf
     # Every sweep must round a score alike: see `ir/ties.py`.
     keeps_ties: bool = False
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
-GPU = Target(False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True, approximates=True)
+# A longer sweep has only tiny tiles that spill, and takes Triton minutes.
+GPU = Target(
+    False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True, approximates=True, longest_sweep=3000
+)
 HOPPER = replace(GPU, is_hopper=True, shares_products=True)
