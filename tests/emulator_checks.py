@@ -31,7 +31,7 @@ WAYS = {
 }
 PORTABLE = ["sm_90", "sm_80"]
 NO_KERNEL = {"groups_that_do_not_divide", "one_key", "no_queries"}
-TOO_SLOW = {"batch_past_a_grid_limit", "every_axis_the_same_size"}  # to run, and to compile
+TOO_SLOW = {"batch_past_a_grid_limit"}
 ON_SCORES = test_spellings.ON_SCORES | test_spellings.COUPLED
 
 
