@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on
 from oracle import assert_agrees, leaves, qkv, step
+from programs import widen
 
 import softfuse
 from softfuse.runtime.cpu import CppBackend
@@ -12,12 +13,8 @@ from softfuse.runtime.cpu import CppBackend
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def wider(x):
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def scores(q, k):
-    return wider(q @ k.mT) / 6
+    return widen(q @ k.mT) / 6
 
 
 def normalised(w):
@@ -45,7 +42,7 @@ OUT_OF_RANGE = {
     "over_a_logsumexp": attention(lambda s: (s * 4).exp() / (s * 4).logsumexp(-1, keepdim=True).exp()),
     "scaled_result": lambda q, k, v: attention(lambda s: s.softmax(-1))(q, k, v * 1024) * 2**-12,
     "float32_product": lambda q, k, v: ((scores(q, k) - 18).sigmoid()[..., None] * v[:, None]).sum(-2) * 1e6,
-    "masked_keys": lambda q, k, v: (normalised((scores(q, k) * 4).exp() * (k.mT[:, :1] > 0)) @ wider(v)).to(v.dtype),
+    "masked_keys": lambda q, k, v: (normalised((scores(q, k) * 4).exp() * (k.mT[:, :1] > 0)) @ widen(v)).to(v.dtype),
 }
 
 

@@ -34,8 +34,9 @@ Step: TypeAlias = Sweep | Program | RowBatches
 def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target):
         return [*steps]
-    planned = _Scheduler(unroll_mixed_axes(program).rewritten(scan_by_blocks), target).finish()
-    if any(_length(step) > target.longest_sweep for step in planned if isinstance(step, Sweep)):
+    unrolled = unroll_mixed_axes(program)
+    planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
+    if unrolled is not program and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
         planned = _Scheduler(program.rewritten(scan_by_blocks), target).finish()
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))
