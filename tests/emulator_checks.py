@@ -13,6 +13,7 @@ import pytest
 import test_lookups
 import test_pairwise
 import test_spellings
+import test_ties
 import torch
 from backends import running_on
 from cuda_stand_in import A100, H100, CannotStandIn
@@ -148,6 +149,12 @@ def test_coupled(agrees, function, way):
 def test_ops_on_scores(agrees, name, way, dtype):
     edit = ON_SCORES[name]
     agrees(way, lambda q, k, v: edit(q @ k.mT / 4) @ v, qkv(2, 3, 150, 16, dtype=getattr(torch, dtype)))
+
+
+@pytest.mark.parametrize("name", test_ties.MAXIMA)
+@pytest.mark.parametrize(("way", "dtype"), [("sm_90", "float32"), ("sm_80", "bfloat16"), ("gluon", "bfloat16")])
+def test_ties_of_sums(agrees, name, way, dtype):
+    agrees(way, test_ties.MAXIMA[name], test_ties.maxima_inputs(dim=64, dtype=getattr(torch, dtype)))
 
 
 @pytest.mark.parametrize("name", test_spellings.PAIRWISE)

@@ -52,6 +52,29 @@ CASES = {
 }
 
 
+# Sums whose terms a GPU's compiler may group in another way in each sweep. tests/emulator_checks.py runs them too.
+MAXIMA = {
+    "bias beside a sum": lambda q, k, b: ((s := q @ k.mT) + b).amax(-1) + s.sum(-1),
+    "bias beside an index": lambda q, k, b: (((s := q @ k.mT) + b).amax(-1), s.argmax(-1)),
+    "two products": lambda q, k, b: ((s := q @ k.mT) + q.sin() @ k.mT + b).amax(-1) + s.detach().abs().sum(-1),
+    "running sum": lambda q, k, b: (q @ k.mT + b).cumsum(-1).amax(-1),
+    "running sum from the end": lambda q, k, b: (q @ k.mT + b).flip(-1).cumsum(-1).flip(-1).amax(-2),
+    "running sum of exponentials": lambda q, k, b: (q @ k.mT + b).logcumsumexp(-2).amin(-1),
+    "norms": lambda q, k, b: (q @ k.mT / q.norm(dim=-1)[..., None] / k.norm(dim=-1)[..., None, :] + b).amax(-1),
+    "sum over heads": lambda q, k, b: ((q @ k.mT).sum(0) + b).amax(-1),
+    "weights": lambda q, k, b: (q @ k.mT / 4 + b).softmax(-1).amax(-2),
+}
+
+
+def maxima_inputs(length=150, dim=16, dtype=torch.float32):
+    return *qkv(2, length, dim, dtype=dtype)[:2], torch.randn(length, length, dtype=dtype)
+
+
+@pytest.mark.parametrize("name", ["bias beside a sum", "running sum", "sum over heads"])
+def test_maxima_of_sums(name):
+    assert_agrees(MAXIMA[name], maxima_inputs())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name):
     function = of_scores(CASES[name])

@@ -14,6 +14,7 @@ from coupled_cases import CASES, shaw, transformer_xl
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
+from test_ties import MAXIMA, maxima_inputs
 
 import softfuse
 from softfuse.plan.pooling import can_pool
@@ -54,6 +55,13 @@ def test_interpreted_in_float16_without_tma(name):
 def test_interpreted_edge_cases(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(*EDGES[name]())
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["running sum from the end", "running sum of exponentials"])
+def test_interpreted_running_sums_that_tie(name):
+    with running_on(triton_interpreter(90)):
+        assert_agrees(MAXIMA[name], maxima_inputs(70))
 
 
 @interpreted
@@ -272,14 +280,16 @@ def test_compiles_for_sm_90_with_a_mask_in_float64():
 
 @compiled
 def test_compiles_for_sm_90_so_that_float32_scores_tie():
-    """TF32 passes round a rare score otherwise in the keys' sweep, which then loses its gradient."""
-    binaries = []
+    """A score that one sweep rounds otherwise loses its gradient: in TF32 passes, or if its sum starts at the bias."""
+    binaries, args = [], (*leaves(qkv(2, 70, 16)[:2]), torch.randn(70))
     with running_on(triton_compiler(90, binaries)):
-        step(softfuse.fuse(lambda q, k: (q @ k.mT).amax(-1), strict=True), leaves(qkv(2, 70, 16)[:2]))
+        step(softfuse.fuse(lambda q, k, bias: (q @ k.mT + bias).amax(-1), strict=True), args)
     assert len(binaries) == 4
     for sweep, _, binary in binaries:
         assert ("tf32" in binary.asm["ptx"]) == any(x.depth.long for x in sweep.products)
         assert 'input_precision="ieee"' in binary.src.fn.src
+        starts = re.findall(r"tt\.dot \S+ \S+ (%\w+) :", binary.asm["ttir"])  # the others name their precision
+        assert starts and all(f"{x} = arith.constant" in binary.asm["ttir"] for x in starts)
 
 
 @compiled

@@ -6,10 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from softfuse.emit.arguments import view_of
 from softfuse.emit.triton.signature import Described, Printed, Signature
-from softfuse.emit.triton.spelling import (
-    helpers_for,
-    triton_type,
-)
+from softfuse.emit.triton.spelling import helpers_for, spell, triton_type
 from softfuse.emit.triton.values import Values
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, HALVES, Node
@@ -32,14 +29,17 @@ def print_kernel(kernel: Kernel, described: Described = ()) -> Printed:
     return _Printer(kernel, described).printed()
 
 
+def _scores(body: Iterable[Statement]) -> set[Node]:
+    return {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
+
+
 def _may_be_pipelined(body: Sequence[Statement]) -> bool:
     """Triton leaves a product running into the next step, and 3.6 may overwrite its operand's registers there.
 
     That cannot happen to operands in shared memory, or to those that wait for scores (triton-lang/triton#9433).
     """
-    scores = {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
     loads = {x.target: x.value.attr.dtype for x in body if isinstance(x, Let) and x.value.op == "load"}
-    waiting, products = downstream(body, scores), [x for x in body if isinstance(x, Product)]
+    waiting, products = downstream(body, _scores(body)), [x for x in body if isinstance(x, Product)]
     finished = {x.target for x in products if not x.keep}
     return all(
         not waiting.isdisjoint((x.left, x.right)) or loads.get(x.left) == loads.get(x.right) in HALVES
@@ -53,6 +53,7 @@ class _Printer(Values):
         super().__init__(kernel, Signature(kernel, described))
         loops = (x for x in every_statement(kernel.body) if isinstance(x, Loop | Visit))
         self.columns = {x.axis for x in loops if x.axis.long}
+        self.scores = _scores(kernel.body)
 
     def printed(self) -> Printed:
         kernel, arguments = self.kernel, self.arguments
@@ -175,7 +176,7 @@ class _Printer(Values):
             if x not in self.stored_as and (mask := self.mask([product.depth], layout(x))):
                 text = f"tl.where({mask}, {text}, 0.0)"
             if x not in self.stored_as and any(y.itemsize == 1 for y in self.stored_as.values()):
-                text = f"untraced({text})"
+                text = f"untraced({text})"  # or it is laid out to suit the narrowest load behind it, even a mask's
             text += "" if self.stored_as.get(x, x.dtype) == dtype else f".to({triton_type(dtype)})"
             return text if layout(x)[depth_at] is product.depth else f"tl.trans({text})"
 
@@ -195,3 +196,10 @@ class _Printer(Values):
         at = ", ".join(self.names.axis(x) if x in tile else f"tl.cast({self.names.axis(x)}, tl.int32)" for x in axes)
         text = f"{name}.load([{at}]).reshape({self.shape(tile)})"
         return f"{text} != 0" if let.value.dtype == BOOL else text  # which TMA loads as bytes
+
+    def expression(self, node: Node, axes: Dim) -> str:
+        if node.op != "add" or self.scores.isdisjoint(node.args):
+            return super().expression(node, axes)
+        # Triton would start a product that has no other use from the other term, so that sweeps would round apart.
+        terms = ((x, self.expression(x, axes)) for x in node.args)
+        return spell(node, [f"untraced({text})" if x in self.scores else text for x, text in terms])

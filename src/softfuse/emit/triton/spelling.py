@@ -72,6 +72,22 @@ def reciprocal(x):
     """Within one unit in the last place."""
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 ''',
+    "scan_in_order": '''
+@triton.jit
+def scan_in_order(x, combine: tl.constexpr, REVERSE: tl.constexpr, LEVELS: tl.constexpr):
+    """Along rows. Unlike `tl.associative_scan`, it groups the terms alike however the tile is laid out."""
+    for level in tl.static_range(LEVELS):
+        runs = x.reshape([x.shape[0], x.shape[1] >> level + 1, 2 << level])
+        rank = (tl.arange(0, 2 << level) ^ (REVERSE * ((2 << level) - 1)))[None, None, :]
+        first_half = tl.sum(tl.where(rank == (1 << level) - 1, runs, 0.0), 2, keep_dims=True)
+        x = tl.where(rank >= 1 << level, combine(first_half, runs), runs).reshape(x.shape)
+    return x
+''',
+    "plus": """
+@triton.jit
+def plus(a, b):
+    return a + b
+""",
     "logaddexp": """
 @triton.jit
 def logaddexp(a, b):
@@ -105,7 +121,7 @@ def singly(x):
     "untraced": '''
 @triton.jit
 def untraced(x):
-    """Triton lays an operand out to suit the narrowest load behind it, even a mask's. This ends its search."""
+    """A move that costs nothing, and hides from Triton where a value came from."""
     if x.dtype == tl.float64:
         return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [x], tl.float64, False, 1)
     else:

@@ -98,6 +98,10 @@ class Values(abc.ABC):
         text, (axis, reverse, _, in_logs) = self.expression(value.args[0], axes), value.attr
         if mask := self.mask([axis], axes):
             text = f"tl.where({mask}, {text}, {bare_literal(lowest(value.dtype)) if in_logs else 0})"
+        if self.kernel.keeps_ties:
+            turned = "" if axis is axes[-1] else ".trans()"
+            options = f"{'logaddexp' if in_logs else 'plus'}, {reverse}, {self.blocks[axis].bit_length() - 1}"
+            return f"scan_in_order({text}{turned}, {options}){turned}"
         if in_logs:
             return f"tl.associative_scan({text}, {axes.index(axis)}, logaddexp, reverse={reverse})"
         return f"tl.cumsum({text}, {axes.index(axis)}, reverse={reverse})"
