@@ -17,6 +17,7 @@ from programs import PROGRAMS, Shape, causal
 from test_ties import MAXIMA, maxima_inputs
 
 import softfuse
+from softfuse.plan.gpu_tiles import tilings
 from softfuse.plan.pooling import can_pool
 from softfuse.plan.target import HOPPER
 from softfuse.runtime import chunks, gpu
@@ -302,6 +303,16 @@ def test_compiles_for_sm_90_to_tall_tiles_where_registers_are_short(dim, dtype, 
     for sweep, tiling, _ in binaries:
         assert [tiling.blocks[x] for x in (sweep.rows, *sweep.features)] == [128, blocks, blocks]
         assert tiling.blocks[sweep.columns] >= 32
+
+
+@compiled
+def test_compiles_for_sm_90_a_band_at_the_first_try():
+    """A tall tile takes minutes to compile, only to spill."""
+    binaries = []
+    with running_on(triton_compiler(90, binaries)):
+        softfuse.fuse(transformer_xl, strict=True)(*(x.bfloat16() for x in CASES[transformer_xl]()))
+    ((sweep, tiling, binary),) = binaries
+    assert tiling == tilings(sweep, dict.fromkeys(sweep.features, 16), 2)[0] and not spills_of(binary).bytes
 
 
 @compiled

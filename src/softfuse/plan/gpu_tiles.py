@@ -65,6 +65,11 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
 
     if sweep.has_few_rows or not sweep.has_tiles:  # bound by memory: deep pipelines, and small blocks so that many fit
         shapes: list[tuple[int, ...]] = [(16, 128, 4, 3), (16, 64, 4, 3), (16, 32, 4, 2)]
+    elif any(x.across for x in sweep.products):
+        # A square wastes least of its band. The shuffles that shear a score grow with the band's width.
+        shapes = [(32, 32, 4, 2), (16, 16, 4, 1)]
+    elif element_bytes > 2 and sweep.keeps_ties and max(sizes.values()) >= _WIDEST_FLOAT32:
+        shapes = [(32, 32, 8, 1)]  # without tensor cores, a thread holds the whole of each line that it multiplies
     elif element_bytes > 2 or any(x.dtype == DOUBLE and x.is_large for x in sweep.nodes):
         # A float64 takes two registers, and so does an operand of three tensor-core passes.
         shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
@@ -86,7 +91,7 @@ def _large_shapes(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[tuple[int
     streamed = sum(feature_block(sizes[y]) for x, y in matrices.items() if sweep.columns in x.axes and not x.is_large)
     accumulators = sum(feature_block(sizes[x.width]) for x in sweep.products if x.depth is sweep.columns)
     leaves_shares_idle = sweep.split and run_length(sweep) < 128
-    if len(sweep.products) <= 2 and 3 * 128 * streamed <= _STAGED_ELEMENTS and not leaves_shares_idle:
+    if 0 < len(sweep.products) <= 2 and 3 * 128 * streamed <= _STAGED_ELEMENTS and not leaves_shares_idle:
         yield 128, 128, 8, 3
     # A narrower tile leaves registers for the accumulators of a backward pass. So does a stage less, for its addresses.
     has_room = accumulators < WIDEST_ACCUMULATORS and 4 * 64 * streamed < _STAGED_ELEMENTS
