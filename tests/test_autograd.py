@@ -138,3 +138,17 @@ def test_cotangents_that_have_no_memory_of_their_own():
     assert_close(*(torch.autograd.grad(f(*args), args, negated) for f in (fused, causal)), **CLOSE)
     with pytest.raises(RuntimeError, match="jacrev"):
         torch.autograd.grad(fused(*args), args, torch.ones(3, 2, 70, 8), is_grads_batched=True)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda s, x: s + x.detach(), lambda s, x: s.masked_fill(x > 2, -1e9), lambda s, x: s + (s * x).detach()],
+    ids=["detached", "compared", "detached later"],
+)
+def test_the_graph_behind_an_input_without_a_gradient_is_left_alone(edit):
+    (q, k, v), weights = leaves(qkv(2, 100, 16)), torch.randn(100, 100, requires_grad=True)
+    x = weights.exp()
+    softfuse.fuse(lambda q, k, v, x: edit(q @ k.mT, x).softmax(-1) @ v, strict=True)(q, k, v, x).sum().backward()
+    assert weights.grad is None
+    x.sum().backward()
+    assert_close(weights.grad, x)

@@ -1,5 +1,7 @@
 """Where half precision has too few bits or too little range for a sum to be rearranged freely."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,6 +33,13 @@ def test_keys_and_values_with_a_mean(backend, dtype):
     q, k, v = qkv(1, 400, 32, dtype=dtype)
     with running_on(backend):
         assert_agrees(attention(lambda s: s.softmax(-1)), (q, k + 4, v + 4))
+
+
+def test_wide_keys_and_values_with_a_mean_in_a_cpus_own_products(monkeypatch):
+    monkeypatch.setattr(CppBackend, "target", dataclasses.replace(CppBackend.target, gemm_halves=(torch.bfloat16,)))
+    args = torch.randn(64, 256), (torch.randn(2048, 256) + 1) / 16, torch.randn(2048, 32) + 1
+    with running_on(CppBackend):
+        assert_agrees(attention(lambda s: s.softmax(-1)), [x.bfloat16() for x in args])
 
 
 OUT_OF_RANGE = {

@@ -15,7 +15,7 @@ from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
 from softfuse.ir.nodes import HALVES, Buffer, Node
 from softfuse.ir.program import Output, Program
 from softfuse.plan.wide import RowBatches
-from softfuse.runtime.launch import Buffers, Call
+from softfuse.runtime.launch import Buffers, Call, Setting
 
 # A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
 _BATCHES = 32
@@ -24,8 +24,9 @@ _ALIGNMENT = 64
 
 
 class BatchRunner:
-    def __init__(self, plan: RowBatches, device: torch.device, build: Callable[[Program], Any]) -> None:
-        self.plan, self.device = plan, device
+    def __init__(self, plan: RowBatches, setting: Setting, build: Callable[[Program], Any]) -> None:
+        self.plan, self.device = plan, setting.device
+        self.row_product = functools.partial(_row_product, may_round=setting.final)
         self.scoring, self.between = plan.scoring and build(plan.scoring), build(plan.between)
 
     def rows_at_once(self, symbols: dict) -> int:
@@ -73,7 +74,7 @@ class BatchRunner:
         for expansion in plan.expansions:
             del buffers[expansion.result.buffer]
         for left, right, result, dtype in plan.contractions:
-            multiply = _unrounded_product if plan.rows in result.axes else torch.bmm
+            multiply = self.row_product if plan.rows in result.axes else torch.bmm
             _multiply(operand(left, dtype), operand(right, dtype), stored(result), add=True, multiply=multiply)
         for piece, whole in plan.gathered:
             if piece.buffer is whole.buffer:
@@ -83,11 +84,12 @@ class BatchRunner:
                 (place.copy_ if plan.rows in whole.axes else place.add_)(buffers[piece.buffer])
 
 
-def _unrounded_product(x: Tensor, y: Tensor) -> Tensor:
+def _row_product(x: Tensor, y: Tensor, may_round: bool) -> Tensor:
     """A row's sum is yet to be divided, and float16 may not hold it. Only CUDA has a GEMM with a wider result."""
     if x.is_cuda and x.dtype in HALVES:
         return torch.bmm(x, y, out_dtype=torch.float32)
-    return x.float() @ y.float() if x.dtype == torch.float16 else x @ y
+    is_too_narrow = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not may_round)
+    return x.float() @ y.float() if is_too_narrow else x @ y
 
 
 def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[..., Tensor] = torch.bmm) -> None:

@@ -111,7 +111,7 @@ class Executable:
         if isinstance(step, Sweep):
             return self.sweeps[step]
         if isinstance(step, RowBatches):
-            return BatchRunner(step, self.device, lambda inner: Executable(inner, setting))
+            return BatchRunner(step, setting, lambda inner: Executable(inner, setting))
         return SmallStep(step, spent, setting)
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:

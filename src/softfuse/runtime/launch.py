@@ -51,6 +51,8 @@ class Setting(NamedTuple):
 
     A kernel and PyTorch round a score differently. So if one sweep of a region cannot have its scores from a kernel,
     `in_pytorch` is set, and then holds for all of them.
+
+    Results are `final` if no backward pass subtracts from them, which would magnify their rounding.
     """
 
     device: torch.device
@@ -60,6 +62,7 @@ class Setting(NamedTuple):
     options: Options = DEFAULTS
     keeps_ties: bool = False
     in_pytorch: threading.Event | None = None
+    final: bool = False
 
     @property
     def must_repeat(self) -> bool:
@@ -70,8 +73,8 @@ class Setting(NamedTuple):
         """Whether PyTorch should find the same scores in every sweep. On a CPU, in float32, that costs little."""
         return self.keeps_ties or (self.device.type == "cpu" and all(x.dtype != DOUBLE for x in nodes))
 
-    def of_pass(self, name: str) -> Setting:
-        return self._replace(name=f"{self.name} {name}")
+    def of_pass(self, name: str, final: bool = False) -> Setting:
+        return self._replace(name=f"{self.name} {name}", final=final)
 
 
 class Listing(NamedTuple):

@@ -51,9 +51,11 @@ class Region:
             return Transformed.apply(self, symbols, *tensors)
         learns = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else (False,) * len(tensors)
         variant = self._variants.get(learns) or self.variant(learns)
+        if variant.unreached:  # autograd would run, and free, the graph behind each
+            tensors = [x.detach() if at in variant.unreached else x for at, x in enumerate(tensors)]
         if variant.cotangents:
             return compat.apply(_Differentiable, (variant, symbols), tensors)
-        return variant.run([x.detach() for x in tensors] if variant.wanted else tensors, symbols)
+        return variant.run(tensors, symbols)
 
 
 class Variant:
@@ -63,13 +65,16 @@ class Variant:
         self.region = region
         self.wanted = [buffer for buffer, wanted in zip(region.inputs, learns, strict=True) if wanted]
         active = differentiable(region.program.values, self.wanted)
+        reached = reached_from(region.program.values, self.wanted)
+        self.unreached = {at for at, buffer in enumerate(region.inputs) if learns[at] and buffer not in reached}
         self.cotangents = {
             at: Buffer(f"d_{output.buffer.name}", output.buffer.shape, output.buffer.dtype)
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }
         self.derived = Derived(region.normal, self.cotangents, self.wanted, target_for(region.setting))
-        self.forward = Executable(self.derived.forward, region.setting.of_pass("forward"), region.check)
+        setting = region.setting.of_pass("forward", final=not self.derived.saved or self.derived.saves_gradients)
+        self.forward = Executable(self.derived.forward, setting, region.check)
         self._forward = Traceable(self.forward)
         self._backward: dict[tuple[int, ...], BackwardPass] = {}
         # Positions among the forward pass's results, of which the first are the region's.
@@ -125,7 +130,7 @@ class Variant:
 class BackwardPass:
     def __init__(self, variant: Variant, used: tuple[int, ...]) -> None:
         self.of, self.program, self._unsaved = variant.derived.backward(used)
-        self._setting = variant.region.setting.of_pass("backward")
+        self._setting = variant.region.setting.of_pass("backward", final=True)
         self._saved = variant.derived.saved
         values = [variant.region.program.values[at] for at in used]
         # Behind a step function a gradient is zero, not missing.
