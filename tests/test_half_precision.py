@@ -48,6 +48,13 @@ OUT_OF_RANGE = {
     "constant": attention(lambda s: (s - 18).sigmoid() * 1e7),
     "masked_late": attention(lambda s: normalised((s * 6).softmax(-1) * (torch.arange(s.shape[-1]) < 2))),
     "over_the_largest": attention(lambda s: (s * 4).exp() / (s * 4).exp().amax(-1, keepdim=True)),
+    "offset": attention(lambda s: normalised((s - s.amax(-1, keepdim=True) + 14).exp())),
+    "two_sums": attention(
+        lambda s: (
+            (w := (e := (s - s.amax(-1, keepdim=True)).exp()) * (s.tanh() + 11).exp())
+            / (e.sum(-1, keepdim=True) + w.sum(-1, keepdim=True))
+        )
+    ),
     "over_a_logsumexp": attention(lambda s: (s * 4).exp() / (s * 4).logsumexp(-1, keepdim=True).exp()),
     "scaled_result": lambda q, k, v: attention(lambda s: s.softmax(-1))(q, k, v * 1024) * 2**-12,
     "float32_product": lambda q, k, v: ((scores(q, k) - 18).sigmoid()[..., None] * v[:, None]).sum(-2) * 1e6,
@@ -72,7 +79,7 @@ def test_a_vendors_product_neither_rounds_float32_nor_overflows(dtype, of_values
     "weights",
     [
         lambda s: F.dropout(s.softmax(-1), 0.1) * (torch.arange(100)[:, None] < 90),
-        lambda s: torch.cat([s, s.new_ones(1, 100, 1)], -1).softmax(-1)[..., :-1] * 1e-2,
+        lambda s: torch.cat([s, s.new_ones(1, 100, 1)], -1).softmax(-1)[..., :-1] / 8,
     ],
     ids=["dropout", "sink"],
 )

@@ -10,6 +10,7 @@ import torch
 from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes
 from softfuse.algebra.moments import Moment, expansions
 from softfuse.ir.nodes import BOOL, FLOAT, Node, narrow, rebuild
+from softfuse.ir.transform import frontier
 
 # A constant that leaves the sum may cost this much of the range: a head's scale, or dropout's.
 _LEAST_CONSTANT, _MOST_CONSTANT = 1 / 32, 4
@@ -25,13 +26,21 @@ def keep_weights_in_range(node: Node) -> Node | None:
         if not side.is_large and product.width in side.axes and matrix is not side:  # as in a scaled cotangent
             terms = [matrix if x is side else x for x in node.args[0].args]
             return rebuild(node, [Node.__mul__(*terms)]) * numerator / denominator
-    if _peaks_at_one(node) or _loses_little(product.left, node):
+    # An offset in an exponent is a factor too. In the backward pass, only a divisor's constant stays with the weights.
+    scaled = [product.left, *(x for _, found in expansions(node) for x in found.values())]
+    if all(map(_has_moderate_constants, scaled)) and (_peaks_at_one(node) or _loses_little(product.left, node)):
         return None
     return rebuild(node, [narrow(product.left, torch.float16) * product.right])
 
 
 def _is_constant(node: Node) -> bool:
     return node.number is not None
+
+
+def _has_moderate_constants(node: Node) -> bool:
+    above, below = (abs(x.number) for x in split(node, _is_constant)[1:])
+    pairs = (above, 1), (1, below), (above, below)
+    return all(_LEAST_CONSTANT * y <= x <= _MOST_CONSTANT * y for x, y in pairs)
 
 
 def _peaks_at_one(total: Node) -> bool:
@@ -46,16 +55,13 @@ def _peaks_at_one(total: Node) -> bool:
 
 
 def _loses_little(weights: Node, total: Node) -> bool:
-    """Whether nothing would leave the sum but a moderate constant, masks and the denominators of softmaxes."""
-    kept, numerator, denominator = split(weights, _is_constant)
-    above, below = abs(numerator.number), abs(denominator.number)
-    leaving = (x for x in factors(kept) if x.axes.isdisjoint(total.over) and not _is_constant(x))
-    are_harmless = all(_is_denominator(x) or (x.op == "cast" and x.args[0].dtype == BOOL) for x in leaving)
-    return are_harmless and _LEAST_CONSTANT * below <= above <= _MOST_CONSTANT * below
+    """Whether nothing would leave the sum but constants, masks and the denominators of softmaxes."""
+    leaving = (x for x in factors(weights) if x.axes.isdisjoint(total.over) and not _is_constant(x))
+    return all(_is_denominator(x) or (x.op == "cast" and x.args[0].dtype == BOOL) for x in leaving)
 
 
 def _is_denominator(node: Node) -> bool:
-    """That of a softmax, perhaps with a sink, an epsilon or a stand-in for an empty row."""
-    if node.op in ("add", "where", "maximum", "at_least"):
-        return any(map(_is_denominator, node.args))
-    return node.op == "sum" and not as_matrix_product(node) and _peaks_at_one(node)
+    """That of a softmax, perhaps with a sink, an epsilon or a stand-in for an empty row, but with no other sum."""
+    terms = frontier([node], lambda x: x.op not in ("add", "where", "maximum", "at_least"))
+    sums = [x for x in frontier([node], lambda x: x.reduces_large) if x.op == "sum"]
+    return not set(terms).isdisjoint(sums) and all(not as_matrix_product(x) and _peaks_at_one(x) for x in sums)
