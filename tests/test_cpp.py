@@ -77,12 +77,15 @@ def test_remainders_and_rounded_quotients_are_exact(dtype):
     def tables(x, y):
         ops = [torch.fmod, torch.remainder, lambda a, b: (a + 0 * b) % 0.1]
         ops += [torch.floor_divide, lambda a, b: a.div(b, rounding_mode="trunc")] * (dtype != torch.bfloat16)
+        ops += [lambda a, b: 1 / (a // b)] * (dtype != torch.bfloat16)  # for the sign of a zero
         every = torch.eye(len(y), dtype=torch.bool)
         return [op(x[:, None], y).where(every, -math.inf).amax(-1) for op in ops]
 
     multiples = torch.arange(-200, 200) * torch.tensor(0.1)
     special = torch.tensor([x for x in SPECIAL if abs(x) != 1e38])
-    x = torch.cat([multiples, torch.randn(400) * 1e4, special.repeat_interleave(len(special))]).to(dtype)
+    x = torch.cat(
+        [multiples, torch.randn(400) * 10.0 ** torch.randint(4, 8, [400]), special.repeat_interleave(len(special))]
+    ).to(dtype)
     y = torch.cat([torch.full([400], 0.1), torch.randn(400), special.repeat(len(special))]).to(dtype)
     assert regions_of(tables, x, y)
     torch.testing.assert_close(softfuse.fuse(tables, strict=True)(x, y), tables(x, y), rtol=0, atol=0, equal_nan=True)

@@ -182,7 +182,10 @@ def _float_division(x: Node, y: Node, rounding_mode: str, remainder: bool) -> No
     wraps = rest.apply("ne", 0) & (rest < 0).apply("xor", y < 0)
     if remainder:
         return wraps.where(rest + y, rest)
-    return y.apply("eq", 0).where(x / y, ((x - rest) / y).apply("round") - cast(wraps, x.dtype))
+    quotient = (x - rest) / y - cast(wraps, x.dtype)
+    below = quotient.apply("floor")
+    nearest = below + cast(quotient - below > 0.5, x.dtype)  # a half goes down, as in eager
+    return y.apply("eq", 0).where(x / y, quotient.apply("eq", 0).where((x / y).apply("round") * 0, nearest))
 
 
 def _division(default: str | None, remainder: bool = False) -> Callable[..., Value]:
