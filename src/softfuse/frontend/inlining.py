@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
-from softfuse.frontend.seeds import kind, matrices, op_name, origin, spans_distances
+from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
 from softfuse.frontend.sizes import hinted_shape, numel
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup")
@@ -71,7 +71,7 @@ class Inlining:
         while len(node.users) == 1 and kind(user := next(iter(node.users))) == "view":
             node = user
         rows, columns = [0, 0, *(size or 0 for size in hinted_shape(node))][-2:]
-        gathers = [op_name(user) == "gather" and self.looks_up_by_pairs(user) for user in node.users]
+        gathers = [op_name(x) == "gather" and self.looks_up_by_pairs(x) and joins_scores(x) for x in node.users]
         return gathers == [True] and (0 < rows <= columns <= 2 * rows + 1 or spans_distances(node, *node.users))
 
     def looks_up_by_pairs(self, lookup: fx.Node) -> bool:

@@ -81,7 +81,7 @@ def _paired_from(node: fx.Node) -> int | None:
 
 def reached(seed: fx.Node) -> list[fx.Node]:
     """The ops that read the seed's result while it is still large."""
-    least = numel(seed) / 2 if kind(seed) == "product" else math.prod(_pair(seed))
+    least = numel(seed) / 2 if kind(seed) in ("product", "lookup") else math.prod(_pair(seed))
     found: dict[fx.Node, None] = {}
     waiting = deque([seed])
     while waiting and len(found) < _FARTHEST:
@@ -106,7 +106,17 @@ def _is_table(source: fx.Node, user: fx.Node) -> bool:
         return False
     (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
     is_square = rows != columns and looked_up == [rows, rows]
-    return numel(user) > numel(source) or is_square or (looked_up[-1] != columns and spans_distances(source, user))
+    is_by_distance = is_square or (looked_up[-1] != columns and spans_distances(source, user))
+    is_normalised = op_name(origin(source)) in _NORMALISERS
+    return numel(user) > numel(source) or (is_by_distance and not is_normalised and joins_scores(user))
+
+
+def joins_scores(lookup: fx.Node) -> bool:
+    """Whether it is a bias, or the like, of something as large. If not, it picks from all the scores that there are."""
+    own = {lookup, *reached(lookup)}
+    users = (x for x in own - {lookup} if numel(x) >= numel(lookup))
+    others = ((x, arg) for x in users for arg in x.all_input_nodes if arg not in own)
+    return any(kind(x) == "product" or numel(arg) >= numel(lookup) for x, arg in others)
 
 
 def spans_distances(table: fx.Node, scores: fx.Node) -> bool:
