@@ -22,6 +22,7 @@ from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import rounded_loosely
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
 from softfuse.plan.sweep import BY_PYTORCH, Sweep, are_few
+from softfuse.plan.unrolling import mixings
 
 
 class Window(NamedTuple):
@@ -46,11 +47,12 @@ class Feed(NamedTuple):
 
 
 def chunked_axes(sweep: Sweep) -> Dim:
-    """An axis that is also reduced within the tile, as heads are when they are mixed, must stay whole."""
+    """Heads that are mixed stay whole: they are reduced within the tile, or each would find all the scores again."""
     added = {output.value for output in sweep.shared}
     added |= {node for node in walk(output.value for output in sweep.crossing) if node.over == {sweep.rows}}
     grid = sweep.batch if sweep.has_few_rows else (*sweep.batch, sweep.rows)
-    return tuple(x for x in grid if all(x not in node.over or node in added for node in sweep.nodes))
+    whole = frozenset().union(*mixings(sweep.nodes).values(), *(x.over for x in sweep.nodes if x not in added))
+    return tuple(x for x in grid if x not in whole)
 
 
 def unformed_terms(sweep: Sweep) -> set[Node]:

@@ -32,13 +32,21 @@ class Target:
     shares_products: bool = False
     # Short axes are written out only up to this many of a sweep's products times its large values.
     longest_sweep: float = math.inf
+    # A kernel that would compute a score more often than this is slower than PyTorch on chunks.
+    most_repeats: int = 16
     # Every sweep must round a score alike: see `ir/ties.py`.
     keeps_ties: bool = False
 
 
 CPU = Target(True, False, True, (torch.bfloat16,) * bool(compat.has_bfloat16_dot()), strip=16)
-# A longer sweep has only tiny tiles that spill, and takes Triton minutes.
 GPU = Target(
-    False, True, False, (torch.bfloat16, torch.float16), powers_of_two=True, approximates=True, longest_sweep=3000
+    keeps_partials=False,
+    multiplies_halves=True,
+    rows_last=False,
+    gemm_halves=(torch.bfloat16, torch.float16),
+    powers_of_two=True,
+    approximates=True,
+    longest_sweep=3000,  # a longer one has only tiny tiles that spill, and takes Triton minutes
+    most_repeats=128,  # an estimate: here a chunk's time goes on launches
 )
 HOPPER = replace(GPU, is_hopper=True, shares_products=True)

@@ -19,6 +19,7 @@ from softfuse.ir.nodes import Buffer
 from softfuse.plan.feeding import Feed, feed_of
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
+from softfuse.plan.unrolling import repeats_of_a_score
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.launch import Backend, Buffers, Call, Launch, Setting
 from softfuse.runtime.merging import merged
@@ -123,6 +124,8 @@ class SweepRunner:
             raise Unavailable(f"has no kernels for {self.device.type} tensors")
         if self.setting.must_repeat and self.sweep.shared and self.backend.adds_atomically:
             raise Unavailable("adds up a gradient with atomics, and the same bits on every run were asked for")
+        if (repeats := repeats_of_a_score(self.sweep.nodes, binding.symbols)) > self.backend.target.most_repeats:
+            raise Unavailable(f"mixes so many heads that a kernel would compute each score {repeats:,} times")
         with working_on(f"preparing a kernel for {self.setting.name}"):
             return (self.backend.tune if self.setting.options.tune else self.backend.prepare)(binding, buffers)
 
