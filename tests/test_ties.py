@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from backends import Chunks, running_on
+from backends import Chunks, running_on, tile_interpreter
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 
 import softfuse
 from softfuse.errors import Unsupported
+from softfuse.plan.target import GPU
 from softfuse.runtime import executable
 
 pytestmark = pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
@@ -73,6 +74,24 @@ def maxima_inputs(length=150, dim=16, dtype=torch.float32):
 @pytest.mark.parametrize("name", ["bias beside a sum", "running sum", "sum over heads"])
 def test_maxima_of_sums(name):
     assert_agrees(MAXIMA[name], maxima_inputs())
+
+
+def mixed(s, weights):
+    return torch.einsum("hij,hg->gij", s, weights)
+
+
+@pytest.mark.parametrize(
+    ("function", "last"),
+    [
+        (lambda q, k, bias: (p := (q @ k.mT / 4 + bias).softmax(-1)).sub(third(p)).relu().sum(-1), (40, 40)),
+        (lambda q, k, weights: mixed(q @ k.mT, weights).amax(-1), (12, 12)),
+    ],
+    ids=["shared bias", "mixed heads"],
+)
+def test_a_sweep_in_pytorch_that_sums_over_heads(function, last):
+    """No kernel can write its scores, so none may find the others'."""
+    with running_on(tile_interpreter(GPU, 64)):
+        assert_agrees(function, (*qkv(12, 40, 16)[:2], torch.randn(last)), softfuse.fuse(function))
 
 
 @pytest.mark.parametrize("name", CASES)

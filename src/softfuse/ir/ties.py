@@ -41,14 +41,10 @@ def compares_ratios(roots: Sequence[Node]) -> bool:
     return any(x.op == "div" and _holds_scores(x.args[0]) and x.args[1].op != "const" for x in walk(ties(roots)))
 
 
-def rounded_loosely(roots: Sequence[Node]) -> set[Node]:
-    """What follows from a large value whose last bits a kernel and PyTorch need not agree on."""
-
-    def is_loose(node: Node) -> bool:
-        is_sum = node.op in ("sum", "scan") and node.dtype.is_floating_point
-        return node.is_large and (is_sum or (node.op in OPS and OPS[node.op].approximate))
-
-    return dependents(roots, is_loose)
+def is_loose(node: Node) -> bool:
+    """Whether this is a large value whose last bits a kernel and PyTorch need not agree on, given its arguments."""
+    is_sum = node.op in ("sum", "scan") and node.dtype.is_floating_point
+    return node.is_large and (is_sum or (node.op in OPS and OPS[node.op].approximate))
 
 
 def _holds_scores(node: Node) -> bool:

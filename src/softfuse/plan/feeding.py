@@ -19,7 +19,7 @@ from softfuse.ir.interpret import operands_of
 from softfuse.ir.nodes import Node, const, index
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of
-from softfuse.ir.ties import rounded_loosely
+from softfuse.ir.ties import is_loose
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
 from softfuse.plan.sweep import BY_PYTORCH, Sweep, are_few
 from softfuse.plan.unrolling import mixings
@@ -67,7 +67,7 @@ def feed_of(sweep: Sweep, may_turn: bool) -> Feed | None:
     """
     axes, roots = (*sweep.batch, *sweep.streamed[:-1], sweep.rows, sweep.columns), sweep.program.values
     left = dependents(roots, lambda x: x.op in BY_PYTORCH or not x.over.isdisjoint(axes))
-    possible = rounded_loosely(roots) - left - unformed_terms(sweep)
+    possible = dependents(roots, is_loose) - left - unformed_terms(sweep)
     scores = frontier(roots, lambda x: x in possible and x.axes.issubset(axes))
     if not scores:
         return None
@@ -82,6 +82,13 @@ def feed_of(sweep: Sweep, may_turn: bool) -> Feed | None:
         owned=(), written=tuple(outputs.values()), shared=(), keeps_ties=sweep.keeps_ties,
     )  # fmt: skip
     return Feed(writing, axes, windows, outputs)
+
+
+def leaves_scores_to_pytorch(sweep: Sweep, feed: Feed | None) -> bool:
+    """Whether PyTorch would round what another sweep's kernel may compute too, as where a sum over heads is in it."""
+    roots, fed = sweep.program.values, feed.scores if feed else {}
+    own = set(walk(roots, lambda x: x not in fed)).difference(fed, dependents(roots, lambda x: x.op in BY_PYTORCH))
+    return any(map(is_loose, own))
 
 
 def splits_a_function(program: Program) -> bool:

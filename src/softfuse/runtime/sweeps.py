@@ -16,7 +16,7 @@ from softfuse.emit.arguments import Binding
 from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
-from softfuse.plan.feeding import Feed, feed_of
+from softfuse.plan.feeding import Feed, feed_of, leaves_scores_to_pytorch
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.unrolling import repeats_of_a_score
@@ -134,6 +134,10 @@ class SweepRunner:
             assert self.feeder
             return self.feeder.split(buffers, symbols) or self.feeder.whole(buffers, symbols, self.feeder.kernel)
 
+        if self.sweep.keeps_ties and leaves_scores_to_pytorch(self.sweep, self.feed):
+            log.info("All of %s runs in PyTorch: no kernel can write the scores that it compares.", self.setting.name)
+            self.in_pytorch.set()
+            return in_chunks(self.sweep, self.setting, binding)
         return in_chunks(self.sweep, self.setting, binding, self.feed and (self.feed, writer))
 
     def launcher(self, binding: Binding, buffers: Buffers) -> Launch:
