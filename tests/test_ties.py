@@ -49,6 +49,7 @@ CASES = {
     "function of the maximum, sorted": lambda s: s.exp().sort(-1).values >= top(s).exp(),
     "function that cancels": lambda s: (2**28 * s.sigmoid() - 2**28 * s.cummax(-1).values.sigmoid()).exp(),
     "function after an op of PyTorch": lambda s: s.exp() == s.maximum(torch.special.i1(s / 9) - 1).exp(),
+    "first row of running sums": lambda s: (c := s.cumsum(-1)) >= c[..., :1, :],
     "sorted ratio": lambda s: s / third(s) >= 1,
 }
 

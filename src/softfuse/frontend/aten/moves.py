@@ -15,7 +15,7 @@ from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value, stays_large
 from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
 from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, clamped, const, position, reduce, sum_over
-from softfuse.ir.transform import dependents, frontier, replace
+from softfuse.ir.transform import dependents, frontier, replace, walk
 
 
 def _created(call: Call, number: Any) -> Value:
@@ -123,12 +123,10 @@ def pick(x: Node, along: Dim, place: Node) -> Node:
 
 
 def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
-    is_score = x.expr.is_large and x.expr.inexact and is_long(x.dims[dim]) and not x.dims[dim][0].pieces
-    return (
-        pick(x.expr, x.dims[dim], place)
-        if is_score and (x.expr.op != "scan" or x.expr.attr.in_logs)
-        else call.shapes.at(x, {dim: place})
-    )
+    has_scores = any(node.is_large and node.inexact for node in walk([x.expr]))
+    is_score = has_scores and is_long(x.dims[dim]) and not x.dims[dim][0].pieces
+    is_total = x.expr.op == "scan" and not x.expr.attr.in_logs and x.expr.attr.axis in x.dims[dim]
+    return pick(x.expr, x.dims[dim], place) if is_score and not is_total else call.shapes.at(x, {dim: place})
 
 
 def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
