@@ -77,6 +77,33 @@ def test_maxima_of_sums(name):
     assert_agrees(MAXIMA[name], maxima_inputs())
 
 
+def both_ways(s):
+    return s.amax(-1) + s.amin(-2)
+
+
+def dual(s):
+    return s.log_softmax(-1) + s.log_softmax(-2)
+
+
+OF_STATISTICS = {
+    "logarithm": lambda s: both_ways(dual(s)),
+    "root": lambda s: both_ways(torch.nn.functional.layer_norm(s, s.shape[-1:])),
+    "beside a sort": lambda s: (dual(s) >= third(dual(s).mT).mT) * s.sin(),
+    "scalar": lambda s: (dual(s).sigmoid() - dual(s).amax().sigmoid()).clamp(min=0) * 9 + s.sin(),
+    "corner": lambda s: (s >= s[..., -1:, -1:]) * s.sin(),
+}
+
+
+@pytest.mark.parametrize("name", OF_STATISTICS)
+def test_scores_with_a_statistic_that_no_block_owns(name):
+    """PyTorch's function of it has other last bits than the kernel's, so only one of them may find it."""
+
+    def function(q, k):
+        return OF_STATISTICS[name](q @ k.mT / 4).sum(-1)
+
+    assert_agrees(function, qkv(8, 70, 16)[:2], softfuse.fuse(function))
+
+
 def mixed(s, weights):
     return torch.einsum("hij,hg->gij", s, weights)
 

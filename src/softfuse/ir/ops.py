@@ -88,7 +88,7 @@ OPS: dict[str, Op] = {
     "at_least": Op(torch.maximum, lambda g, y, x, low: _unless(x < low, g), "rising", kinked=True),
     "at_most": Op(torch.minimum, lambda g, y, x, high: _unless(x > high, g), "rising", kinked=True),
     "where": Op(torch.where, lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g))),
-    "sqrt": Op(torch.sqrt, lambda g, y, x: (g / (y * 2),), "rising"),
+    "sqrt": Op(torch.sqrt, lambda g, y, x: (g / (y * 2),), "rising", approximate=True),  # in PyTorch, on a CPU
     "exp": _smooth(torch.exp, lambda x, y: y),
     "exp2": _smooth(torch.exp2, lambda x, y: y * math.log(2)),
     "expm1": _smooth(torch.expm1, lambda x, y: y + 1),

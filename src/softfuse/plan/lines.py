@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import sympy
 
@@ -18,7 +18,9 @@ from softfuse.plan.sweep import Sweep, is_row_reduction
 _FORMULAS = (*OPS, "const", "index", "size", "load", "cast", "narrow")
 
 
-def as_line_sweeps(step: Program, features: Collection[Axis], parts: Collection[Axis]) -> list[Sweep | Program]:
+def as_line_sweeps(
+    step: Program, features: Collection[Axis], parts: Collection[Axis], scalars_too: bool = False
+) -> list[Sweep | Program]:
     """For the outputs that are made line by line. Each of `parts` has one position."""
 
     def only_part(node: Node) -> Node | None:
@@ -27,12 +29,33 @@ def as_line_sweeps(step: Program, features: Collection[Axis], parts: Collection[
 
     step = step.rewritten(only_part)
     by_grid: dict[frozenset[Axis], list[Output]] = defaultdict(list)
+    rest: list[Output] = []
     for output in step.outputs:
         grid = frozenset(output.axes).difference(features)
-        by_grid[grid if _is_by_lines(output, features) else frozenset()].append(output)
-    rest = by_grid.pop(frozenset(), [])
+        (by_grid[grid] if (grid or scalars_too) and _is_by_lines(output, features) else rest).append(output)
     sweeps = [_sweep(grid, outputs, features) for grid, outputs in by_grid.items()]
     return [*sweeps, *[Program(tuple(rest))] * bool(rest)]
+
+
+def rounded_alike(steps: Sequence[Sweep | Program]) -> list[Sweep | Program]:
+    """Gives kernels what follows from a function that a sweep evaluates too, such as the log of a column's sum.
+
+    PyTorch's last bit would be saved, and the backward pass would find other scores with it.
+    """
+    sweeps = [step for step in steps if isinstance(step, Sweep)]
+    functions = {x for sweep in sweeps for x in sweep.nodes if x.op in OPS and OPS[x.op].approximate}
+    features = {axis for sweep in sweeps for axis in sweep.features}
+
+    def divided(step: Program) -> list[Sweep | Program]:
+        own = [x for x in step.outputs if features.isdisjoint(x.axes) and not functions.isdisjoint(walk([x.value]))]
+        rest = tuple(x for x in step.outputs if x not in own)
+        return (
+            [*as_line_sweeps(Program(tuple(own)), (), (), scalars_too=True), *[Program(rest)] * bool(rest)]
+            if own
+            else [step]
+        )
+
+    return [x for step in steps for x in (divided(step) if isinstance(step, Program) else [step])]
 
 
 def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
@@ -56,7 +79,7 @@ def _count(axes: Collection[Axis], features: Collection[Axis]) -> int:
 
 
 def _sweep(grid: frozenset[Axis], outputs: list[Output], features: Collection[Axis]) -> Sweep:
-    rows = largest(long_axes(grid) or ordered(grid))  # a table by offset has no long axis
+    rows = largest(long_axes(grid) or ordered(grid) or [Axis(1, 1)])  # a table by offset has no long axis
     lanes = tuple(dict.fromkeys(axis for output in outputs for axis in output.axes if axis in features))
     return sweep_without_tiles(grid - {rows}, rows, outputs, lanes)
 

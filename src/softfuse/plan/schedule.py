@@ -18,7 +18,7 @@ from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.hopper import has_pipeline
-from softfuse.plan.lines import as_line_sweeps
+from softfuse.plan.lines import as_line_sweeps, rounded_alike
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
 from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.rankings import taken_at_ranks
@@ -40,14 +40,15 @@ def schedule(program: Program, target: Target) -> list[Step]:
         planned = _Scheduler(program.rewritten(scan_by_blocks), target).finish()
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))
-    return _with_line_sweeps(planned) if target.is_hopper else planned
+    planned = rounded_alike(planned) if target.keeps_ties else planned
+    return _with_line_sweeps(planned) if target.is_hopper else [*planned]
 
 
 def _length(sweep: Sweep) -> int:
     return len(sweep.products) * sum(node.is_large for node in sweep.nodes)
 
 
-def _with_line_sweeps(steps: list[Step]) -> list[Step]:
+def _with_line_sweeps(steps: list[Sweep | Program]) -> list[Step]:
     sweeps = [step for step in steps if isinstance(step, Sweep) and not step.needs_pytorch]
     features = {x.feature for sweep in sweeps for x in sweep.products}.difference(*(x.batch for x in sweeps))
     parts = {sweep.part for sweep in sweeps}
@@ -67,10 +68,10 @@ class _Scheduler:
     def __init__(self, program: Program, target: Target) -> None:
         self.target = target
         self.pending = list(program.outputs)
-        self.steps: list[Step] = []
+        self.steps: list[Sweep | Program] = []
         self.banded: set[Buffer | Axis] = set()
 
-    def finish(self) -> list[Step]:
+    def finish(self) -> list[Sweep | Program]:
         self.use_tables(any_by_offset([output.value for output in self.pending]))
         while group := next_group(self.pending, self.target):
             # Each preparation changes the nodes, so the group is then chosen again.
@@ -150,7 +151,7 @@ class _Scheduler:
                 not node.is_elementwise
                 and not node.is_large
                 and node not in members
-                and not _fits_prologue(node, group)
+                and (self.target.keeps_ties or not _fits_prologue(node, group))  # for columns too, PyTorch sums it
             ):
                 found[node] = node.dtype
             elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
@@ -179,6 +180,8 @@ class _Scheduler:
 
     def computed_earlier(self, node: Node) -> Sweep | None:
         """A sweep that computes this value of its rows anyway, and so can store it for almost nothing."""
+        if self.target.keeps_ties:  # in chunks, PyTorch would store its own rounding of what a kernel used
+            return None
         sweeps = (step for step in self.steps if isinstance(step, Sweep) and node.dtype.is_floating_point)
         return next((x for x in sweeps if node.axes == {*x.batch, x.rows} and node in x.nodes), None)
 
