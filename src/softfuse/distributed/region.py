@@ -16,6 +16,7 @@ from softfuse.distributed.passes import Pass
 from softfuse.distributed.sharding import CannotSplit, Layout, Sharding
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Buffer
+from softfuse.ir.program import cotangent_for
 from softfuse.runtime.executable import target_for
 from softfuse.runtime.region import Region
 
@@ -35,11 +36,7 @@ class ShardedRegion:
         self.region, self.mesh, outputs = region, Mesh(tensors[0].device_mesh), region.program.outputs
         self.wanted = [buffer for buffer, x in zip(region.inputs, learns, strict=True) if x]
         active = differentiable(region.program.values, self.wanted)
-        self.cotangents = {
-            at: Buffer(f"d_{x.buffer.name}", x.buffer.shape, x.buffer.dtype)
-            for at, x in enumerate(outputs)
-            if x.value in active
-        }
+        self.cotangents = {at: cotangent_for(x.buffer) for at, x in enumerate(outputs) if x.value in active}
         self.derived = Derived(
             region.normal, self.cotangents, self.wanted, target_for(region.setting), looks_ahead=False
         )

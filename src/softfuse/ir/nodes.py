@@ -58,7 +58,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 class Buffer:
     """A tensor in memory. `order` lists its dimensions from the largest stride down, if we allocate it.
 
-    An `inexact` one holds scores that a product has left there.
+    An `inexact` one holds scores that a product has left there. A `cotangent` is one, or is made from one.
     """
 
     name: str
@@ -66,6 +66,7 @@ class Buffer:
     dtype: torch.dtype
     order: tuple[int, ...] | None = None
     inexact: bool = False
+    cotangent: bool = False
 
 
 class Label(NamedTuple):

@@ -37,7 +37,12 @@ def output_of(value: Node, name: str, dims: Iterable[Dim] | None = None, dtype: 
     """Give a value a new buffer, by default with one dimension per axis."""
     dims = tuple(dims) if dims is not None else tuple((axis,) for axis in ordered(value.axes))
     shape = tuple(extent(dim) for dim in dims)
-    return Output(Buffer(name, shape, dtype or value.dtype), dims, value)
+    cotangent = any(x.op == "load" and x.attr.cotangent for x in walk([value]))
+    return Output(Buffer(name, shape, dtype or value.dtype, cotangent=cotangent), dims, value)
+
+
+def cotangent_for(buffer: Buffer) -> Buffer:
+    return Buffer(f"d_{buffer.name}", buffer.shape, buffer.dtype, cotangent=True)
 
 
 @dataclass(frozen=True)

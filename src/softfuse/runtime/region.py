@@ -16,8 +16,7 @@ from softfuse.algebra.derivatives import differentiable
 from softfuse.algebra.normal import normalise
 from softfuse.compiler import Derived, reached_from
 from softfuse.ir.axes import Symbols
-from softfuse.ir.nodes import Buffer
-from softfuse.ir.program import Program
+from softfuse.ir.program import Program, cotangent_for
 from softfuse.ir.ties import ties
 from softfuse.plan.feeding import splits_a_function
 from softfuse.runtime.executable import Check, Executable, target_for
@@ -68,7 +67,7 @@ class Variant:
         reached = reached_from(region.program.values, self.wanted)
         self.unreached = {at for at, buffer in enumerate(region.inputs) if learns[at] and buffer not in reached}
         self.cotangents = {
-            at: Buffer(f"d_{output.buffer.name}", output.buffer.shape, output.buffer.dtype)
+            at: cotangent_for(output.buffer)
             for at, output in enumerate(region.program.outputs)
             if output.value in active
         }

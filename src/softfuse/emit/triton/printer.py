@@ -29,17 +29,14 @@ def print_kernel(kernel: Kernel, described: Described = ()) -> Printed:
     return _Printer(kernel, described).printed()
 
 
-def _scores(body: Iterable[Statement]) -> set[Node]:
-    return {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
-
-
 def _may_be_pipelined(body: Sequence[Statement]) -> bool:
     """Triton leaves a product running into the next step, and 3.6 may overwrite its operand's registers there.
 
     That cannot happen to operands in shared memory, or to those that wait for scores (triton-lang/triton#9433).
     """
+    scores = {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
     loads = {x.target: x.value.attr.dtype for x in body if isinstance(x, Let) and x.value.op == "load"}
-    waiting, products = downstream(body, _scores(body)), [x for x in body if isinstance(x, Product)]
+    waiting, products = downstream(body, scores), [x for x in body if isinstance(x, Product)]
     finished = {x.target for x in products if not x.keep}
     return all(
         not waiting.isdisjoint((x.left, x.right)) or loads.get(x.left) == loads.get(x.right) in HALVES
@@ -53,7 +50,9 @@ class _Printer(Values):
         super().__init__(kernel, Signature(kernel, described))
         loops = (x for x in every_statement(kernel.body) if isinstance(x, Loop | Visit))
         self.columns = {x.axis for x in loops if x.axis.long}
-        self.scores = _scores(kernel.body)
+        cotangents = {x.target for x in kernel.loads if x.value.attr.cotangent}
+        products = (x for x in every_statement(kernel.body) if isinstance(x, Product) and x.target.is_large)
+        self.scores = {x.target for x in products if cotangents.isdisjoint((x.left, x.right))}
 
     def printed(self) -> Printed:
         kernel, arguments = self.kernel, self.arguments
