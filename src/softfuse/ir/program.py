@@ -37,8 +37,11 @@ def output_of(value: Node, name: str, dims: Iterable[Dim] | None = None, dtype: 
     """Give a value a new buffer, by default with one dimension per axis."""
     dims = tuple(dims) if dims is not None else tuple((axis,) for axis in ordered(value.axes))
     shape = tuple(extent(dim) for dim in dims)
-    cotangent = any(x.op == "load" and x.attr.cotangent for x in walk([value]))
-    return Output(Buffer(name, shape, dtype or value.dtype, cotangent=cotangent), dims, value)
+    return Output(Buffer(name, shape, dtype or value.dtype, cotangent=reads_a_cotangent(value)), dims, value)
+
+
+def reads_a_cotangent(value: Node) -> bool:
+    return any(x.op == "load" and x.attr.cotangent for x in walk([value]))
 
 
 def cotangent_for(buffer: Buffer) -> Buffer:

@@ -14,7 +14,7 @@ from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
 from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
-from softfuse.ir.program import Output, Program, output_of
+from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.hopper import has_pipeline
@@ -151,7 +151,7 @@ class _Scheduler:
                 not node.is_elementwise
                 and not node.is_large
                 and node not in members
-                and (self.target.keeps_ties or not _fits_prologue(node, group))  # for columns too, PyTorch sums it
+                and (self.may_be_compared(node) or not _fits_prologue(node, group))  # for columns too, PyTorch sums it
             ):
                 found[node] = node.dtype
             elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
@@ -162,6 +162,9 @@ class _Scheduler:
 
         walk(group.members, enter)
         return found
+
+    def may_be_compared(self, node: Node) -> bool:
+        return self.target.keeps_ties and not reads_a_cotangent(node)
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
         stored = stored_dtypes(side, feature)
@@ -180,7 +183,7 @@ class _Scheduler:
 
     def computed_earlier(self, node: Node) -> Sweep | None:
         """A sweep that computes this value of its rows anyway, and so can store it for almost nothing."""
-        if self.target.keeps_ties:  # in chunks, PyTorch would store its own rounding of what a kernel used
+        if self.may_be_compared(node):  # in chunks, PyTorch would store its own rounding of what a kernel used
             return None
         sweeps = (step for step in self.steps if isinstance(step, Sweep) and node.dtype.is_floating_point)
         return next((x for x in sweeps if node.axes == {*x.batch, x.rows} and node in x.nodes), None)
