@@ -77,6 +77,14 @@ def test_maxima_of_sums(name):
     assert_agrees(MAXIMA[name], maxima_inputs())
 
 
+def test_a_product_of_depth_one_in_half_precision():
+    def function(q, k):
+        s = q @ k.mT
+        return (s == s.amax(-1, keepdim=True)).sum(-1) + s.sum(-1) * 0
+
+    assert_agrees(function, qkv(2, 70, 1, dtype=torch.float16)[:2])
+
+
 def both_ways(s):
     return s.amax(-1) + s.amin(-2)
 

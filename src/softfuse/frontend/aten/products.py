@@ -7,7 +7,7 @@ from typing import Any
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
-from softfuse.frontend.aten.table import Call, converted, lowers
+from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import ONE_ROW, Shapes, Value
 from softfuse.ir.axes import Dim, largest, long_axes
 from softfuse.ir.nodes import HALVES, Node, index, load, sum_over
@@ -54,7 +54,8 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
     left = Value(_unrounded(a.expr), (*batch, rows, (), depth), a.dtype)
     right = Value(_unrounded(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
     (x, y), dims = call.shapes.broadcast([left, right])
-    return Value(sum_over(as_terms(x * y, dims[-1], a.dtype), dims[-1]), dims[:-1], a.dtype)
+    total = sum_over(as_terms(x * y, dims[-1], a.dtype), dims[-1])
+    return Value(rounded(total, a.dtype), dims[:-1], a.dtype)  # one of depth 1 is exact, like a bias
 
 
 def require_matrices(root: Node) -> None:
