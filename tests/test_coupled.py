@@ -4,7 +4,7 @@ import pytest
 import torch
 from backends import running_on, tile_interpreter
 from coupled_cases import CASES, conformer, shaw, transformer_xl
-from oracle import assert_agrees, calls_of, leaves, regions_of, sweep_tiles
+from oracle import assert_agrees, calls_of, leaves, qkv, regions_of, sweep_tiles
 from programs import PROGRAMS, Shape
 
 import softfuse
@@ -35,6 +35,15 @@ def test_too_many_mixed_heads_run_in_chunks_of_all_heads():
     ((variant, _, symbols),) = calls_of(function, *leaves(args))
     sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
     assert {len(list(chunks_of(sweep, symbols))) for sweep in sweeps} == {1}
+
+
+def test_a_sum_over_heads_that_is_small_in_some_tiles():
+    def function(q, k):
+        s = q @ k.mT
+        return (s + s.mean(1, keepdim=True))[..., 0]
+
+    with running_on(tile_interpreter(GPU, 32)):
+        assert_agrees(function, qkv(2, 2, 45, 8)[:2])
 
 
 def test_a_table_by_offset_takes_its_gradient_by_products():

@@ -344,7 +344,9 @@ class _Builder:
     def inner_reduction(self, node: Node) -> Node:
         """Reduce short axes whole: a feature within the tile if it fits, and the others by loops."""
         product = as_matrix_product(node)
-        feature = product.depth if product else next(iter(node.over)) if is_row_reduction(node) else None
+        # What is known of a tile may leave a sum over heads small, though they are no feature.
+        is_along_feature = is_row_reduction(node) and node.over <= self.feature_blocks.keys()
+        feature = product.depth if product else next(iter(node.over)) if is_along_feature else None
         block, size = self.feature_blocks[feature] if feature else (0, 0)
         if node.over == {feature} and feature in self.blocks and block >= size:
             return self.block_reduction(node)
