@@ -57,6 +57,9 @@ RESULTS = [
     "t.amax({axis})", "t.min({axis}).values", "t.argmax({axis})", "t.logsumexp({axis})", "(p * t).sum((1, 3))", "p",
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
+    # Each sweep must find the same last bits of `u`.
+    "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",
+    "((u >= u.sort(-1).values[..., -1:]) * t).sum({axis})",
 ]  # fmt: skip
 LENGTHS = [33, *range(5, 48), 63, 64, 65, 66, 70, 100, 128, 129, 2, 3, 1, 0]
 LAYOUTS = {
@@ -108,7 +111,12 @@ def case_by(pick):
         return text.format(**{name: pick(hole) for name, hole in holes.items() if f"{{{name}}}" in text})
 
     lines = [f"s = t = {pick(PRODUCTS)}", *(f"s = {edit}" for edit in several(EDITS, range(4)))]
-    lines += [f"s = {filled(pick(HIDINGS))}", f"p = {pick(WEIGHTS)}", f"return {', '.join(several(RESULTS, [1, 2]))}"]
+    lines += [
+        "u = s",
+        f"s = {filled(pick(HIDINGS))}",
+        f"p = {pick(WEIGHTS)}",
+        f"return {', '.join(several(RESULTS, [1, 2]))}",
+    ]
     few, features = [1, 2], [4, 2, 3, 8, 16, 17, 1]
     return Case(
         HEAD.format(ARGUMENTS) + "".join(f"    {line}\n" for line in lines),
