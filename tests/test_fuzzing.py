@@ -9,6 +9,8 @@ from fuzzing.programs import cases
 from oracle import assert_agrees, qkv
 
 import softfuse
+from softfuse.plan.target import GPU
+from softfuse.runtime import chunks
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,17 @@ def test_a_score_that_pytorch_computes_again_still_equals_its_maximum(dtype):
 
     with running_on(Chunks):
         assert_agrees(function, (torch.randn(2, 15, 3, dtype=dtype), *qkv(2, 129, 3, dtype=dtype)[1:]))
+
+
+@pytest.mark.parametrize("edit", [torch.sigmoid, torch.exp2, lambda s: s.abs() ** 1.7], ids=["sigmoid", "exp2", "pow"])
+def test_a_function_that_pytorch_computes_in_chunks_of_two_shapes_keeps_its_ties(edit, monkeypatch):
+    def function(q, k):
+        return edit(q @ k.mT / 8).amax(-1)
+
+    monkeypatch.setattr(chunks, "_CHUNK", 1)
+    monkeypatch.setattr(Chunks, "target", GPU)  # whose keys have a sweep of their own
+    with running_on(Chunks):
+        assert_agrees(function, (torch.randn(3, 64, 8), torch.randn(3, 47, 8)))
 
 
 def test_a_compiler_that_fails_between_the_passes_leaves_ties_whole(monkeypatch):

@@ -44,6 +44,8 @@ def allocate(buffer: Buffer, symbols: Symbols, device: torch.device) -> Tensor:
 _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "add": Tensor.add_, "sub": Tensor.sub_, "mul": Tensor.mul_, "div": Tensor.div_, "exp": Tensor.exp_,
 }  # fmt: skip
+# PyTorch's last bit of these depends on whether an element falls in a CPU's whole vector or in the rest.
+_BY_POSITION = ("sigmoid", "exp2", "pow")
 
 
 class Recipe:
@@ -137,6 +139,8 @@ class Interpreter:
 
     def _node(self, node: Node, args: list[Named]) -> Named:
         axes = ordered(node.axes)
+        if node.op in _BY_POSITION and self.repeatable and self.device.type == "cpu":
+            return Named(OPS[node.op].meaning(*(arg.along(axes).double() for arg in args)).to(node.dtype), axes)
         if node.op in OPS:
             return Named(OPS[node.op].meaning(*(arg.along(axes) for arg in args)), axes)
         match node.op:

@@ -37,7 +37,7 @@ class _Block:
         windows: dict[Axis, range],
     ) -> None:
         self.kernel, self.windows = kernel, windows
-        self.interpreter = Interpreter(buffers, symbols, device, windows)
+        self.interpreter = Interpreter(buffers, symbols, device, windows, repeatable=True)
         self.variables: dict[Node, Named] = {}
 
     def run(self, body: Iterable[Statement]) -> None:
