@@ -97,7 +97,7 @@ OF_STATISTICS = {
     "logarithm": lambda s: both_ways(dual(s)),
     "root": lambda s: both_ways(torch.nn.functional.layer_norm(s, s.shape[-1:])),
     "beside a sort": lambda s: (dual(s) >= third(dual(s).mT).mT) * s.sin(),
-    "scalar": lambda s: (dual(s).sigmoid() - dual(s).amax().sigmoid()).clamp(min=0) * 9 + s.sin(),
+    "scalars": lambda s: sum(((dual(s) / n).tanh() >= (dual(s).amax() / n).tanh()) * s.sin() for n in (3, 4, 5)),
     "corner": lambda s: (s >= s[..., -1:, -1:]) * s.sin(),
 }
 

@@ -37,8 +37,9 @@ def ties(roots: Sequence[Node]) -> list[Node]:
 
 
 def compares_ratios(roots: Sequence[Node]) -> bool:
-    """A score over itself is 1, which it need not be times its reciprocal."""
-    return any(x.op == "div" and _holds_scores(x.args[0]) and x.args[1].op != "const" for x in walk(ties(roots)))
+    """A score over itself is 1, which it need not be times its reciprocal. And a scalar is always truly divided."""
+    quotients = (x for x in walk(ties(roots)) if x.op == "div" and x.args[0].inexact)
+    return any(not x.axes or (_holds_scores(x.args[0]) and x.args[1].op != "const") for x in quotients)
 
 
 def is_loose(node: Node) -> bool:
