@@ -178,3 +178,10 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert main(["cache", "clear"]) == 0 and [x.name for x in tmp_path.iterdir()] == ["thesis.py"]
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 1 and "FAIL  C++ compiler" in capsys.readouterr().out
+
+
+def test_a_statistic_of_each_column_that_is_kept_in_passing():
+    def both_ways(q, k):
+        return ((s := q @ k.mT).softmax(-1) * s.softmax(-2)).sum(-1)
+
+    assert "Forward sweep 2 of 2" in str(softfuse.explain(both_ways, torch.randn(2, 70, 16), torch.randn(2, 70, 16)))

@@ -30,6 +30,7 @@ def described_steps(
 ) -> Iterator[Section]:
     """Adds each printed kernel to `listings`."""
     sweeps, folded = list(executable.sweeps), title != "Forward"
+    symbols = {**dict.fromkeys((x.part.size for x in sweeps), 1), **symbols}  # a call decides these
     for step in executable.steps:
         own = Text(text.names)
         if isinstance(step, Program):
