@@ -112,6 +112,12 @@ def test_scores_with_a_statistic_that_no_block_owns(name):
     assert_agrees(function, qkv(8, 70, 16)[:2], softfuse.fuse(function))
 
 
+@pytest.mark.parametrize("backend", [Chunks, tile_interpreter(GPU, 64)], ids=["chunks", "tiles"])
+def test_a_step_of_scalars_runs_without_a_compiler(backend):
+    with running_on(backend):
+        assert_agrees(lambda q, k: OF_STATISTICS["scalars"](q @ k.mT / 4).sum(-1), qkv(2, 70, 16)[:2])
+
+
 def mixed(s, weights):
     return torch.einsum("hij,hg->gij", s, weights)
 

@@ -49,11 +49,7 @@ def rounded_alike(steps: Sequence[Sweep | Program]) -> list[Sweep | Program]:
     def divided(step: Program) -> list[Sweep | Program]:
         own = [x for x in step.outputs if features.isdisjoint(x.axes) and not functions.isdisjoint(walk([x.value]))]
         rest = tuple(x for x in step.outputs if x not in own)
-        return (
-            [*as_line_sweeps(Program(tuple(own)), (), (), scalars_too=True), *[Program(rest)] * bool(rest)]
-            if own
-            else [step]
-        )
+        return [*as_line_sweeps(Program(tuple(own)), (), (), scalars_too=True), *[Program(rest)] * bool(rest)]
 
     return [x for step in steps for x in (divided(step) if isinstance(step, Program) else [step])]
 

@@ -42,7 +42,7 @@ def in_chunks(sweep: Sweep, setting: Setting, binding: Binding, fed: tuple[Feed,
 def chunks_of(sweep: Sweep, symbols: Symbols) -> Iterator[dict[Axis, range]]:
     grid, terms = chunked_axes(sweep), unformed_terms(sweep)
     by_row = (node for node in sweep.nodes if sweep.rows in node.axes and node not in terms)
-    widest = max(evaluate(extent(node.axes.difference(grid)), symbols) for node in by_row)
+    widest = max((evaluate(extent(node.axes.difference(grid)), symbols) for node in by_row), default=1)
     room, windows = max(1, _CHUNK // widest), []
     for axis in reversed(grid):
         size = evaluate(axis.size, symbols)
