@@ -154,7 +154,7 @@ def triton_interpreter(capability=90, planned_for=GPU):
         card, target = CARDS[capability], planned_for
 
         def choose(self, shape, binding, buffers):
-            return self.candidates(shape)[1]
+            return self.candidates(shape)[0 if any(x.across for x in self.sweep.products) else 1]
 
         def load(self, source):
             return _interpreted(source)

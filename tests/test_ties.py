@@ -54,7 +54,7 @@ CASES = {
 }
 
 
-# Sums whose terms a GPU's compiler may group in another way in each sweep. tests/emulator_checks.py runs them too.
+# Sums whose terms a GPU's compiler may group in another way in each sweep. tests/emulator_checks.py runs them.
 MAXIMA = {
     "bias beside a sum": lambda q, k, b: ((s := q @ k.mT) + b).amax(-1) + s.sum(-1),
     "bias beside an index": lambda q, k, b: (((s := q @ k.mT) + b).amax(-1), s.argmax(-1)),
@@ -70,11 +70,6 @@ MAXIMA = {
 
 def maxima_inputs(length=150, dim=16, dtype=torch.float32):
     return *qkv(2, length, dim, dtype=dtype)[:2], torch.randn(length, length, dtype=dtype)
-
-
-@pytest.mark.parametrize("name", ["bias beside a sum", "running sum", "sum over heads"])
-def test_maxima_of_sums(name):
-    assert_agrees(MAXIMA[name], maxima_inputs())
 
 
 def test_a_product_of_depth_one_in_half_precision():

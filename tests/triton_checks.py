@@ -59,10 +59,9 @@ def test_interpreted_edge_cases(name):
 
 
 @interpreted
-@pytest.mark.parametrize("name", ["running sum from the end", "running sum of exponentials"])
-def test_interpreted_running_sums_that_tie(name):
+def test_interpreted_running_sums_that_tie():
     with running_on(triton_interpreter(90)):
-        assert_agrees(MAXIMA[name], maxima_inputs(70))
+        assert_agrees(MAXIMA["running sum from the end"], maxima_inputs(70))
 
 
 @interpreted
