@@ -56,9 +56,9 @@ class _Block:
                 case Store(place, value, add):
                     tensor, axes = self.interpreter.buffers[place.attr], layout(value)
                     ends = zip(place.args, tensor.shape, strict=True)
-                    at = tuple(self.tile(x, axes).long().clamp(0, n - 1) for x, n in ends)
-                    first = tensor.new_zeros((), dtype=torch.long)  # or a scalar would have no subscript
-                    tensor[None].index_put_((first, *at), self.tile(value, axes).to(tensor.dtype), add)
+                    places = tuple(self.tile(x, axes).long().clamp(0, n - 1) for x, n in ends)
+                    zero = tensor.new_zeros((), dtype=torch.long)  # or a scalar would have no subscript
+                    tensor[None].index_put_((zero, *places), self.tile(value, axes).to(tensor.dtype), add)
                 case Loop(axis, inner):
                     for window in _windows(self.kernel, axis, self.interpreter.symbols):
                         self.windows[axis] = window
