@@ -168,6 +168,15 @@ def a_gradient_behind_a_step_is_zero(mesh):
         assert kinds(ours.full_tensor(), shards) == expected
 
 
+def the_graph_behind_a_detached_input_is_left_alone(mesh):
+    q, k, v = along(mesh, inputs("causal", 50), 50)
+    x = v.exp()
+    softfuse.fuse(lambda q, k, x: ((q @ k.mT) @ x.detach()), strict=True)(q, k, x).full_tensor().sum().backward()
+    assert v.grad is None
+    x.full_tensor().sum().backward()
+    assert_close(v.grad.full_tensor(), x.full_tensor())
+
+
 def heads_and_sequence_on_a_mesh_of_two_dimensions(mesh):
     args = inputs("sinks", 90, heads=6)
     agrees(PROGRAMS["sinks"].fn, args, along(init_device_mesh("cpu", (2, mesh.size() // 2)), args, 6, 90))
@@ -233,6 +242,7 @@ def a_rank_that_stops(mesh):
 
 ON_TWO = [heads_need_no_communication, what_cannot_be_split_is_gathered, a_whole_layer, unequal_shapes]
 ON_TWO += [ties_stay_whole_when_one_rank_falls_back, a_gradient_behind_a_step_is_zero]
+ON_TWO += [the_graph_behind_a_detached_input_is_left_alone]
 ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions]
 ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_stops]
 

@@ -147,8 +147,9 @@ def test_cotangents_that_have_no_memory_of_their_own():
 )
 def test_the_graph_behind_an_input_without_a_gradient_is_left_alone(edit):
     (q, k, v), weights = leaves(qkv(2, 100, 16)), torch.randn(100, 100, requires_grad=True)
-    x = weights.exp()
-    softfuse.fuse(lambda q, k, v, x: edit(q @ k.mT, x).softmax(-1) @ v, strict=True)(q, k, v, x).sum().backward()
+    x, fused = weights.exp(), softfuse.fuse(lambda q, k, v, x: edit(q @ k.mT, x).softmax(-1) @ v, strict=True)
+    fused(q, k, v, x).sum().backward()
+    torch.func.vjp(lambda q: fused(q, k, v, x), q)[0].sum().backward()
     assert weights.grad is None
     x.sum().backward()
     assert_close(weights.grad, x)

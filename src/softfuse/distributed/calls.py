@@ -150,7 +150,8 @@ class _Runner(fx.Interpreter):
         return compat.tree_map_only(Tensor, self.spread, node.target(*args, **kwargs))
 
     def region(self, site: Site, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
-        call, plans, given = site.region, self.owner.plans, list(map(self.spread, tensors))
+        call, plans = site.region, self.owner.plans
+        given = list(map(self.spread, call.region.without_idle_edges(tensors)))
         learns = tuple(torch.is_grad_enabled() and x.requires_grad for x in given)
         key = call, self.mesh, learns, tuple(numbers), tuple(x.placements for x in given)
         if (plan := plans.get(key)) is None:

@@ -122,6 +122,14 @@ class Node:
         return not self.over and self.op not in ALONG_AN_AXIS
 
     @property
+    def is_approximate(self) -> bool:
+        return self.op in OPS and OPS[self.op].approximate
+
+    @property
+    def is_stepwise(self) -> bool:
+        return self.op in OPS and OPS[self.op].stepwise
+
+    @property
     def is_large(self) -> bool:
         return spans_large(self.axes)
 

@@ -45,7 +45,7 @@ def compares_ratios(roots: Sequence[Node]) -> bool:
 def is_loose(node: Node) -> bool:
     """Whether this is a large value whose last bits a kernel and PyTorch need not agree on, given its arguments."""
     is_sum = node.op in ("sum", "scan") and node.dtype.is_floating_point
-    return node.is_large and (is_sum or (node.op in OPS and OPS[node.op].approximate))
+    return node.is_large and (is_sum or node.is_approximate)
 
 
 def _holds_scores(node: Node) -> bool:

@@ -105,9 +105,9 @@ def _compares_along(root: Node, dim: Dim) -> bool:
     tests = [x for x in nodes if x.op in OPS and OPS[x.op].predicate and all(arg.inexact for arg in x.args)]
     gaps = {x for x in nodes if x.op == "max" and x.inexact and x.over.intersection(dim)}
     for node in nodes:  # `s - top == 0` compares them too
-        if not (gaps.isdisjoint(node.args) or node.over or (node.op in OPS and OPS[node.op].approximate)):
+        if not (gaps.isdisjoint(node.args) or node.over or node.is_approximate):
             gaps.add(node)
-    tests += (x for x in gaps if x.op in OPS and OPS[x.op].stepwise)
+    tests += (x for x in gaps if x.is_stepwise)
     return any(x.over.intersection(dim) for x in nodes) and any(x.axes.intersection(dim) for x in tests)
 
 

@@ -17,7 +17,6 @@ from softfuse.algebra.online import derive_recurrence
 from softfuse.ir.axes import Axis, Dim, Symbols
 from softfuse.ir.interpret import operands_of
 from softfuse.ir.nodes import Node, const, index
-from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import is_loose
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
@@ -101,7 +100,7 @@ def splits_a_function(program: Program) -> bool:
     of_scores = dependents(program.values, lambda x: x.is_large)
     places: defaultdict[str, set[str]] = defaultdict(set)
     for node in nodes if in_pytorch else ():
-        if node.op in OPS and OPS[node.op].approximate and node in of_scores:
+        if node.is_approximate and node in of_scores:
             places[node.op].add("PyTorch" if node in in_pytorch else "kernel" if node.is_large else "either")
     return any(len(found) > 1 for found in places.values())
 

@@ -10,7 +10,6 @@ from softfuse.algebra.online import as_moment
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
-from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
@@ -108,9 +107,9 @@ def _needs_kernel(value: Node) -> bool:
     """Any other large output has the same bits in PyTorch, where it costs no more than it does to store."""
 
     def is_costly(x: Node) -> bool:
-        if x.op in OPS:
-            return OPS[x.op].approximate
-        return x.inexact if x.op == "load" else not x.is_elementwise and x.args[0].op != "load"
+        if x.is_elementwise:
+            return x.inexact if x.op == "load" else x.is_approximate
+        return x.args[0].op != "load"
 
     return any(is_costly(x) for x in walk([value]) if x.is_large)
 

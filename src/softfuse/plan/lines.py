@@ -43,7 +43,7 @@ def rounded_alike(steps: Sequence[Sweep | Program]) -> list[Sweep | Program]:
     PyTorch's last bit would be saved, and the backward pass would find other scores with it.
     """
     sweeps = [step for step in steps if isinstance(step, Sweep)]
-    functions = {x for sweep in sweeps for x in sweep.nodes if x.op in OPS and OPS[x.op].approximate}
+    functions = {x for sweep in sweeps for x in sweep.nodes if x.is_approximate}
     features = {axis for sweep in sweeps for axis in sweep.features}
 
     def divided(step: Program) -> list[Sweep | Program]:

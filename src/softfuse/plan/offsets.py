@@ -13,7 +13,6 @@ from softfuse.algebra.factors import as_matrix_product, by_offset
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, index, load, reduce, scatter
-from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, output_of
 from softfuse.ir.transform import dependents, frontier, substitute, walk
 
@@ -43,7 +42,7 @@ class Diagonals:
 
         def is_costly(node: Node) -> bool:
             is_lookup = node.op == "load" and not all(map(affine, node.args))
-            return node in candidates and node.is_large and (is_lookup or (node.op in OPS and OPS[node.op].approximate))
+            return node in candidates and node.is_large and (is_lookup or node.is_approximate)
 
         # A position that is found at a cost is tabulated whole. A float is not: it may hold a mask.
         places = {node for node in dependents(roots, is_costly) if node.dtype == INT and node in candidates}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.nodes import Node, narrow
-from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
@@ -38,7 +37,7 @@ def choose_saved(forward: Program, backward: Program) -> Passes:
     kept = frontier(backward.values, lambda node: node in costly and not node.is_large)
 
     # A result in half precision serves only if it is a product's. A rounded maximum would equal no score.
-    compared = set(walk(x for x in walk(backward.values) if x.op in OPS and OPS[x.op].stepwise))
+    compared = set(walk(x for x in walk(backward.values) if x.is_stepwise))
     wide = dependents(forward.values, lambda node: not node.is_large and as_matrix_product(node) is not None) - compared
     usable = (x for x in forward.outputs if x.buffer.dtype == x.value.dtype or x.value in wide)
     results = {output.value: output for output in usable if output.value.axes == set(output.axes)}

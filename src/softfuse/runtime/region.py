@@ -37,6 +37,8 @@ class Region:
         self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
             self.in_pytorch.set()
+        reached = reached_from(program.values, self.inputs)
+        self._unreached = {at for at, x in enumerate(self.inputs) if x.dtype.is_floating_point and x not in reached}
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.derived: dict[tuple, Any] = {}  # what the rules of `Transformed` have made of it
 
@@ -45,13 +47,17 @@ class Region:
             self._variants[learns] = Variant(self, learns)
         return self._variants[learns]
 
+    def without_idle_edges(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Detaches the inputs that no gradient reaches. Autograd would run, and free, the graph behind each."""
+        return [x.detach() if at in self._unreached else x for at, x in enumerate(tensors)]
+
     def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
+        if self._unreached:
+            tensors = self.without_idle_edges(tensors)
         if compat.is_transformed():
             return Transformed.apply(self, symbols, *tensors)
         learns = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else (False,) * len(tensors)
         variant = self._variants.get(learns) or self.variant(learns)
-        if variant.unreached:  # autograd would run, and free, the graph behind each
-            tensors = [x.detach() if at in variant.unreached else x for at, x in enumerate(tensors)]
         if variant.cotangents:
             return compat.apply(_Differentiable, (variant, symbols), tensors)
         return variant.run(tensors, symbols)
@@ -64,8 +70,6 @@ class Variant:
         self.region = region
         self.wanted = [buffer for buffer, wanted in zip(region.inputs, learns, strict=True) if wanted]
         active = differentiable(region.program.values, self.wanted)
-        reached = reached_from(region.program.values, self.wanted)
-        self.unreached = {at for at, buffer in enumerate(region.inputs) if learns[at] and buffer not in reached}
         self.cotangents = {
             at: cotangent_for(output.buffer)
             for at, output in enumerate(region.program.outputs)

@@ -263,7 +263,7 @@ class _Builder:
             result = self.reduction(node) if node.over else self.elementwise(node)
             named = node.label is not None and node.label.name is not None
             # A pipeline may run a slow function ahead of the rest, during a product.
-            is_slow = self.target.is_hopper and node.is_large and node.op in OPS and OPS[node.op].approximate
+            is_slow = self.target.is_hopper and node.is_large and node.is_approximate
             if result.op != "var" and (node.op == "load" or self.users[node] > 1 or named or is_slow):
                 result = self.declare(node, result)
             self.scopes[-1].known[node] = result

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, Node, load, make
-from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
 from softfuse.plan.biases import Biases, is_bias, is_by_offset
 from softfuse.plan.hopper import Unfit
@@ -295,4 +294,4 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
 
 
 def _is_slow(let: Let) -> bool:
-    return let.target.is_large and any(x.op in OPS and OPS[x.op].approximate for x in walk([let.value]))
+    return let.target.is_large and any(x.is_approximate for x in walk([let.value]))

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 from softfuse.emit.arguments import view_of
 from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import FLOAT, Node
-from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
 from softfuse.tile.statements import Kernel, Let, Product, Statement, Store, expressions, layout, reads, writes
 
@@ -24,9 +23,7 @@ class Nest:
     def cost(self) -> int:
         """About how many instructions one vector takes."""
         nodes = walk(root for statement in self.statements for root in expressions(statement))
-        return sum(
-            50 if x.op == "load" else 15 if (x.op in OPS and OPS[x.op].approximate) else bool(x.args) for x in nodes
-        )
+        return sum(50 if x.op == "load" else 15 if x.is_approximate else bool(x.args) for x in nodes)
 
 
 class Accumulation(NamedTuple):

@@ -123,8 +123,8 @@ def pick(x: Node, along: Dim, place: Node) -> Node:
 
 
 def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
-    has_scores = any(node.is_large and node.inexact for node in walk([x.expr]))
-    is_score = has_scores and is_long(x.dims[dim]) and not x.dims[dim][0].pieces
+    is_whole = is_long(x.dims[dim]) and not x.dims[dim][0].pieces
+    is_score = is_whole and any(node.is_large and node.inexact for node in walk([x.expr]))
     is_total = x.expr.op == "scan" and not x.expr.attr.in_logs and x.expr.attr.axis in x.dims[dim]
     return pick(x.expr, x.dims[dim], place) if is_score and not is_total else call.shapes.at(x, {dim: place})
 
