@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import io
 import math
@@ -121,7 +122,8 @@ def _interpreted(source):
 def _mend_interpreter():
     """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons.
 
-    Its products round by their shape, as a card's do not, and would lose ties.
+    Its products round by their shape, as a card's do not, and would lose ties. Half its time goes on checks for
+    overflow that it then ignores, and on patching the language again for each call within a kernel.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -141,6 +143,19 @@ def _mend_interpreter():
         product = np.matmul(a.data, b.data, dtype=np.float64).astype(total.data.dtype)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
+    def call(self, *args, **kwargs):
+        if (module := id(self.fn.__globals__)) not in patched:
+            patched.add(module)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        return run_grid(self, *args, **kwargs)
+
+    patched, run_grid, builder = set(), interpreter.GridExecutor.__call__, interpreter.interpreter_builder
+    interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__ = call, launch
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter.InterpreterBuilder.create_dot = create_dot
     arithmetic, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
     interpreter._patch_lang_tensor = patch_more

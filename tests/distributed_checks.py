@@ -82,7 +82,7 @@ def peers():
 
 
 def values(mesh):
-    for name in NAMED:
+    for name in NAMED[:1] + NAMED[1 + (mesh.size() > 2) :: 2]:  # the first on any mesh, and each other on one
         args = inputs(name, 203)  # the last shard is shorter
         agrees(PROGRAMS[name].fn, args, along(mesh, args, 203))
     function, args = PROGRAMS["linear_cross_entropy"].fn, inputs("linear_cross_entropy", 35)

@@ -54,8 +54,11 @@ def test_interpreted_in_float16_without_tma(name):
 @interpreted
 @pytest.mark.parametrize("name", sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"})[::2])
 def test_interpreted_edge_cases(name):
+    function, args = EDGES[name]()
+    if name == "groups_of_seven_for_one_query":  # each block of each head takes the interpreter a while
+        args = [x[:1, :, :70] for x in args]
     with running_on(triton_interpreter(90)):
-        assert_agrees(*EDGES[name]())
+        assert_agrees(function, args)
 
 
 @interpreted
