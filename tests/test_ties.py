@@ -93,6 +93,7 @@ OF_STATISTICS = {
     "root": lambda s: both_ways(torch.nn.functional.layer_norm(s, s.shape[-1:])),
     "beside a sort": lambda s: (dual(s) >= third(dual(s).mT).mT) * s.sin(),
     "scalars": lambda s: sum(((dual(s) / n).tanh() >= (dual(s).amax() / n).tanh()) * s.sin() for n in (3, 4, 5)),
+    "last row's maximum": lambda s: (dual(s) >= top(dual(s))[..., -1:, :]) * s.sin(),
     "corner": lambda s: (s >= s[..., -1:, -1:]) * s.sin(),
 }
 
@@ -169,3 +170,63 @@ def test_all_sweeps_or_none_keep_ties(chosen, has_ties):
         (variant,) = regions_of(of_scores(chosen), *leaves(qkv(2, 70, 16)))
         sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
     assert {sweep.keeps_ties for sweep in sweeps} == {has_ties}
+
+
+def band(q, k):
+    i = torch.arange(q.shape[-2])
+    return q @ k.mT / 4 + torch.einsum("hid,ijd->hij", q, k[0][(i - i[:, None]).clamp(-8, 8) + 8]) / 4
+
+
+def weights(q, k):
+    return (q @ k.mT / 3).softmax(-1)
+
+
+def normed(q, k):
+    return torch.nn.functional.layer_norm(q @ k.mT, k.shape[-2:-1])
+
+
+def running(q, k):
+    return (q @ k.mT).cumsum(-1)
+
+
+COPIES = {
+    "slice": lambda p: p >= p[..., 3:7, :].amax(-2, keepdim=True),
+    "transpose": lambda p: (p - p.mT).sign(),
+    "flip": lambda p: p >= p.flip(-2).amax(-2, keepdim=True),
+    "detached": lambda p: (p - p[..., 3:7, :].detach().amax(-2, keepdim=True)).relu(),
+    "columns": lambda p: p >= p[..., 5:].amax(-1, keepdim=True),
+}
+
+
+def compared(scores, copy):
+    return lambda q, k, v: (copy(p := scores(q, k)) * (p + 1)) @ v
+
+
+@pytest.mark.parametrize(
+    ("scores", "copy"), [(weights, "slice"), (weights, "detached"), (normed, "transpose"), (band, "flip")]
+)
+def test_a_score_equals_its_moved_copy(scores, copy):
+    assert_agrees(compared(scores, COPIES[copy]), qkv(2, 150, 16))
+
+
+@pytest.mark.parametrize(
+    ("scores", "copy", "dtype"), [(running, "columns", torch.float32), (weights, "transpose", torch.float64)]
+)
+def test_copies_that_cannot_be_made_equal_run_unfused(scores, copy, dtype):
+    function = compared(scores, COPIES[copy])
+    with pytest.warns(softfuse.FallbackWarning, match="with a moved copy"):
+        assert_agrees(function, qkv(2, 70, 16, dtype=dtype), softfuse.fuse(function))
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        lambda p: p.maximum(p.mT),
+        lambda p: p >= p.detach().amax(-2, keepdim=True),
+        lambda p: p >= p[..., :1] + p[..., 5:6],
+    ],
+    ids=["kink", "detached", "single columns"],
+)
+def test_what_needs_no_equal_copies_is_fused_in_float64(chosen):
+    with running_on(Chunks):
+        assert_agrees(compared(weights, chosen), qkv(2, 70, 16, dtype=torch.float64))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable, differentiate
 from softfuse.algebra.exponents import scales_after_pivots
 from softfuse.algebra.normal import finalise
@@ -55,7 +56,8 @@ class Derived:
             finalise, multiplies_halves=target.multiplies_halves, keeps_ratios=compares_ratios(program.values)
         )
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
-        self._cheaper = scales_after_pivots(program)
+        # It might move the scale of one copy of the scores, and not that of another.
+        self._cheaper = {} if compared_copies(walk(program.values)) else scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
         self._ahead = self._gradients_ahead(program, gradients, target) if looks_ahead else ()
         self._passes = choose_saved(program, gradients)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from softfuse.algebra.copies import widen_compared_copies
 from softfuse.algebra.derivatives import drop_detach
 from softfuse.algebra.distances import distance_as_product
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
@@ -29,7 +30,8 @@ def _of_sums(multiplies_halves: bool) -> tuple[Rule, ...]:
 def normalise(program: Program, multiplies_halves: bool) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
     program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product, fold_rough_scales)
-    return keep_cancellations(program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product))
+    program = program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
+    return keep_cancellations(widen_compared_copies(program))
 
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False) -> Program:

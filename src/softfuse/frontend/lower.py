@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
+from softfuse.algebra.copies import require_equal_copies
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
@@ -106,6 +107,7 @@ class _Lowerer:
     def __init__(self, result: Lowered, edits: Edits) -> None:
         self.result, self.shapes, self.inlining, self.edits = result, result.shapes, Inlining(), edits
         self.tracked, self.ops = self.result.tracked, Counter[fx.Node]()
+        self.checked: set[Node] = set()
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
@@ -128,6 +130,7 @@ class _Lowerer:
             value = self.apply(node, self.operands(node, sources, is_seed))
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
                 require_matrices(value.expr)
+            self.check_comparisons(value)
         except (Unsupported, RefusedByEager) as cause:
             if is_seed or large:
                 self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, getattr(cause, "advice", None)))
@@ -135,6 +138,12 @@ class _Lowerer:
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
+
+    def check_comparisons(self, value: Any) -> None:
+        roots = [x.expr for x in compat.tree_leaves(value) if isinstance(x, Value)]
+        new = set(walk(roots, lambda x: x not in self.checked)) - self.checked
+        require_equal_copies(new)
+        self.checked |= new
 
     def count_op(self, seeds: Iterable[fx.Node]) -> None:
         for seed in seeds:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from softfuse import compat
+from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable
 from softfuse.algebra.normal import normalise
 from softfuse.compiler import Derived, reached_from
 from softfuse.ir.axes import Symbols
 from softfuse.ir.program import Program, cotangent_for
 from softfuse.ir.ties import ties
+from softfuse.ir.transform import walk
 from softfuse.plan.feeding import splits_a_function
 from softfuse.runtime.executable import Check, Executable, target_for
 from softfuse.runtime.launch import Setting
@@ -34,7 +36,8 @@ class Region:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
         self.check, self.in_pytorch = check, threading.Event()
         self.normal = normalise(program, target_for(setting).multiplies_halves)
-        self.setting = setting._replace(keeps_ties=bool(ties(self.normal.values)), in_pytorch=self.in_pytorch)
+        keeps_ties = bool(ties(self.normal.values) or compared_copies(walk(self.normal.values)))
+        self.setting = setting._replace(keeps_ties=keeps_ties, in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
             self.in_pytorch.set()
         reached = reached_from(program.values, self.inputs)
