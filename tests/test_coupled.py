@@ -5,12 +5,10 @@ import torch
 from backends import running_on, tile_interpreter
 from coupled_cases import CASES, conformer, shaw, transformer_xl
 from oracle import assert_agrees, calls_of, leaves, qkv, regions_of, sweep_tiles
-from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.plan.target import GPU
-from softfuse.runtime.chunks import chunks_of
 
 
 @pytest.mark.parametrize("function", CASES)
@@ -25,16 +23,6 @@ def test_fuses_and_agrees(function):
 def test_bands_as_planned_for_a_gpu(function, widest):
     with running_on(tile_interpreter(GPU, 64, widest)):
         assert_agrees(function, CASES[function]())
-
-
-def test_too_many_mixed_heads_run_in_chunks_of_all_heads():
-    """A kernel, or a chunk for each head, would compute a score hundreds of times."""
-    function, args = PROGRAMS["talking_heads"].fn, PROGRAMS["talking_heads"].inputs(Shape(1, 17, 40, 8))
-    with pytest.warns(softfuse.FallbackWarning, match="each score 17 times"):
-        assert_agrees(function, args, softfuse.fuse(function))
-    ((variant, _, symbols),) = calls_of(function, *leaves(args))
-    sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
-    assert {len(list(chunks_of(sweep, symbols))) for sweep in sweeps} == {1}
 
 
 def test_a_sum_over_heads_that_is_small_in_some_tiles():

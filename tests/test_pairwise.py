@@ -11,10 +11,10 @@ from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.observe.measure import peak_bytes
+from softfuse.plan.batches import RowBatches
 from softfuse.plan.schedule import schedule
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import CPU, GPU
-from softfuse.plan.wide import RowBatches
 from softfuse.runtime.cpu import CppBackend
 from softfuse.runtime.executable import Executable
 
@@ -72,7 +72,7 @@ def test_wide_losses_as_a_gpu_plans_them(name):
 
 def products(program):
     (batches,) = (step for step in schedule(program, CPU) if isinstance(step, RowBatches))
-    sweeps = (x for inner in (batches.scoring, batches.between) for x in schedule(inner, CPU) if isinstance(x, Sweep))
+    sweeps = (x for inner in batches.stages for x in schedule(inner, CPU) if isinstance(x, Sweep))
     return sum(len(sweep.products) for sweep in sweeps)
 
 

@@ -20,7 +20,7 @@ import softfuse
 from softfuse.plan.gpu_tiles import tilings
 from softfuse.plan.pooling import can_pool
 from softfuse.plan.target import HOPPER
-from softfuse.runtime import chunks, gpu
+from softfuse.runtime import batches, chunks, gpu
 from softfuse.runtime.spills import MOST_BYTES, spills_of
 from softfuse.runtime.summaries import summariser
 
@@ -72,6 +72,13 @@ def test_interpreted_running_sums_that_tie():
 def test_interpreted_bands(function):
     with running_on(triton_interpreter(90)):
         assert_agrees(function, [x[:1, :1] if x.ndim == 4 else x[:1] if x.ndim == 3 else x for x in CASES[function]()])
+
+
+@interpreted
+def test_interpreted_stored_mixings(monkeypatch):
+    monkeypatch.setitem(batches._FEWEST_ROWS, "cpu", 1)
+    with running_on(triton_interpreter(90)):
+        assert_agrees(PROGRAMS["talking_heads"].fn, PROGRAMS["talking_heads"].inputs(Shape(1, 9, 70, 16)))
 
 
 @interpreted

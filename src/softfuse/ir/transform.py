@@ -107,13 +107,14 @@ def expand_axes(root: Node, table: Mapping[Axis, tuple[Node, tuple[Axis, ...]]])
                 raise Unsupported("splits the axis of a running sum or a sort")
             new[node] = rebuild(node, (new[arg] for arg in node.args), node.attr._replace(axis=axis))
         else:
-            new[node] = _rebind(
+            new[node] = reduced_along(
                 node, [new[arg] for arg in node.args], {a: table[a][1] for a in node.over if a in table}
             )
     return new[root]
 
 
-def _rebind(node: Node, args: list[Node], parts: Mapping[Axis, tuple[Axis, ...]]) -> Node:
+def reduced_along(node: Node, args: list[Node], parts: Mapping[Axis, tuple[Axis, ...]]) -> Node:
+    """The same reduction of other arguments, over `parts` in place of some of its axes."""
     if not parts:
         return rebuild(node, args)
     over = frozenset(part for axis in node.over for part in parts.get(axis, (axis,)))

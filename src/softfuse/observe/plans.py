@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from softfuse.ir.axes import Axis, Symbols, evaluate, ordered
 from softfuse.ir.program import Program
 from softfuse.ir.text import Text, program_text
 from softfuse.observe.pages import Code, Section
+from softfuse.plan.batches import Gemm, RowBatches
 from softfuse.plan.sweep import Sweep
-from softfuse.plan.wide import Gemm, RowBatches
 from softfuse.runtime import toolchain
 from softfuse.runtime.chunks import chunks_of
 from softfuse.runtime.executable import Executable
@@ -39,10 +40,12 @@ def described_steps(
         if isinstance(step, RowBatches):
             runner: Any = executable.runners[executable.steps.index(step)]
             inside = {**symbols, step.start: 0, step.batch.size: runner.rows_at_once(symbols)}
-            parts = [_gemms(step.expansions, own)] if runner.scoring is None else []
-            for inner in filter(None, (runner.scoring, runner.between)):
-                parts += described_steps(title, inner, inside, text, listings, {})
-            parts += [_gemms(step.contractions, own)] * bool(step.contractions)
+            parts: list[Section] = []
+            for is_gemm, stages in itertools.groupby(runner.stages, lambda x: isinstance(x, Gemm)):
+                if is_gemm:
+                    parts.append(_gemms(list(stages), own))
+                else:
+                    parts += (x for inner in stages for x in described_steps(title, inner, inside, text, listings, {}))
             heading = f"{title}, for {inside[step.batch.size]} positions of {text.names.axis(step.rows)} at a time"
             yield Section(heading, parts, folded)
             continue

@@ -20,8 +20,8 @@ from softfuse.ir.nodes import Node, const, index
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import is_loose
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
+from softfuse.plan.mixing import mixings
 from softfuse.plan.sweep import BY_PYTORCH, Sweep, are_few
-from softfuse.plan.unrolling import mixings
 
 
 class Window(NamedTuple):

@@ -156,13 +156,13 @@ def _merit(group: Group, target: Target) -> tuple[int, ...]:
     # Partial sums are kept once per thread, so of two big outputs the smaller should be the shared one.
     batch = group.space - {group.rows} - group.streamed
     partial = max((hinted_extent(x.axes - batch) for x in group.shared), default=0)
-    return (len(group.members), bool(group.owned), -max(partial, _SMALL_PARTIAL), _spread(group))
+    return (len(group.members), bool(group.owned), -max(partial, _SMALL_PARTIAL), _lies_along_rows(group))
 
 
-def _spread(group: Group) -> int:
-    """Beside stored scores, the longer axis gives more blocks, and the larger result is then written just once."""
-    is_stored = any(x.op == "load" and x.inexact for x in walk(group.members))
-    return group.rows.hint if is_stored or any(x.buffer.inexact for x in group.written) else 0
+def _lies_along_rows(group: Group) -> bool:
+    """Whether a vector of rows is contiguous in the scores that are stored."""
+    loads = [*walk(group.members), *(x.read() for x in group.written)]
+    return any(x.op == "load" and x.attr.inexact and group.rows in x.args[-1].axes for x in loads)
 
 
 def split_reduction(node: Node, inner: frozenset[Axis]) -> Node:

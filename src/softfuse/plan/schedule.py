@@ -16,9 +16,11 @@ from softfuse.ir.axes import Axis, long_axes, ordered
 from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
 from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
 from softfuse.ir.transform import dependents, frontier, replace, walk
+from softfuse.plan.batches import RowBatches
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.hopper import has_pipeline
 from softfuse.plan.lines import as_line_sweeps, rounded_alike
+from softfuse.plan.mixing import with_stored_mixings
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
 from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.rankings import taken_at_ranks
@@ -26,13 +28,13 @@ from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
 from softfuse.plan.unrolling import unroll_mixed_axes
-from softfuse.plan.wide import RowBatches, in_row_batches
+from softfuse.plan.wide import in_row_batches
 
 Step: TypeAlias = Sweep | Program | RowBatches
 
 
 def schedule(program: Program, target: Target) -> list[Step]:
-    if steps := in_row_batches(program, target):
+    if steps := in_row_batches(program, target) or with_stored_mixings(program, target):
         return [*steps]
     unrolled = unroll_mixed_axes(program)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()

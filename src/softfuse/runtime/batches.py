@@ -1,4 +1,4 @@
-"""Runs a plan of `wide.py`: one batch of rows after another."""
+"""Runs a plan of `plan/batches.py`: one batch of rows after another."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from softfuse.ir.axes import Axis, evaluate, extent
 from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
 from softfuse.ir.nodes import HALVES, Buffer, Node
 from softfuse.ir.program import Output, Program
-from softfuse.plan.wide import RowBatches
+from softfuse.plan.batches import Gemm, RowBatches
 from softfuse.runtime.launch import Buffers, Call, Setting
 
 # A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
@@ -27,12 +27,17 @@ class BatchRunner:
     def __init__(self, plan: RowBatches, setting: Setting, build: Callable[[Program], Any]) -> None:
         self.plan, self.device = plan, setting.device
         self.row_product = functools.partial(_row_product, may_round=setting.final)
-        self.scoring, self.between = plan.scoring and build(plan.scoring), build(plan.between)
+        self.stages = [x if isinstance(x, Gemm) else build(x) for x in plan.stages]
+        last_reader = {buffer: at for at, stage in enumerate(plan.stages) for buffer in stage.inputs}
+        needed = {output.buffer for output in plan.outputs}
+        self.spent = [
+            [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(plan.stages))
+        ]
 
     def rows_at_once(self, symbols: dict) -> int:
         plan = self.plan
-        beside = evaluate(extent(x for x in plan.expansions[0].result.axes if not x.long), symbols)
-        rows = max(evaluate(plan.rows.size, symbols) / _BATCHES, _FEWEST_ROWS.get(self.device.type, 256) / beside)
+        fewest = _FEWEST_ROWS.get(self.device.type, 256) / evaluate(extent(plan.beside), symbols)
+        rows = max(evaluate(plan.rows.size, symbols) / _BATCHES * plan.has_weights, fewest)
         return math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
 
     def prepare(self, buffers: Buffers, symbols: dict) -> Call:
@@ -65,17 +70,17 @@ class BatchRunner:
             value = Named(value.tensor.to(dtype), value.axes)
             return value if plan.rows in side.axes else fixed.setdefault((side, dtype), value)
 
-        if self.scoring:
-            self.scoring(buffers, symbols)
-        for left, right, result, dtype in () if self.scoring else plan.expansions:
-            buffers[result.buffer] = allocate(result.buffer, symbols, self.device)
-            _multiply(operand(left, dtype), operand(right, dtype), stored(result), add=False)
-        self.between(buffers, symbols)
-        for expansion in plan.expansions:
-            del buffers[expansion.result.buffer]
-        for left, right, result, dtype in plan.contractions:
-            multiply = self.row_product if plan.rows in result.axes else torch.bmm
-            _multiply(operand(left, dtype), operand(right, dtype), stored(result), add=True, multiply=multiply)
+        for stage, spent in zip(self.stages, self.spent, strict=True):
+            if isinstance(stage, Gemm):
+                left, right, result, dtype, adds = stage
+                if not adds:
+                    buffers[result.buffer] = allocate(result.buffer, symbols, self.device)
+                multiply = self.row_product if adds and plan.rows in result.axes else torch.bmm
+                _multiply(operand(left, dtype), operand(right, dtype), stored(result), adds, multiply)
+            else:
+                stage(buffers, symbols)
+            for buffer in spent:
+                del buffers[buffer]
         for piece, whole in plan.gathered:
             if piece.buffer is whole.buffer:
                 totals[whole.buffer] = buffers[whole.buffer]
@@ -92,7 +97,7 @@ def _row_product(x: Tensor, y: Tensor, may_round: bool) -> Tensor:
     return x.float() @ y.float() if is_too_narrow else x @ y
 
 
-def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[..., Tensor] = torch.bmm) -> None:
+def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[..., Tensor]) -> None:
     """The result's axes are those of both operands, those of `a`, and those of `b`."""
     sizes = dict(zip((*a.axes, *b.axes), (*a.tensor.shape, *b.tensor.shape), strict=True))
     for operand, other in ((a, b), (b, a)):

@@ -18,10 +18,10 @@ from softfuse.ir.interpret import Recipe, allocate, run_program
 from softfuse.ir.nodes import Buffer
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
+from softfuse.plan.batches import RowBatches
 from softfuse.plan.schedule import Step, schedule
 from softfuse.plan.sweep import BY_PYTORCH, Sweep
 from softfuse.plan.target import CPU, Target
-from softfuse.plan.wide import RowBatches
 from softfuse.runtime.batches import BatchRunner
 from softfuse.runtime.cpu import CppBackend
 from softfuse.runtime.launch import Backend, Buffers, Call, Setting
@@ -111,7 +111,8 @@ class Executable:
         if isinstance(step, Sweep):
             return self.sweeps[step]
         if isinstance(step, RowBatches):
-            return BatchRunner(step, setting, lambda inner: Executable(inner, setting))
+            # A stage that adds in place could not start again if its atomics were refused.
+            return BatchRunner(step, setting, lambda stage: Executable(stage, setting, atomics=False))
         return SmallStep(step, spent, setting)
 
     def __call__(self, buffers: MutableMapping[Buffer, Tensor], symbols: Symbols) -> list[Tensor]:

@@ -14,12 +14,13 @@ from torch import Tensor
 from softfuse import compat
 from softfuse.emit.arguments import Binding
 from softfuse.errors import AtomicsRefused, Unavailable
+from softfuse.ir.axes import Size, evaluate
 from softfuse.ir.interpret import allocate
 from softfuse.ir.nodes import Buffer
 from softfuse.plan.feeding import Feed, feed_of, leaves_scores_to_pytorch
+from softfuse.plan.mixing import repeats_of_a_score
 from softfuse.plan.splitting import can_split, split_columns
 from softfuse.plan.sweep import Sweep
-from softfuse.plan.unrolling import repeats_of_a_score
 from softfuse.runtime.chunks import in_chunks
 from softfuse.runtime.launch import Backend, Buffers, Call, Launch, Setting
 from softfuse.runtime.merging import merged
@@ -81,6 +82,10 @@ class SweepRunner:
                 state[0] = value
 
     @functools.cached_property
+    def repeats(self) -> Size:
+        return repeats_of_a_score(self.sweep.nodes)
+
+    @functools.cached_property
     def halves(self) -> list[SweepRunner]:
         return [SweepRunner(sweep, self.setting, self.kind) for sweep in split_columns(self.sweep)]
 
@@ -124,7 +129,7 @@ class SweepRunner:
             raise Unavailable(f"has no kernels for {self.device.type} tensors")
         if self.setting.must_repeat and self.sweep.shared and self.backend.adds_atomically:
             raise Unavailable("adds up a gradient with atomics, and the same bits on every run were asked for")
-        if (repeats := repeats_of_a_score(self.sweep.nodes, binding.symbols)) > self.backend.target.most_repeats:
+        if (repeats := evaluate(self.repeats, binding.symbols)) > self.backend.target.most_repeats:
             raise Unavailable(f"mixes so many heads that a kernel would compute each score {repeats:,} times")
         with working_on(f"preparing a kernel for {self.setting.name}"):
             return (self.backend.tune if self.setting.options.tune else self.backend.prepare)(binding, buffers)
@@ -136,9 +141,12 @@ class SweepRunner:
 
         if self.sweep.keeps_ties and leaves_scores_to_pytorch(self.sweep, self.feed):
             log.info("All of %s runs in PyTorch: no kernel can write the scores that it compares.", self.setting.name)
-            self.in_pytorch.set()
-            return in_chunks(self.sweep, self.setting, binding)
+            return self.unfed_chunks(binding)
         return in_chunks(self.sweep, self.setting, binding, self.feed and (self.feed, writer))
+
+    def unfed_chunks(self, binding: Binding) -> Launch:
+        self.in_pytorch.set()
+        return in_chunks(self.sweep, self.setting, binding)
 
     def launcher(self, binding: Binding, buffers: Buffers) -> Launch:
         ways = [self.fed_chunks] if self.sweep.needs_pytorch else [self.kernel, self.fed_chunks]
@@ -153,5 +161,4 @@ class SweepRunner:
                     self.setting.on_fallback(f"{cause}. {_SLOWER}")
                 else:
                     log.info("All of %s runs in PyTorch: for its scores too, softfuse %s.", self.setting.name, cause)
-        self.in_pytorch.set()
-        return in_chunks(self.sweep, self.setting, binding)
+        return self.unfed_chunks(binding)

@@ -1,0 +1,128 @@
+"""Plans the mixing of many heads on batches of rows, where each mixing is a GEMM of stored scores.
+
+In a kernel, each head that comes out would compute the scores of all that go in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.algebra.sums import multiply_by_reciprocal
+from softfuse.ir import transform
+from softfuse.ir.axes import Axis, Dim, Size, extent, hinted_extent, ordered
+from softfuse.ir.nodes import Node
+from softfuse.ir.program import Output, Program, output_of
+from softfuse.ir.transform import frontier, walk
+from softfuse.plan.batches import Batching, Gemm, RowBatches, Stage, as_scores, ends_of, product_axes, separable_rows
+from softfuse.plan.grouping import needs_sweep
+from softfuse.plan.target import Target
+
+# Written out, 16 heads take a C++ compiler minutes. On a GPU, by an estimate, 64 products for each score take about as
+# long as its trips through memory.
+_MOST_IN_A_TILE = 8
+
+
+def large_factors(total: Node) -> list[Node]:
+    return [x for x in factors(total.args[0]) if x.is_large]
+
+
+def new_axes(total: Node) -> frozenset[Axis]:
+    return total.axes.difference(*(x.axes for x in large_factors(total)))
+
+
+def _sums_scores(node: Node) -> bool:
+    return node.op == "sum" and node.args[0].is_large and node.args[0].inexact and not as_matrix_product(node)
+
+
+def mixings(nodes: Iterable[Node]) -> dict[Node, frozenset[Axis]]:
+    """The large sums of scores that have new axes, each with those."""
+    return {x: new for x in nodes if x.is_large and _sums_scores(x) and (new := new_axes(x))}
+
+
+def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
+    """How often a kernel computes one. Each mixing that is not written out repeats all that lies below it."""
+    added, chains = mixings(nodes), dict[Node, Dim]()
+    for node in (x for x in nodes if x.is_large):
+        below = max((chains.get(x, ()) for x in node.args), key=hinted_extent, default=())
+        chains[node] = (*below, *added.get(node, ()))
+    return extent(max(chains.values(), key=hinted_extent, default=()))
+
+
+def with_stored_mixings(program: Program, target: Target) -> list[Program | RowBatches] | None:
+    """The axes that go in count too, so that the backward pass decides as the forward pass did, and rounds alike."""
+    found = mixings(walk(program.values))
+    sides = [axes for node, new in found.items() for axes in (node.over, new)]
+    if target.keeps_ties or not any(hinted_extent(axes) > _MOST_IN_A_TILE for axes in sides):
+        return None
+    if (rows := separable_rows(ends := ends_of(program))) is None:
+        return None
+    batching = Batching(rows, ends)
+    for end in ends:
+        batching.gather(end, adds_in_place=True)
+    pieces = Program(tuple(piece for piece, _ in batching.gathered))
+    stager = _Stager(pieces, frozenset().union(*sides), batching.batch, target.rows_last)
+    return batching.steps(program, stager.finish(), has_weights=False)
+
+
+class _Stager:
+    """Cuts a program at each sum that pairs two `heads`: a mixing, or the gradient of its weights."""
+
+    def __init__(self, program: Program, heads: frozenset[Axis], rows: Axis, rows_last: bool) -> None:
+        self.rest, self.heads, self.rows, self.rows_last = program, heads, rows, rows_last
+        self.stages: list[Stage] = []
+        self.stored: dict[Node, Output] = {}  # by the load that reads each
+        self.unwritten: dict[Node, Output] = {}
+
+    def finish(self) -> list[Stage]:
+        while pairings := {x: sides for x in walk(self.rest.values) if (sides := self.sides(x))}:
+            ready = {x: sides for x, sides in pairings.items() if pairings.keys().isdisjoint(walk(x.args))}
+            gemms = {node: self.gemm(node, *sides) for node, sides in ready.items()}
+            self.store_operands(gemms)
+            self.stages += gemms.values()
+        return [*self.stages, self.rest]
+
+    def sides(self, node: Node) -> tuple[Node, Node] | None:
+        """The factors with a head that comes out, and the others, which must have a head that those lack."""
+        for head in ordered(self.heads & node.axes) if _sums_scores(node) else ():
+            left, right = _factors_with(head, node.args[0])
+            if right.is_large and (not left.is_large or not self.heads.isdisjoint(right.axes - left.axes)):
+                return left, right
+        return None
+
+    def gemm(self, node: Node, left: Node, right: Node) -> Gemm:
+        kept = left.axes & right.axes & node.axes
+
+        def rank(axis: Axis) -> tuple[bool, ...]:
+            """In this order a GEMM needs no copy, and a kernel reads whole vectors."""
+            return axis not in kept, axis not in self.heads, axis.long, (axis is self.rows) == self.rows_last
+
+        def laid_out(value: Node, axes: Dim) -> Output:
+            dims = ((axis,) for axis in sorted(axes, key=rank))
+            output = output_of(value, value.name_or("scores" if value.is_large else "weights"), dims)
+            return as_scores(output) if value.is_large else output
+
+        def operand(side: Node) -> Node | Output:
+            if self.rows not in side.axes:
+                return side
+            return self.stored.get(side) or self.unwritten.setdefault(side, laid_out(side, ordered(side.axes)))
+
+        return Gemm(operand(left), operand(right), laid_out(node, product_axes(left, right, node)), node.dtype)
+
+    def store_operands(self, gemms: dict[Node, Gemm]) -> None:
+        """With them go the statistics that they need, for which a later stage would have to sweep again."""
+        made = self.unwritten | {node: gemm.result for node, gemm in gemms.items()}
+        found = set(filter(needs_sweep, walk(self.unwritten)))
+        used = frontier(self.rest.values, lambda x: x in made or x in found)
+        statistics = {x: output_of(x, x.name_or(x.op)) for x in used if x not in made}
+        if self.unwritten:
+            self.stages.append(Program((*self.unwritten.values(), *statistics.values())))
+        self.stored |= {output.read(): output for output in made.values()}
+        reads = {node: output.read() for node, output in (made | statistics).items()}
+        self.rest, self.unwritten = self.rest.with_values(transform.replace(self.rest.values, reads)), {}
+
+
+def _factors_with(axis: Axis, term: Node) -> tuple[Node, Node]:
+    """Those that have the axis, and the others."""
+    others, numerator, denominator = split(term, lambda x: all(axis in y.axes for y in factors(x)))
+    return multiply_by_reciprocal(own := numerator / denominator) or own, others

@@ -1,0 +1,108 @@
+"""Heads that are mixed: written out, in a loop, by GEMMs of stored scores, or in chunks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import running_on, tile_interpreter
+from coupled_cases import causal
+from oracle import assert_agrees, calls_of, leaves, qkv, regions_of
+from programs import PROGRAMS, Shape
+
+import softfuse
+from softfuse.observe.measure import peak_bytes
+from softfuse.plan.batches import RowBatches
+from softfuse.plan.target import CPU, GPU
+from softfuse.runtime.chunks import chunks_of
+
+HEADS, LENGTH = 9, 70
+talking_heads = PROGRAMS["talking_heads"].fn
+
+
+def mixed(s, weights):
+    return torch.einsum("bhij,hg->bgij", s / 4, weights / 3)
+
+
+def with_a_table(q, k, v, weights, table):
+    i = torch.arange(q.shape[-2])
+    return mixed(q @ k.mT + table[:, (i - i[:, None]).clamp(-4, 4) + 4], weights).softmax(-1) @ v
+
+
+def with_a_dense_bias(q, k, v, weights, bias):
+    return mixed(causal(mixed(q @ k.mT, weights) + bias).softmax(-1), weights) @ v
+
+
+def by_each_query(q, k, v, weights, own):
+    return torch.einsum("bhij,bihg->bgij", q @ k.mT / 12, own + weights).softmax(-1) @ v
+
+
+def through_few_heads(q, k, v, weights, bias):
+    s = q @ k.mT
+    return (s / 4 + mixed(mixed(s, weights[:, :3]).tanh(), bias)).softmax(-1) @ v
+
+
+def as_a_linear_layer(q, k, v, weights, bias):
+    s = F.linear((q @ k.mT / 12).permute(0, 2, 3, 1), weights, bias).permute(0, 3, 1, 2)
+    return s.softmax(-1) @ v, s.logsumexp(-1), s.softmax(-1).sum(-2)
+
+
+def down_the_columns(q, k, v, weights, bias):
+    return (mixed(q @ k.mT, weights) + bias).softmax(-2) @ v
+
+
+STORED = {
+    with_a_table: (HEADS, 9),
+    with_a_dense_bias: (LENGTH, LENGTH),
+    by_each_query: (2, LENGTH, HEADS, HEADS),
+    through_few_heads: (3, HEADS),
+    as_a_linear_layer: (HEADS,),
+    down_the_columns: (LENGTH, 1),
+}
+
+
+@pytest.mark.parametrize(("function", "target"), zip(STORED, [CPU, GPU] * 3, strict=True))
+def test_many_heads_are_mixed_in_batches_of_rows(function, target):
+    args = *qkv(2, HEADS, LENGTH, 8), torch.randn(HEADS, HEADS), torch.randn(STORED[function])
+    with running_on(tile_interpreter(target, 128)):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *leaves(args))
+        for executable in (variant.forward, variant.backward().executable):
+            assert not executable.sweeps and any(isinstance(x, RowBatches) for x in executable.steps)
+
+
+def test_batches_hold_few_scores_and_follow_the_length():
+    fused = softfuse.fuse(talking_heads, strict=True)
+    for length in (70, 150):
+        assert_agrees(talking_heads, PROGRAMS["talking_heads"].inputs(Shape(1, HEADS, length, 8)), fused)
+    args = PROGRAMS["talking_heads"].inputs(Shape(1, HEADS, 1024, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert peak_bytes(lambda: fused(*leaves(args)), "cpu") < HEADS * 1024**2
+
+
+def test_a_few_heads_are_a_loop_on_a_gpu():
+    """Written out, they would take Triton many minutes to compile."""
+    args = PROGRAMS["talking_heads"].inputs(Shape(1, 8, 40, 8))
+    with running_on(tile_interpreter(GPU, 64)):
+        assert_agrees(talking_heads, args)
+        (variant,) = regions_of(talking_heads, *leaves(args))
+        sweeps = (*variant.forward.sweeps, *variant.backward().executable.sweeps)
+    assert max(len(x.products) for x in sweeps) < 8
+
+
+def test_many_heads_with_ties_run_in_chunks_of_all_heads():
+    """A kernel, or a chunk for each head, would compute a score hundreds of times."""
+
+    def function(q, k, weights):
+        return mixed(q @ k.mT, weights).amax(-1)
+
+    args = *qkv(1, 17, 40, 8)[:2], torch.randn(17, 17)
+    with pytest.warns(softfuse.FallbackWarning, match="each score 17 times"):
+        assert_agrees(function, args, softfuse.fuse(function))
+    ((variant, _, symbols),) = calls_of(function, *leaves(args))
+    sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
+    assert {len(list(chunks_of(sweep, symbols))) for sweep in sweeps} == {1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_heads_on_a_gpu(dtype):
+    assert_agrees(talking_heads, PROGRAMS["talking_heads"].inputs(Shape(2, 16, 333, 64, dtype)), device="cuda")
