@@ -157,6 +157,17 @@ def test_ties_of_sums(agrees, name, way, dtype):
     agrees(way, test_ties.MAXIMA[name], test_ties.maxima_inputs(dim=64, dtype=getattr(torch, dtype)))
 
 
+@pytest.mark.parametrize(("scores", "copy"), test_ties.FUSED_COPIES)
+@pytest.mark.parametrize(("way", "dtype"), [("sm_90", "float32"), ("sm_80", "bfloat16"), ("gluon", "bfloat16")])
+def test_moved_copies(agrees, scores, copy, way, dtype):
+    agrees(way, test_ties.compared(scores, test_ties.COPIES[copy]), qkv(2, 150, 16, dtype=getattr(torch, dtype)))
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("sm_90", "float32"), ("sm_80", "float16"), ("gluon", "bfloat16")])
+def test_stored_mixings(agrees, way, dtype):
+    agrees(way, *case("talking_heads", batch=1, heads=9, length=150, dim=64, dtype=getattr(torch, dtype)))
+
+
 @pytest.mark.parametrize("name", test_spellings.PAIRWISE)
 def test_distances(agrees, name):
     function, width = test_spellings.PAIRWISE[name]

@@ -177,8 +177,12 @@ def band(q, k):
     return q @ k.mT / 4 + torch.einsum("hid,ijd->hij", q, k[0][(i - i[:, None]).clamp(-8, 8) + 8]) / 4
 
 
+def plain(q, k):
+    return q @ k.mT / 3
+
+
 def weights(q, k):
-    return (q @ k.mT / 3).softmax(-1)
+    return plain(q, k).softmax(-1)
 
 
 def normed(q, k):
@@ -196,15 +200,14 @@ COPIES = {
     "detached": lambda p: (p - p[..., 3:7, :].detach().amax(-2, keepdim=True)).relu(),
     "columns": lambda p: p >= p[..., 5:].amax(-1, keepdim=True),
 }
+FUSED_COPIES = [(weights, "slice"), (weights, "detached"), (normed, "transpose"), (band, "flip"), (plain, "transpose")]
 
 
 def compared(scores, copy):
     return lambda q, k, v: (copy(p := scores(q, k)) * (p + 1)) @ v
 
 
-@pytest.mark.parametrize(
-    ("scores", "copy"), [(weights, "slice"), (weights, "detached"), (normed, "transpose"), (band, "flip")]
-)
+@pytest.mark.parametrize(("scores", "copy"), FUSED_COPIES)
 def test_a_score_equals_its_moved_copy(scores, copy):
     assert_agrees(compared(scores, COPIES[copy]), qkv(2, 150, 16))
 
