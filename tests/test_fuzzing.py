@@ -44,14 +44,15 @@ def test_a_score_that_pytorch_computes_again_still_equals_its_maximum(dtype):
 
 
 @pytest.mark.parametrize("edit", [torch.sigmoid, torch.exp2, lambda s: s.abs() ** 1.7], ids=["sigmoid", "exp2", "pow"])
-def test_a_function_that_pytorch_computes_in_chunks_of_two_shapes_keeps_its_ties(edit, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_function_that_pytorch_computes_in_chunks_of_two_shapes_keeps_its_ties(edit, dtype, monkeypatch):
     def function(q, k):
         return edit(q @ k.mT / 8).amax(-1)
 
     monkeypatch.setattr(chunks, "_CHUNK", 1)
     monkeypatch.setattr(Chunks, "target", GPU)  # whose keys have a sweep of their own
     with running_on(Chunks):
-        assert_agrees(function, (torch.randn(3, 64, 8), torch.randn(3, 47, 8)))
+        assert_agrees(function, [torch.randn(3, n, 8, dtype=dtype) for n in (64, 47)])
 
 
 def test_a_compiler_that_fails_between_the_passes_leaves_ties_whole(monkeypatch):

@@ -7,7 +7,8 @@ from oracle import assert_agrees, leaves, qkv, regions_of, step
 
 import softfuse
 from softfuse.errors import Unsupported
-from softfuse.plan.target import GPU
+from softfuse.ir.program import reads_a_cotangent
+from softfuse.plan.target import GPU, HOPPER
 from softfuse.runtime import executable
 
 pytestmark = pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
@@ -112,6 +113,26 @@ def test_scores_with_a_statistic_that_no_block_owns(name):
 def test_a_step_of_scalars_runs_without_a_compiler(backend):
     with running_on(backend):
         assert_agrees(lambda q, k: OF_STATISTICS["scalars"](q @ k.mT / 4).sum(-1), qkv(2, 70, 16)[:2])
+
+
+def test_a_table_by_offset_that_the_backward_pass_fills_from_its_other_end():
+    """PyTorch's last bit depends on an element's place."""
+
+    def function(q, k, slopes):
+        s = q @ k.mT / 64 + ((torch.arange(30)[:, None] - torch.arange(17)) * slopes).sigmoid()
+        return ((s >= top(s)) * s).sum(-1)
+
+    q, k, slopes = (torch.randn(size, dtype=torch.float64) for size in ((9, 30, 8), (9, 17, 8), (9, 1, 1)))
+    with running_on(tile_interpreter(GPU, 64)):
+        assert_agrees(function, (q, k.requires_grad_(), slopes / 20))
+
+
+def test_on_hopper_a_kernel_finds_no_norm_that_is_compared():
+    with running_on(tile_interpreter(HOPPER, 64)):
+        (variant,) = regions_of(lambda q, k: torch.cdist(q, k).amin(-1), *leaves(qkv(2, 70, 16)[:2]))
+        sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
+    by_lines = [output.value for sweep in sweeps if not sweep.has_tiles for output in sweep.owned]
+    assert by_lines and all(map(reads_a_cotangent, by_lines))
 
 
 def mixed(s, weights):

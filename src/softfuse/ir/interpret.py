@@ -140,7 +140,7 @@ class Interpreter:
     def _node(self, node: Node, args: list[Named]) -> Named:
         axes = ordered(node.axes)
         if node.op in _BY_POSITION and self.repeatable and self.device.type == "cpu":
-            return Named(OPS[node.op].meaning(*(arg.along(axes).double() for arg in args)).to(node.dtype), axes)
+            return Named(OPS[node.op].meaning(*(_evenly(arg.along(axes)) for arg in args)).to(node.dtype), axes)
         if node.op in OPS:
             return Named(OPS[node.op].meaning(*(arg.along(axes) for arg in args)), axes)
         match node.op:
@@ -228,6 +228,11 @@ class Interpreter:
         flat = functools.reduce(torch.add, (x * step for x, step in zip(at, total.stride(), strict=True)))
         total = total.view(-1).index_add(0, flat.expand(values.shape).flatten(), values.flatten()).view(sizes)
         return Named(total, (*kept, *targets))
+
+
+def _evenly(x: Tensor) -> Tensor:
+    """An operand whose result does not depend on its place: with bits to spare, or else not in vectors at all."""
+    return torch.stack([x, x], -1)[..., 0] if x.dtype == torch.float64 else x.double()
 
 
 def _running_sum(x: Tensor, reverse: bool, block: int | None, in_logs: bool) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import sympy
 
@@ -11,7 +12,7 @@ from softfuse.algebra.online import derive_recurrence
 from softfuse.ir.axes import Axis, Dim, largest, long_axes, ordered
 from softfuse.ir.nodes import Node, const
 from softfuse.ir.ops import OPS
-from softfuse.ir.program import Output, Program
+from softfuse.ir.program import Output, Program, reads_a_cotangent
 from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep, is_row_reduction
 
@@ -19,9 +20,9 @@ _FORMULAS = (*OPS, "const", "index", "size", "load", "cast", "narrow")
 
 
 def as_line_sweeps(
-    step: Program, features: Collection[Axis], parts: Collection[Axis], scalars_too: bool = False
+    step: Program, wanted: Callable[[Output], bool], features: Collection[Axis] = (), parts: Collection[Axis] = ()
 ) -> list[Sweep | Program]:
-    """For the outputs that are made line by line. Each of `parts` has one position."""
+    """For the `wanted` outputs that are made line by line. Each of `parts` has one position."""
 
     def only_part(node: Node) -> Node | None:
         is_total = node.op == "sum" and all(axis in parts for axis in node.over)
@@ -32,7 +33,7 @@ def as_line_sweeps(
     rest: list[Output] = []
     for output in step.outputs:
         grid = frozenset(output.axes).difference(features)
-        (by_grid[grid] if (grid or scalars_too) and _is_by_lines(output, features) else rest).append(output)
+        (by_grid[grid] if wanted(output) and _is_by_lines(output, features) else rest).append(output)
     sweeps = [_sweep(grid, outputs, features) for grid, outputs in by_grid.items()]
     return [*sweeps, *[Program(tuple(rest))] * bool(rest)]
 
@@ -46,12 +47,23 @@ def rounded_alike(steps: Sequence[Sweep | Program]) -> list[Sweep | Program]:
     functions = {x for sweep in sweeps for x in sweep.nodes if x.is_approximate}
     features = {axis for sweep in sweeps for axis in sweep.features}
 
-    def divided(step: Program) -> list[Sweep | Program]:
-        own = [x for x in step.outputs if features.isdisjoint(x.axes) and not functions.isdisjoint(walk([x.value]))]
-        rest = tuple(x for x in step.outputs if x not in own)
-        return [*as_line_sweeps(Program(tuple(own)), (), (), scalars_too=True), *[Program(rest)] * bool(rest)]
+    def is_shared(output: Output) -> bool:
+        return features.isdisjoint(output.axes) and not functions.isdisjoint(walk([output.value]))
 
-    return [x for step in steps for x in (divided(step) if isinstance(step, Program) else [step])]
+    return [x for step in steps for x in (as_line_sweeps(step, is_shared) if isinstance(step, Program) else [step])]
+
+
+def with_line_sweeps(steps: Sequence[Sweep | Program], keeps_ties: bool) -> list[Sweep | Program]:
+    """What may be compared stays in PyTorch: two kernels need not lay out a row alike, and so add it up alike."""
+    sweeps = [step for step in steps if isinstance(step, Sweep) and not step.needs_pytorch]
+    features = {x.feature for sweep in sweeps for x in sweep.products}.difference(*(x.batch for x in sweeps))
+    parts = {sweep.part for sweep in sweeps}
+
+    def is_wanted(output: Output) -> bool:
+        return not features.issuperset(output.axes) and (not keeps_ties or reads_a_cotangent(output.value))
+
+    divided = (as_line_sweeps(x, is_wanted, features, parts) if isinstance(x, Program) else [x] for x in steps)
+    return list(itertools.chain(*divided))
 
 
 def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:

@@ -19,7 +19,7 @@ from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.batches import RowBatches
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
 from softfuse.plan.hopper import has_pipeline
-from softfuse.plan.lines import as_line_sweeps, rounded_alike
+from softfuse.plan.lines import rounded_alike, with_line_sweeps
 from softfuse.plan.mixing import with_stored_mixings
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
 from softfuse.plan.partials import crossing_states, partial_sums
@@ -43,20 +43,11 @@ def schedule(program: Program, target: Target) -> list[Step]:
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))
     planned = rounded_alike(planned) if target.keeps_ties else planned
-    return _with_line_sweeps(planned) if target.is_hopper else [*planned]
+    return [*(with_line_sweeps(planned, target.keeps_ties) if target.is_hopper else planned)]
 
 
 def _length(sweep: Sweep) -> int:
     return len(sweep.products) * sum(node.is_large for node in sweep.nodes)
-
-
-def _with_line_sweeps(steps: list[Sweep | Program]) -> list[Step]:
-    sweeps = [step for step in steps if isinstance(step, Sweep) and not step.needs_pytorch]
-    features = {x.feature for sweep in sweeps for x in sweep.products}.difference(*(x.batch for x in sweeps))
-    parts = {sweep.part for sweep in sweeps}
-    return [
-        x for step in steps for x in (as_line_sweeps(step, features, parts) if isinstance(step, Program) else [step])
-    ]
 
 
 def _shares_well(step: Step) -> bool:

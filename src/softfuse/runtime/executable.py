@@ -56,7 +56,7 @@ class SmallStep:
         self.inputs, self.outputs = step.inputs, [output.buffer for output in step.outputs]
         nodes, recipe = walk(step.values), Recipe(step.values, donated=spent)
         has_scores = any(x.is_large and x.inexact for x in nodes)
-        repeatable = has_scores and setting.repeats_products(nodes)
+        repeatable = setting.keeps_ties or (has_scores and setting.repeats_products(nodes))
         self.run = functools.partial(run_program, step, device=setting.device, recipe=recipe, repeatable=repeatable)
         self.can_tape = not has_scores and not any(x.op in BY_PYTORCH for x in nodes)
 
