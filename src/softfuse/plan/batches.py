@@ -23,10 +23,7 @@ _TYPICAL_BATCH = 128
 
 
 class Gemm(NamedTuple):
-    """`result` has its dimensions in the order of `left` and then of `right`. A side that is large is stored.
-
-    One that `adds` does so to a buffer for all rows.
-    """
+    """A side that is large is stored. With `adds`, the result is added to a buffer for all rows."""
 
     left: Node | Output
     right: Node | Output

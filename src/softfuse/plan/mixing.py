@@ -50,7 +50,7 @@ def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
 
 
 def with_stored_mixings(program: Program, target: Target) -> list[Program | RowBatches] | None:
-    """The axes that go in count too, so that the backward pass decides as the forward pass did, and rounds alike."""
+    """The heads that go in count too, since they come out in the backward pass."""
     found = mixings(walk(program.values))
     sides = [axes for node, new in found.items() for axes in (node.over, new)]
     if target.keeps_ties or not any(hinted_extent(axes) > _MOST_IN_A_TILE for axes in sides):

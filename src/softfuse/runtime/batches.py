@@ -98,7 +98,7 @@ def _row_product(x: Tensor, y: Tensor, may_round: bool) -> Tensor:
 
 
 def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[..., Tensor]) -> None:
-    """The result's axes are those of both operands, those of `a`, and those of `b`."""
+    """It needs no copy if the result's axes are those of both operands, then those of `a`, and then those of `b`."""
     sizes = dict(zip((*a.axes, *b.axes), (*a.tensor.shape, *b.tensor.shape), strict=True))
     for operand, other in ((a, b), (b, a)):
         if own := [at for at, axis in enumerate(operand.axes) if axis not in (*other.axes, *result.axes)]:
@@ -112,7 +112,7 @@ def _multiply(a: Named, b: Named, result: Named, add: bool, multiply: Callable[.
         shape = [math.prod(sizes[axis] for axis in group) for group in (both, *groups)]
         return x.along([axis for group in (both, *groups) for axis in group]).reshape(shape)
 
-    x, y, place = matrices(a, lines, depth), matrices(b, depth, lanes), result.tensor
+    x, y, place = matrices(a, lines, depth), matrices(b, depth, lanes), result.along([*both, *lines, *lanes])
     if len(x) == 1 and place.is_contiguous() and place.dtype == x.dtype:
         place.view(x.shape[1], y.shape[2]).addmm_(x[0], y[0], beta=int(add))
     else:
