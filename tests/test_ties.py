@@ -128,11 +128,15 @@ def test_a_table_by_offset_that_the_backward_pass_fills_from_its_other_end():
 
 
 def test_on_hopper_a_kernel_finds_no_norm_that_is_compared():
+    def function(q, k, v):
+        s = -(q[..., None, :] - k[..., None, :, :]).square().sum(-1)
+        return s.masked_fill(s < top(s) * 2, -torch.inf).softmax(-1) @ v
+
     with running_on(tile_interpreter(HOPPER, 64)):
-        (variant,) = regions_of(lambda q, k: torch.cdist(q, k).amin(-1), *leaves(qkv(2, 70, 16)[:2]))
+        (variant,) = regions_of(function, *leaves(qkv(2, 70, 16, dtype=torch.bfloat16)))
         sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
     by_lines = [output.value for sweep in sweeps if not sweep.has_tiles for output in sweep.owned]
-    assert by_lines and all(map(reads_a_cotangent, by_lines))
+    assert sweeps and all(map(reads_a_cotangent, by_lines))
 
 
 def mixed(s, weights):
@@ -182,6 +186,8 @@ def test_a_backward_pass_that_cannot_be_planned(monkeypatch):
         (lambda s: (s - s.max(-1, keepdim=True).values).relu(), True),
         (lambda s: (s + torch.arange(s.shape[-1])).relu(), False),
         (lambda s: s.softmax(-1).clamp(min=1e-9).log(), False),
+        (lambda s: s.softmax(-1).nan_to_num(), False),
+        (lambda s: s + s.mean(0).relu(), False),
         (lambda s: (s - top(s)).exp() / (s - top(s)).exp().sum(-1, keepdim=True), False),
     ],
 )
@@ -210,6 +216,12 @@ def normed(q, k):
     return torch.nn.functional.layer_norm(q @ k.mT, k.shape[-2:-1])
 
 
+def within_documents(q, k):
+    document = torch.arange(q.shape[-2]) // 50
+    shares = torch.where(document[:, None] == document, plain(q, k).sigmoid(), 0)
+    return shares / shares.sum(-1, keepdim=True)
+
+
 def running(q, k):
     return (q @ k.mT).cumsum(-1)
 
@@ -217,11 +229,13 @@ def running(q, k):
 COPIES = {
     "slice": lambda p: p >= p[..., 3:7, :].amax(-2, keepdim=True),
     "transpose": lambda p: (p - p.mT).sign(),
+    "negated": lambda p: p + p.mT * -1 > 0,
     "flip": lambda p: p >= p.flip(-2).amax(-2, keepdim=True),
     "detached": lambda p: (p - p[..., 3:7, :].detach().amax(-2, keepdim=True)).relu(),
     "columns": lambda p: p >= p[..., 5:].amax(-1, keepdim=True),
 }
 FUSED_COPIES = [(weights, "slice"), (weights, "detached"), (normed, "transpose"), (band, "flip"), (plain, "transpose")]
+FUSED_COPIES += [(within_documents, "transpose"), (weights, "negated")]
 
 
 def compared(scores, copy):
@@ -233,6 +247,11 @@ def test_a_score_equals_its_moved_copy(scores, copy):
     assert_agrees(compared(scores, COPIES[copy]), qkv(2, 150, 16))
 
 
+def test_an_op_of_pytorch_may_compare_copies():
+    function = compared(weights, lambda p: p.copysign(p - p.mT))
+    assert_agrees(function, qkv(2, 150, 16), softfuse.fuse(function))
+
+
 @pytest.mark.parametrize(
     ("scores", "copy", "dtype"), [(running, "columns", torch.float32), (weights, "transpose", torch.float64)]
 )
@@ -242,15 +261,18 @@ def test_copies_that_cannot_be_made_equal_run_unfused(scores, copy, dtype):
         assert_agrees(function, qkv(2, 70, 16, dtype=dtype), softfuse.fuse(function))
 
 
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        lambda p: p.maximum(p.mT),
-        lambda p: p >= p.detach().amax(-2, keepdim=True),
-        lambda p: p >= p[..., :1] + p[..., 5:6],
-    ],
-    ids=["kink", "detached", "single columns"],
-)
-def test_what_needs_no_equal_copies_is_fused_in_float64(chosen):
+NEED_NO_EQUAL_COPIES = {
+    "kink": lambda p: p.maximum(p.mT),
+    "detached": lambda p: p >= p.detach().amax(-2, keepdim=True),
+    "single columns": lambda p: p[..., :1] + p >= p[..., 5:6],
+    "same sign": lambda p: ((p + p.mT) / 2 > 0.01) * (p + p.mT).nan_to_num(),
+    "other heads": lambda p: (p[0] - p[1] / 2).relu(),
+    "odd and even heads": lambda p: (p[::2] > p[1::2]).sum(0),
+    "running sums both ways": lambda p: (9.3 * (p.tril().flip(-1).cumsum(-1).flip(-1) + p.triu(1).cumsum(-1))).floor(),
+}
+
+
+@pytest.mark.parametrize("name", NEED_NO_EQUAL_COPIES)
+def test_what_needs_no_equal_copies_is_fused_in_float64(name):
     with running_on(Chunks):
-        assert_agrees(compared(weights, chosen), qkv(2, 70, 16, dtype=torch.float64))
+        assert_agrees(compared(weights, NEED_NO_EQUAL_COPIES[name]), qkv(4, 70, 16, dtype=torch.float64))

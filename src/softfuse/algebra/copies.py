@@ -6,31 +6,36 @@ element meets itself, the last bit of such a sum would decide the result.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from softfuse.algebra.derivatives import attached
+from softfuse.algebra.derivatives import attached, detached
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
+from softfuse.ir.affine import affine, may_meet
 from softfuse.ir.nodes import DOUBLE, FLOAT, Node, cast, labelled, make, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Program
+from softfuse.ir.ties import has_a_kink, jumps
 from softfuse.ir.transform import replace, walk
 
 
-def compared_copies(nodes: Iterable[Node]) -> list[set[Node]]:
-    """Sets of sums that one of these nodes sees, and that differ only in their subscripts."""
-    found: list[set[Node]] = []
-    for test in filter(_jumps, nodes):
-        forms, alike = _forms(test), defaultdict[int, set[Node]](set)
-        for total in filter(_is_total, walk(test.args, lambda x: not x.is_stepwise)):
-            alike[forms[total]].add(total)
-        found += (x for x in alike.values() if len(x) > 1 and len(set(map(attached, x))) > 1)
+def compared_copies(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
+    """Pairs of sums that differ only in their subscripts, and that may cancel where one of these nodes jumps."""
+    found = []
+    for test in (x for x in nodes if x.inexact and (jumps(x) or has_a_kink(x))):
+        forms, (rising, falling) = _forms(test), _totals_by_sign(test)
+        for a, b in itertools.product(rising, falling):
+            # At a kink, the gradients of both sides reach the same element, unless one side is detached.
+            matters = forms[a] == forms[b] and (jumps(test) or (detached(a) is a) != (detached(b) is b))
+            if matters and attached(a) is not attached(b) and _may_share_terms(a, b):
+                found.append((a, b))
     return found
 
 
 def _unequal_copies(nodes: Iterable[Node]) -> set[Node]:
-    return {total for copies in compared_copies(nodes) if any(map(_depends_on_order, copies)) for total in copies}
+    return {total for pair in compared_copies(nodes) if any(map(_depends_on_order, pair)) for total in pair}
 
 
 def require_equal_copies(nodes: Iterable[Node]) -> None:
@@ -61,28 +66,55 @@ def _in_float64(total: Node) -> Node:
     return make(total.op, (term,), DOUBLE, total.attr)
 
 
-def _jumps(node: Node) -> bool:
-    """At a kink between an element and itself, both sides' gradients reach that element, unless one is detached."""
-    if not node.inexact:
-        return False
-    if node.op in OPS and OPS[node.op].kinked:
-        return any(x.op == "detach" for x in walk(node.args))
-    return node.is_stepwise or (
-        node.op == "cast" and node.args[0].dtype.is_floating_point > node.dtype.is_floating_point
-    )
+def _totals_by_sign(test: Node) -> tuple[list[Node], list[Node]]:
+    """Those that are negated or inverted an even number of times on their way to the test, and an odd number."""
+    order = walk([test], lambda x: x is test or not jumps(x))
+    signs = defaultdict[Node, set[int]](set)
+    for at, arg in enumerate(test.args):
+        signs[arg] |= {1, -1} if test.op == "foreign" else {-1 if at else 1}
+    for node in (x for x in reversed(order) if x is not test and not jumps(x)):
+        for at, arg in enumerate(node.args):
+            signs[arg] |= {-sign if _turns(node, at) else sign for sign in signs[node]}
+    totals = list(filter(_is_total, order))
+    return [x for x in totals if 1 in signs[x]], [x for x in totals if -1 in signs[x]]
+
+
+def _turns(node: Node, at: int) -> bool:
+    if node.op in ("mul", "div", "pow") and (node.args[1 - at].number or 0) < 0:
+        return node.op != "div" or at == 0
+    return (node.op in ("sub", "div") and at == 1) or (node.op in OPS and OPS[node.op].monotone == "falling")
 
 
 def _is_total(node: Node) -> bool:
-    if node.op not in ("sum", "centre", "scan") or not node.dtype.is_floating_point or not node.args[0].is_large:
+    is_sum = node.op in ("sum", "centre", "scan") and node.dtype.is_floating_point and node.args[0].is_large
+    return is_sum and not _has_one_term(node)
+
+
+def _has_one_term(total: Node) -> bool:
+    term = total.args[0]
+    if total.op != "sum" or term.op != "where" or term.args[0].op != "eq" or term.args[2].number != 0:
         return False
-    term = node.args[0]
-    return node.op == "scan" or not (term.op == "where" and term.args[0].op == "eq" and not term.args[0].inexact)
+    position, place = term.args[0].args
+    return affine(position) is not None and position.axes == total.over and place.axes.isdisjoint(total.over)
 
 
 def _depends_on_order(total: Node) -> bool:
     """Every sweep adds up a short axis in one order, unless it is the depth of a band."""
     product = as_matrix_product(total)
     return total.op == "scan" or total.reduces_large or bool(product and product.across)
+
+
+def _matrices(total: Node) -> list[Node]:
+    """The loads beneath it, but for those of masks."""
+    nodes = walk(total.args, lambda x: x.dtype.is_floating_point)
+    return [x for x in nodes if x.op == "load" and x.dtype.is_floating_point]
+
+
+def _may_share_terms(a: Node, b: Node) -> bool:
+    """Not if one reads only other parts of some input, such as another head."""
+    others = _matrices(b)
+    alike = ((x, [y for y in others if y.attr is x.attr]) for x in _matrices(a))
+    return all(any(all(map(may_meet, x.args, y.args)) for y in loads) for x, loads in alike if loads)
 
 
 def _forms(root: Node) -> dict[Node, int]:
@@ -104,5 +136,4 @@ def _detail(node: Node) -> Hashable:
     if node.is_elementwise:
         return node.attr if node.op in ("load", "const") else None
     along = node.over or {node.attr.axis}
-    loads = (x for x in walk(node.args) if x.op == "load" and x.dtype.is_floating_point)
-    return frozenset((x.attr, dim) for x in loads for dim, at in enumerate(x.args) if not at.axes.isdisjoint(along))
+    return frozenset((x.attr, dim) for x in _matrices(node) for dim, at in enumerate(x.args) if at.axes & along)

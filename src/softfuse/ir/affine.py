@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import NamedTuple
 
@@ -68,3 +69,17 @@ def cancels(node: Node, rows: Axis, columns: Axis) -> bool:
     """Whether a subscript stays the same when row and column move together."""
     form = affine(node)
     return form is not None and form.steps.get(rows, 0) + form.steps.get(columns, 0) == 0
+
+
+def may_meet(a: Node, b: Node) -> bool:
+    """Whether two subscripts can be equal, each at positions of its own."""
+    if (first := affine(a)) is None or (second := affine(b)) is None:
+        return True
+    steps = [*first.steps.items(), *second.scaled(-1).steps.items()]
+    gap, reaches = second.offset - first.offset, [step * (axis.size - 1) for axis, step in steps]
+    if not all(isinstance(x, int) for x in (gap, *(step for _, step in steps))):
+        return True
+    if (stride := math.gcd(*(step for _, step in steps))) and gap % stride:
+        return False
+    is_known = all(isinstance(x, int) for x in reaches)
+    return not is_known or sum(min(x, 0) for x in reaches) <= gap <= sum(max(x, 0) for x in reaches)
