@@ -45,6 +45,15 @@ def as_a_linear_layer(q, k, v, weights, bias):
     return s.softmax(-1) @ v, s.logsumexp(-1), s.softmax(-1).sum(-2)
 
 
+def through_more_heads(q, k, v, weights, more):
+    return mixed(mixed(q @ k.mT, weights @ more).clamp(-3, 3).softmax(-1).nan_to_num(), more.T) @ v
+
+
+def overlaps(q, k, v, weights, others):
+    shared = mixed(q[:1] @ v[:1].mT, others).softmax(-1)
+    return (mixed(q @ k.mT, weights).softmax(-1)[:, :, None] * shared[:, None]).sum((-1, -2))
+
+
 def down_the_columns(q, k, v, weights, bias):
     return (mixed(q @ k.mT, weights) + bias).softmax(-2) @ v
 
@@ -56,17 +65,28 @@ STORED = {
     through_few_heads: (3, HEADS),
     as_a_linear_layer: (HEADS,),
     down_the_columns: (LENGTH, 1),
+    overlaps: (HEADS, HEADS),
+    through_more_heads: (HEADS, HEADS + 1),
 }
 
 
-@pytest.mark.parametrize(("function", "target"), zip(STORED, [CPU, GPU] * 3, strict=True))
+@pytest.mark.parametrize(("function", "target"), zip(STORED, [CPU, GPU] * 4, strict=True))
 def test_many_heads_are_mixed_in_batches_of_rows(function, target):
     args = *qkv(2, HEADS, LENGTH, 8), torch.randn(HEADS, HEADS), torch.randn(STORED[function])
     with running_on(tile_interpreter(target, 128)):
         assert_agrees(function, args)
-        (variant,) = regions_of(function, *leaves(args))
+        ((variant, tensors, _),) = calls_of(function, *leaves(args))
+        assert max(x.numel() for x in tensors) <= max(x.numel() for x in args)
         for executable in (variant.forward, variant.backward().executable):
             assert not executable.sweeps and any(isinstance(x, RowBatches) for x in executable.steps)
+
+
+def test_an_mlp_on_given_pairs_is_no_obstacle():
+    def function(q, k, v, pairs, first, second):
+        return (q @ k.mT / 4 + (F.gelu(pairs @ first) @ second).permute(2, 0, 1)).softmax(-1) @ v
+
+    with running_on(tile_interpreter(CPU, 128)):
+        assert_agrees(function, (*qkv(4, LENGTH, 8), *map(torch.randn, [(LENGTH, LENGTH, 4), (4, 16), (16, 4)])))
 
 
 def test_batches_hold_few_scores_and_follow_the_length():

@@ -130,7 +130,7 @@ class _Lowerer:
             value = self.apply(node, self.operands(node, sources, is_seed))
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
                 require_matrices(value.expr)
-            self.check_comparisons(value)
+            self.check_new_nodes(value)
         except (Unsupported, RefusedByEager) as cause:
             if is_seed or large:
                 self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, getattr(cause, "advice", None)))
@@ -139,9 +139,11 @@ class _Lowerer:
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
 
-    def check_comparisons(self, value: Any) -> None:
+    def check_new_nodes(self, value: Any) -> None:
         roots = [x.expr for x in compat.tree_leaves(value) if isinstance(x, Value)]
         new = set(walk(roots, lambda x: x not in self.checked)) - self.checked
+        if any(len(long_axes(x.axes)) > 2 for x in new):
+            raise Unsupported("makes a value with more than two long axes")
         require_equal_copies(new)
         self.checked |= new
 

@@ -77,8 +77,9 @@ def find_regions(
         dropped: set[fx.Node] = set()
         for obstacle in lowered.obstacles:
             if obstacle.node.users and dropped.isdisjoint(obstacle.seeds):
-                dropped |= obstacle.seeds
-                if obstacle.cause:
+                doubtful = {seed for seed in obstacle.seeds if not seeds[seed]}
+                dropped |= doubtful or obstacle.seeds  # the others may be fused without those
+                if obstacle.cause and obstacle.seeds <= dropped:
                     message = (
                         f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
                     )

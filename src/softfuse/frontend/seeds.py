@@ -212,7 +212,10 @@ def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, li
     """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
     if seed.evident and _is_normalised(users):
         return False
+    pairs = math.prod(hinted_shape(seed.node)[-2:])
     for scores, theirs in likely.items():
+        if scores in users and any(size % pairs == 0 for size in hinted_shape(scores)):
+            continue  # that product keeps every row and column of this one, and mixes its heads
         shared = {*users}.intersection(theirs)
         meets = scores is not seed.node and (scores in users or shared)
         if meets and all(kind(x) == "product" for x in shared):  # or else it is a bias
