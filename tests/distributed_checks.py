@@ -162,10 +162,7 @@ def a_gradient_behind_a_step_is_zero(mesh):
     args = leaves(inputs("causal", 50))
     shards = along(mesh, args, 50)
     for ours, eager in zip(softfuse.fuse(function, strict=True)(*shards), function(*args), strict=True):
-        expected = kinds(eager, args)
-        if torch.__version__ < "2.12":  # whose `to_local` turns a missing gradient into zeros
-            expected[:2] = map(bool, expected[:2])
-        assert kinds(ours.full_tensor(), shards) == expected
+        assert kinds(ours.full_tensor(), shards) == kinds(eager, args)
 
 
 def the_graph_behind_a_detached_input_is_left_alone(mesh):
