@@ -15,7 +15,7 @@ from softfuse.ir.interpret import Interpreter, Named, allocate, as_stored
 from softfuse.ir.nodes import HALVES, Buffer, Node
 from softfuse.ir.program import Output, Program
 from softfuse.plan.batches import Gemm, RowBatches
-from softfuse.runtime.launch import Buffers, Call, Setting
+from softfuse.runtime.launch import Buffers, Call, Setting, spent_after
 
 # A batch holds this share of the scores, but no fewer rows than keep a GEMM from waiting for its weights.
 _BATCHES = 32
@@ -28,11 +28,7 @@ class BatchRunner:
         self.plan, self.device = plan, setting.device
         self.row_product = functools.partial(_row_product, may_round=setting.final)
         self.stages = [x if isinstance(x, Gemm) else build(x) for x in plan.stages]
-        last_reader = {buffer: at for at, stage in enumerate(plan.stages) for buffer in stage.inputs}
-        needed = {output.buffer for output in plan.outputs}
-        self.spent = [
-            [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(plan.stages))
-        ]
+        self.spent = spent_after([x.inputs for x in plan.stages], {x.buffer for x in plan.outputs})
 
     def rows_at_once(self, symbols: dict) -> int:
         plan = self.plan

@@ -24,7 +24,7 @@ from softfuse.plan.sweep import BY_PYTORCH, Sweep
 from softfuse.plan.target import CPU, Target
 from softfuse.runtime.batches import BatchRunner
 from softfuse.runtime.cpu import CppBackend
-from softfuse.runtime.launch import Backend, Buffers, Call, Setting
+from softfuse.runtime.launch import Backend, Buffers, Call, Setting, spent_after
 from softfuse.runtime.progress import log
 from softfuse.runtime.sweeps import SweepRunner
 from softfuse.runtime.tapes import Taped
@@ -96,14 +96,12 @@ class Executable:
             setting.on_fallback(f"cannot plan a region that {cause}, so it runs unfused, in quadratic memory")
             self.steps = [program]
             self.in_pytorch.set()
-        last_reader = {buffer: at for at, step in enumerate(self.steps) for buffer in step.inputs}
+        reads = [step.inputs for step in self.steps]
         needed = {*program.inputs, *(output.buffer for output in program.outputs)}.difference(donated)
-        self.spent = [
-            [x for x, last in last_reader.items() if last == at and x not in needed] for at in range(len(self.steps))
-        ]
+        self.spent = spent_after(reads, needed)
         self.sweeps = {step: SweepRunner(step, setting, backend) for step in self.steps if isinstance(step, Sweep)}
         self.runners = [self.runner(step, spent, setting) for step, spent in zip(self.steps, self.spent, strict=True)]
-        self.read = [buffer for buffer in program.inputs if buffer in last_reader]
+        self.read = [buffer for buffer in program.inputs if any(buffer in x for x in reads)]
         self.outputs = [output.buffer for output in program.outputs]
         self.prepared: dict[tuple, list[tuple[Call, list[Buffer]]]] = {}
 

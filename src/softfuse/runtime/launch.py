@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -44,6 +44,12 @@ def shape_of(sweep: Sweep, symbols: Symbols) -> Shape:
 def splits_to_fill(sweep: Sweep, symbols: Symbols, rows_in_block: int, wanted: int) -> int:
     blocks = evaluate(extent(sweep.batch), symbols) * -(-evaluate(sweep.rows.size, symbols) // rows_in_block)
     return max(1, min(wanted // blocks, most_shares(sweep, symbols)))
+
+
+def spent_after(reads: Sequence[Iterable[Buffer]], needed: Container[Buffer]) -> list[list[Buffer]]:
+    """For each step, the buffers that no later one reads."""
+    last_reader = {buffer: at for at, buffers in enumerate(reads) for buffer in buffers if buffer not in needed}
+    return [[x for x, last in last_reader.items() if last == at] for at in range(len(reads))]
 
 
 class Setting(NamedTuple):
