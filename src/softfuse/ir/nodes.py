@@ -24,6 +24,7 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable
@@ -271,7 +272,7 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
     if x.dtype == dtype:
         return x
     if x.number is not None:
-        return const(_fold(lambda value: value.to(dtype), x), dtype)
+        return const(_fold(dtype, x), dtype)
     return make("cast", (x,), dtype)
 
 
@@ -280,7 +281,7 @@ def narrow(x: Node, dtype: torch.dtype) -> Node:
     if dtype in (x.dtype, stored):
         return x
     if x.number is not None:
-        return const(_fold(lambda value: value.to(dtype), x), x.dtype)
+        return const(_fold(dtype, x), x.dtype)
     return make("narrow", (x,), x.dtype, dtype)
 
 
@@ -335,14 +336,17 @@ def apply(op: str, *operands: Operand) -> Node:
     assert all(x.dtype == dtype for x in args[-len(values) :]), f"{op} of mixed dtypes"
     result = BOOL if OPS[op].predicate else dtype
     if all(x.number is not None for x in args):
-        return const(_fold(OPS[op].meaning, *args), result)
+        return const(_fold(op, *args), result)
     return _identity(op, args) or make(op, args, result)
 
 
-def _fold(meaning: Any, *args: Node) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _fold(op: str | torch.dtype, *args: Node) -> Any:
+    """The value of an op, or of a conversion to a dtype."""
     # Constants are also folded while PyTorch traces, and must not be traced themselves.
     with torch._C._DisableTorchDispatch():
-        return meaning(*(torch.tensor(x.attr, dtype=x.dtype, device="cpu") for x in args)).item()
+        values = [torch.tensor(x.attr, dtype=x.dtype, device="cpu") for x in args]
+        return (OPS[op].meaning(*values) if isinstance(op, str) else values[0].to(op)).item()
 
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xor": 0}
