@@ -23,7 +23,6 @@ import softfuse
 from softfuse.distributed.mesh import Mesh
 from softfuse.errors import Unavailable
 from softfuse.observe.measure import peak_bytes
-from softfuse.runtime import toolchain
 from softfuse.runtime.sweeps import SweepRunner
 
 NAMED = ["causal", "sliding_window", "documents", "relative_bias", "sinks", "differential", "with_statistics"]
@@ -245,7 +244,6 @@ ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_
 
 if __name__ == "__main__":
     gc.freeze()
-    toolchain.OPTIMISATION = "-O0"
     warnings.simplefilter("error", softfuse.FallbackWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     world = init_device_mesh("cpu", (dist.get_world_size(),))

@@ -109,6 +109,8 @@ def documents(dtype=torch.float32):
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_every_vector_width(lanes):
+    if lanes == {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability()):
+        pytest.skip("this width is what the other tests run")
     with mock.patch.object(toolchain, "FLAGS", (*toolchain.FLAGS, f"-DLANES={lanes}")):
         assert_agrees(*documents())
 

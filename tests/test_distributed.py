@@ -1,6 +1,7 @@
 """Sharded sequences and vocabularies, on gloo processes that meet at the loopback address."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from softfuse.distributed.tasks import rounds
+from softfuse.runtime import toolchain
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
@@ -23,6 +25,7 @@ def torchrun(ranks, *command):
     ]
     paths = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    env["CXX"] = shlex.join([*toolchain.compiler(), "-O0"])
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, *command]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]

@@ -23,12 +23,11 @@ def run_checks(selection, **environment):
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
 
 
-@pytest.mark.parametrize("selection", ["interpreted and edge", "interpreted and not edge"])
-def test_interpreter(selection):
-    run_checks(selection, TRITON_INTERPRET="1")
+def test_interpreter():
+    run_checks("interpreted", TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("selection", ["compiles and 80", "compiles and 90", HOPPER])
+@pytest.mark.parametrize("selection", ["compiles and (80 or 90)", HOPPER])
 def test_compiler(selection):
     run_checks(selection, TRITON_INTERPRET="0")
 
