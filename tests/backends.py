@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from softfuse.emit.cpp.printer import print_kernel
+from softfuse.emit.triton.functions import INSTRUCTIONS
 from softfuse.plan.sweep import SCAN_BLOCK
 from softfuse.plan.target import CPU, GPU, HOPPER
 from softfuse.runtime import cache, executable, gpu, hopper, toolchain
@@ -112,9 +113,9 @@ def _interpreted(source):
     names = hopper_simulator.language.LIBDEVICE
     module.libdevice = types.SimpleNamespace(**{name: _by_numpy(function) for name, function in names.items()})
     module.round_to_bfloat16 = _by_numpy(lambda x: torch.tensor(x).bfloat16().float().numpy())  # nor any assembly
-    module.rough_tanh = _by_numpy(hopper_simulator.language.PTX["tanh.approx.f32"])
     module.choose, module.singly, module.untraced = lambda *args: tl.where(*args), lambda x: x, lambda x: x
-    module.reciprocal = _by_numpy(hopper_simulator.language.PTX["rcp.approx.ftz.f32"])
+    for name, (opcode, _) in INSTRUCTIONS.items():
+        setattr(module, name, _by_numpy(hopper_simulator.language.PTX[f"{opcode}.f32"]))
     return module.kernel
 
 
@@ -122,8 +123,8 @@ def _interpreted(source):
 def _mend_interpreter():
     """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons.
 
-    Its products round by their shape, as a card's do not, and would lose ties. Half its time goes on checks for
-    overflow that it then ignores, and on patching the language again for each call within a kernel.
+    It has no `map_elementwise`. Its products round by their shape, as a card's do not, and would lose ties. Half its
+    time goes on checks for overflow that it then ignores, and on patching the language for each call within a kernel.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -149,6 +150,10 @@ def _mend_interpreter():
             interpreter._patch_lang(self.fn)
         return self.rewrite()(*args, **kwargs)
 
+    def map_elementwise(function, *args):
+        widest = functools.reduce(lambda a, b: tl.broadcast(a, b)[0], args)
+        return function(*(tl.broadcast(x, widest)[0] for x in args))
+
     def launch(self, *args, **kwargs):
         patched.clear()
         return run_grid(self, *args, **kwargs)
@@ -158,7 +163,7 @@ def _mend_interpreter():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter.InterpreterBuilder.create_dot = create_dot
     arithmetic, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
-    interpreter._patch_lang_tensor = patch_more
+    interpreter._patch_lang_tensor, tl.map_elementwise = patch_more, map_elementwise
 
 
 def triton_interpreter(capability=90, planned_for=GPU):

@@ -104,6 +104,16 @@ def learned_offsets(rows=150, columns=270, step=1):
     return function, (*matrices, torch.randint(-1, 2, (abs(step) * (rows + columns - 2) + 1,)).float())
 
 
+def routines(dim=64):
+    """A quotient and functions that no instruction gives, with values that several ops read."""
+
+    def function(q, k, v):
+        s = scores(q, k)
+        return (s / (1 + s.abs()) - (s * s).log1p()).softmax(-1) @ v
+
+    return function, Shape(2, 2, 256 if dim > 64 else 150, dim, torch.bfloat16).qkv()
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -127,4 +137,5 @@ CASES = {
     "given_biases": given_biases,
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,
+    "routines": routines,
 }

@@ -13,6 +13,7 @@ from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable, differentiate
 from softfuse.algebra.exponents import scales_after_pivots
 from softfuse.algebra.normal import finalise
+from softfuse.algebra.quick import fine_under_jumps, multiplies_only_halves
 from softfuse.ir import transform
 from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
@@ -51,9 +52,14 @@ class Derived:
         target: Target,
         looks_ahead: bool = True,
     ) -> None:
+        is_quick = target.approximates and not target.keeps_ties and multiplies_only_halves(program)
+        program = fine_under_jumps(program) if is_quick else program
         self._normal, self._cotangents, self._wanted = program, cotangents, wanted
         self._final = functools.partial(
-            finalise, multiplies_halves=target.multiplies_halves, keeps_ratios=compares_ratios(program.values)
+            finalise,
+            multiplies_halves=target.multiplies_halves,
+            keeps_ratios=compares_ratios(program.values),
+            is_quick=is_quick,
         )
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         # It might move the scale of one copy of the scores, and not that of another.

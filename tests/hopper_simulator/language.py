@@ -101,6 +101,11 @@ def associative_scan(input, axis, combine_fn, reverse=False):
     return tuple(rearrange(parts, lambda data: np.moveaxis(data[::direction], 0, axis)))
 
 
+def map_elementwise(scalar_fn, *args):
+    shape = np.broadcast_shapes(*(x.shape for x in args))
+    return scalar_fn(*(x.broadcast_to(shape) for x in args))
+
+
 def mark_if_transcendental(name: str, result: Tensor) -> Tensor:
     if name in TRANSCENDENTAL and result.shape:
         current().record("transcendental", (name, result.shape))
@@ -143,6 +148,12 @@ PTX = {
     "tanh.approx.f32": lambda x: (np.tanh(x).view(np.int32) & -(2**12)).view(np.float32),  # as bad as PTX allows
     "ex2.approx.ftz.f32": lambda x: flush_subnormals(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: flush_subnormals(1 / flush_subnormals(x)),
+    "lg2.approx.f32": np.log2,
+    "sqrt.approx.f32": np.sqrt,
+    **{
+        f"{name}.approx.ftz.f32": lambda x, function=function: function(flush_subnormals(x))
+        for name, function in {"lg2": np.log2, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos}.items()
+    },
     "max.NaN.f32": np.maximum,
 }
 TRANSCENDENTAL = {"exp", "exp2", "ex2", "expm1", "log", "log2", "log1p", "erf", "sin", "cos", "tanh", "atan", "pow"}
@@ -154,7 +165,7 @@ MATH = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sin"
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda x, y, z: x.astype(np.float64) * y + z,
 }
-LIBDEVICE = {name: getattr(np, name) for name in ("expm1", "log1p", "tanh", "rint", "fmod")} | {
+LIBDEVICE = {name: getattr(np, name) for name in ("expm1", "log1p", "tanh", "rint", "fmod", "copysign")} | {
     "atan": np.arctan,
     "pow": np.power,
 }
@@ -177,6 +188,6 @@ FUNCTIONS = {
     **{hint: lambda input, values: input for hint in ("multiple_of", "max_contiguous", "max_constancy")},
     **{name: getattr(Tensor, name) for name in ("expand_dims", "reshape", "permute", "split")},
     **{function.__name__: function for function in (arange, full, where, join, gather, static_assert)},
-    **{function.__name__: function for function in (reduce, associative_scan, inline_asm_elementwise)},
+    **{function.__name__: function for function in (reduce, associative_scan, map_elementwise, inline_asm_elementwise)},
     **{name: mathematical(name, function) for name, function in MATH.items()},
 }

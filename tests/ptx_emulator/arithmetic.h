@@ -88,6 +88,8 @@ const std::pair<const char*, FloatRule> FLOAT_RULES[] = {
     RULE("rsqrt", 1 / sqrt(a)),
     RULE("ex2", exp2(a)),
     RULE("lg2", log2(a)),
+    RULE("sin", sin(a)),
+    RULE("cos", cos(a)),
     RULE("tanh", same_bits<double>(same_bits<u64>(tanh(a)) >> 41 << 41)),  // a relative error of up to 2^-11
 };
 #undef RULE

@@ -15,6 +15,12 @@ class Lines:
         self.lines: list[str] = []
         self._cited: set[str] = set()
 
+    def beside(self) -> Lines:
+        """For the body of another function, which quotes no line again."""
+        lines = Lines(self.step, self.comment_sign, depth=1)
+        lines._cited = self._cited
+        return lines
+
     def add(self, line: str) -> None:
         self.lines.append(self.step * self.depth + line)
 

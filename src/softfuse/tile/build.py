@@ -11,6 +11,7 @@ import torch
 
 from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.algebra.quick import power_by_logarithm
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
 from softfuse.ir.nodes import INT, ROUGH, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
@@ -292,7 +293,9 @@ class _Builder:
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
-        if cheaper := in_base_two(node) or cheaper_comparison(node, self.sweep.columns, self.widths):
+        if cheaper := (
+            in_base_two(node) or power_by_logarithm(node) or cheaper_comparison(node, self.sweep.columns, self.widths)
+        ):
             return self.derived(cheaper)
         if self.target.is_hopper and (by_lines := self.widths.cast_by_lines(node)):
             return self.derived(by_lines)

@@ -13,6 +13,7 @@ from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, Node, const
 from softfuse.ir.transform import substitute
 from softfuse.plan.biases import is_by_offset
+from softfuse.tile.chains import in_chains
 from softfuse.tile.roles import Work
 from softfuse.tile.statements import Let, Product, Store, layout
 
@@ -230,9 +231,9 @@ class Consumer(Role):
             anew = f"{self.names.axis(self.columns)} += (own - GROUP) * {self.blocks[self.columns]}"
             self.out.add(f"{anew}  # so that positions are found anew, not kept")
         self.finish_scores(scores, behind)
-        for statement in work.rest:
+        for statement in in_chains(work.rest):
             if not isinstance(statement, Product):
-                self.body([statement])
+                self.statement(statement)
                 continue
             if (keep := statement.keep) is not None and keep.op == "var":
                 self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.expression(keep, layout(keep))}")

@@ -37,7 +37,7 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     out = Lines("    ", "#", depth=1)
     known = [*_position(out, producer), *_allocate(out, consumer), *signature.parameters]
 
-    functions, given = [], {}
+    functions, given = signature.definitions("gluon"), {}
     for name, body in bodies.items():
         used = set(re.findall(r"\w+", re.sub(r"#.*", "", body)))
         given[name] = "".join(f"{x}, " for x in known if x in used)
@@ -49,7 +49,7 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
         for group in range(consumers):
             out.add(f"(consume, ({given['consume']}{group})),")
         out.add(f"(produce, ({given['produce']})),")
-    text = "".join(bodies.values())
+    text = "".join(functions)
     preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for(text, FRAGMENT_HELPERS), *helpers_for(text), *functions]
     return signature.printed("gluon", str(out), preamble)
 

@@ -15,6 +15,7 @@ from softfuse.emit.triton.values import Values
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, Node
 from softfuse.plan.hopper import OVERLAPPED, Pipeline
+from softfuse.tile.chains import Chain, in_chains
 from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel, Let, Statement, Store, layout
 
@@ -28,6 +29,8 @@ def held_as(variable: Node) -> torch.dtype:
 
 
 class Role(Values):
+    language = "gl"
+
     def __init__(
         self, kernel: Kernel, signature: Signature, roles: Roles, pipeline: Pipeline, layouts: Layouts
     ) -> None:
@@ -87,13 +90,17 @@ class Role(Values):
         self.out.add(f"{memory}.store({text}{'.to(tl.int32)' * (variable.dtype == BOOL)})")
 
     def body(self, statements: Iterable[Statement]) -> None:
-        for statement in statements:
-            if isinstance(statement, Store):
-                self.store(statement)
-            else:
-                assert isinstance(statement, Let)
-                self.out.cite(statement.label)
-                self.out.add(f"{self.name(statement.target)} = {self.let(statement)}")
+        for statement in in_chains(statements):
+            self.statement(statement)
+
+    def statement(self, statement: Statement | Chain) -> None:
+        if isinstance(statement, Store):
+            self.store(statement)
+        elif isinstance(statement, Chain):
+            self.chain(statement)
+        else:
+            assert isinstance(statement, Let)
+            self.assign(statement)
 
     def start(self) -> None:
         self.out.add("part = 0")

@@ -11,6 +11,7 @@ from softfuse.emit.triton.values import Values
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, HALVES, Node
 from softfuse.plan.skipping import DEAD, FULL, PARTIAL
+from softfuse.tile.chains import Chain, in_chains
 from softfuse.tile.statements import (
     Kernel,
     Let,
@@ -73,7 +74,8 @@ class _Printer(Values):
                 self.enter(axis)
         self.body(kernel.body)
 
-        return self.signature.printed("triton", str(self.out), helpers_for(str(self.out)))
+        text, functions = str(self.out), self.signature.definitions("triton")
+        return self.signature.printed("triton", text, [*helpers_for("".join([text, *functions])), *functions])
 
     # ---- axes -----------------------------------------------------------------------------------
 
@@ -106,11 +108,12 @@ class _Printer(Values):
     # ---- statements -----------------------------------------------------------------------------
 
     def body(self, statements: Iterable[Statement]) -> None:
-        for statement in statements:
+        for statement in in_chains(statements):
             match statement:
                 case Let():
-                    self.out.cite(statement.label)
-                    self.out.add(f"{self.name(statement.target)} = {self.let(statement)}")
+                    self.assign(statement)
+                case Chain():
+                    self.chain(statement)
                 case Product():
                     self.product(statement)
                 case Store():

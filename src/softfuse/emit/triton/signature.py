@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import keyword
+import re
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -41,6 +42,7 @@ class Signature:
     def __init__(self, kernel: Kernel, described: Described, reserved: Iterable[str] = ()) -> None:
         self.described, self.arguments = dict(described), Arguments(kernel, (*_RESERVED, *reserved))
         self.descriptors: dict[Node, Descriptor] = {}
+        self.functions: dict[str, tuple[str, str]] = {}
         self.aligned: set[str] = set()  # only the alignment of a matrix is worth a kernel of its own
 
     def descriptor(self, let: Let) -> Descriptor:
@@ -52,6 +54,14 @@ class Signature:
     def parameters(self) -> list[str]:
         numbers = (x.name for x in self.arguments.parameters.values())
         return [*self.arguments.pointers.values(), *(x.name for x in self.descriptors.values()), *numbers]
+
+    def function(self, definition: str) -> str:
+        """The name for a function of one score, given its parameters and body. Each kind of tile may have the same."""
+        code = re.sub(r"\n *#.*", "", definition)
+        return self.functions.setdefault(code, (self.arguments.names.of(code, "each_score"), definition))[0]
+
+    def definitions(self, language: str) -> list[str]:
+        return [f"\n@{language}.jit\ndef {name}{rest}\n" for name, rest in self.functions.values()]
 
     def printed(self, language: str, body: str, preamble: Iterable[str]) -> Printed:
         numbers = self.arguments.parameters.values()

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 import torch
 
-from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, ROUGH, Node
+from softfuse.emit.triton.functions import FUNCTIONS
+from softfuse.ir.nodes import BOOL, DOUBLE, FLOAT, OF_NORMAL, QUICK, ROUGH, Node
 from softfuse.ir.text import dtype_name
 from softfuse.tile.integers import power_of_two_divisor
 
@@ -35,7 +36,7 @@ _IN_FLOAT64 = {"div": "({0} / {1})", "sqrt": "tl.sqrt({0})"}
 _IN_FLOAT32 = {op: f"{op}32({{0}})" for op in ("exp", "sigmoid")}
 _ON_BOOLEANS = {"maximum": "({0} | {1})", "minimum": "({0} & {1})", "lt": "(~{0} & {1})", "le": "(~{0} | {1})"}
 
-HELPERS = {
+HELPERS = FUNCTIONS | {
     "mod": """
 @triton.jit
 def mod(a, b):
@@ -55,23 +56,6 @@ def floordiv(a, b):
 def logsigmoid(x):
     return tl.minimum(x, 0.0) - libdevice.log1p(tl.exp(-tl.abs(x)))
 """,
-    "exp32": '''
-@triton.jit
-def exp32(x):
-    """As `tl.exp`, without the three instructions that it spends on denormal results."""
-    return tl.exp2(x * 1.4426950408889634)
-''',
-    "sigmoid32": """
-@triton.jit
-def sigmoid32(x):
-    return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634))
-""",
-    "reciprocal": '''
-@triton.jit
-def reciprocal(x):
-    """Within one unit in the last place."""
-    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-''',
     "scan_in_order": '''
 @triton.jit
 def scan_in_order(x, combine: tl.constexpr, REVERSE: tl.constexpr, LEVELS: tl.constexpr):
@@ -93,11 +77,6 @@ def plus(a, b):
 def logaddexp(a, b):
     gap = tl.where(a == b, 0.0, a - b)
     return tl.maximum(a, b, tl.PropagateNan.ALL) + libdevice.log1p(tl.exp(-tl.abs(gap)))
-""",
-    "rough_tanh": """
-@triton.jit
-def rough_tanh(x):
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 """,
     "round_to_bfloat16": '''
 @triton.jit
@@ -236,7 +215,15 @@ def spell(node: Node, args: list[str]) -> str:
         return f"({args[0]} >> {n.bit_length() - 1})" if node.op == "floordiv" else f"({args[0]} & {n - 1})"
     if node.op == "narrow":
         return f"{args[0]}.to({triton_type(node.attr)}).to({triton_type(node.dtype)})"
-    if node.attr == ROUGH and node.dtype == FLOAT:
-        return f"rough_{node.op}({args[0]})"
+    if node.attr in (ROUGH, QUICK, OF_NORMAL) and node.dtype == FLOAT:
+        return _spell_approximation(node, args)
     special = {BOOL: _ON_BOOLEANS, FLOAT: _IN_FLOAT32, DOUBLE: _IN_FLOAT64}.get(x.dtype, {})
     return special.get(node.op, SPELLING[node.op]).format(*args, all=", ".join(args))
+
+
+def _spell_approximation(node: Node, args: list[str]) -> str:
+    if node.attr == OF_NORMAL and node.op == "div" and node.args[0].number == 1:
+        return f"reciprocal({args[1]})"
+    names = [f"{QUICK}_{node.op}_of_normal", f"{QUICK}_{node.op}"] if node.attr == OF_NORMAL else []
+    name = next((x for x in names if x in FUNCTIONS), f"{node.attr}_{node.op}")
+    return f"{name}({', '.join(args)})"

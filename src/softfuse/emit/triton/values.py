@@ -22,15 +22,19 @@ from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import BOOL, Node, const, lowest
 from softfuse.ir.transform import walk
 from softfuse.plan.biases import is_by_offset
+from softfuse.tile.chains import Chain
 from softfuse.tile.statements import Kernel, Let, Store, every_statement, expressions, layout
 
 
 class Values(abc.ABC):
+    language = "tl"
+
     def __init__(self, kernel: Kernel, signature: Signature) -> None:
         self.kernel, self.signature, self.arguments = kernel, signature, signature.arguments
         self.names, self.blocks = self.arguments.names, dict(kernel.blocks)
         self.out = Lines("    ", "#", depth=1)
         self.stored_as: dict[Node, torch.dtype] = {}
+        self.scalars: dict[Node, str] = {}  # while a chain is printed, the name of each value that it has
         # Tile axes whose current block is known to lie wholly inside.
         self.whole = {axis for axis, size in kernel.sizes.items() if size % kernel.blocks[axis] == 0}
         nodes = walk([x for statement in every_statement(kernel.body) for x in expressions(statement)])
@@ -93,6 +97,35 @@ class Values(abc.ABC):
         if value.number is not None:
             return self.literal(value, axes)
         return self.filled(value, axes)
+
+    def assign(self, let: Let) -> None:
+        self.out.cite(let.label)
+        self.out.add(f"{self.name(let.target)} = {self.let(let)}")
+
+    def chain(self, chain: Chain) -> None:
+        """As a function of one score."""
+        axes, names = layout(chain.lets[0].target), {x: name for x in chain.inputs if (name := self.parameter(x))}
+        given = {name: (self.variable if x.op == "var" else self.expression)(x, axes) for x, name in names.items()}
+        results = ", ".join(map(self.name, chain.outputs(self.kernel)))
+        outside, self.out = self.out, self.out.beside()
+        self.scalars = names | {x.target: self.name(x.target) for x in chain.lets}
+        for let in chain.lets:
+            self.assign(let)
+        self.out.add(f"return {results}")
+        definition, self.out, self.scalars = f"({', '.join(given)}):\n{self.out}", outside, {}
+        function = self.signature.function(definition)
+        self.out.add(f"{results} = {self.language}.map_elementwise({function}, {', '.join(given.values())})")
+
+    def parameter(self, leaf: Node) -> str | None:
+        """Its name in the kernel, unless it is a literal."""
+        match leaf.op:
+            case "var":
+                return name if (name := self.name(leaf)).isidentifier() else self.names.of(leaf, leaf.attr.name)
+            case "index":
+                return self.names.axis(leaf.attr)
+            case "size":
+                return None if leaf.attr in self.kernel.sizes else self.arguments.size(leaf.attr)
+        return self.arguments.constant(leaf)
 
     def scan(self, value: Node, axes: Dim) -> str:
         text, (axis, reverse, _, in_logs) = self.expression(value.args[0], axes), value.attr
@@ -205,15 +238,19 @@ class Values(abc.ABC):
 
     # ---- expressions ----------------------------------------------------------------------------
 
+    def variable(self, node: Node, axes: Dim, widening: str = "") -> str:
+        text = self.name(node) + widening
+        if len(own := layout(node)) == 2:
+            return text if own == axes else f"tl.trans({text})"
+        return self.spread(self.vector(text, own[0], axes), own[0], axes) if own else text
+
     def expression(self, node: Node, axes: Dim) -> str:
+        widening = "" if self.stored_as.get(node, node.dtype) == node.dtype else f".to({triton_type(node.dtype)})"
+        if node in self.scalars:
+            return self.scalars[node] + widening
         match node.op:
             case "var":
-                text = self.name(node) + (
-                    "" if self.stored_as.get(node, node.dtype) == node.dtype else f".to({triton_type(node.dtype)})"
-                )
-                if len(own := layout(node)) == 2:
-                    return text if own == axes else f"tl.trans({text})"
-                return self.spread(self.vector(text, own[0], axes), own[0], axes) if own else text
+                return self.variable(node, axes, widening)
             case "const":
                 parameter = self.arguments.constant(node)
                 return self.full((), parameter, node.dtype) if parameter else self.literal(node)

@@ -57,7 +57,7 @@ def _op(name: str) -> Callable[..., Node]:
 
 def _power(x: Node, y: Node) -> Node:
     n = y.number
-    if n is not None and n == int(n) and 0 < abs(n) <= 8:
+    if n is not None and 0 < abs(n) <= 8 and n == int(n):
         product = functools.reduce(Node.__mul__, [x] * int(abs(n)))
         return product if n > 0 else 1 / product
     if not x.dtype.is_floating_point:
