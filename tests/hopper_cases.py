@@ -1,6 +1,7 @@
 """The calls that exercise the Gluon pipelines: in the simulator, under the compiler, and on a card."""
 
 import torch
+import torch.nn.functional as F
 from programs import PROGRAMS, Shape, hide_future, positions, scores
 
 
@@ -105,11 +106,11 @@ def learned_offsets(rows=150, columns=270, step=1):
 
 
 def routines(dim=64):
-    """A quotient and functions that no instruction gives, with values that several ops read."""
+    """A quotient and a function that no instruction gives, with values that several ops read."""
 
     def function(q, k, v):
         s = scores(q, k)
-        return (s / (1 + s.abs()) - (s * s).log1p()).softmax(-1) @ v
+        return (F.softplus(s) / (1 + s.abs())) @ v
 
     return function, Shape(2, 2, 256 if dim > 64 else 150, dim, torch.bfloat16).qkv()
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask, one_key_head
+from hopper_cases import expanded, given_mask, one_key_head, routines
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
+OTHERS["routines"] = routines
 CASES += [(name, 128, torch.bfloat16) for name in OTHERS]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
@@ -56,6 +57,7 @@ def order(name, sweep, pipeline):
     if pipeline.skeleton == OVERLAPPED:
         return f"{first}{last}({running}E+)+0{last}0"
     work = f"{running}E(0E)+" if name == "softcap" else f"({running}?E0)+"  # a cap has exponentials after both waits
+    work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves
     return f"{first}{work}{last}{running if pipeline.skeleton == ATOMIC else ''}0"
 
 
@@ -78,6 +80,7 @@ def test_machine_code(name, dim, dtype):
         assert binary.metadata.shared <= CARDS[90].shared_bytes
         assert re.fullmatch(f"({order(name, sweep, pipeline)})+", asynchronous_steps(code))
         assert "USETMAXREG" in code and "UTMALDG" in code
+        assert code.count(" BRA") < 128  # a branch for each score would add 192 at least
         spills = spills_of(binary)
         in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))
         assert spills.in_loop <= in_loop and spills.bytes <= stack

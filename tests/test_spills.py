@@ -4,8 +4,10 @@ import functools
 import types
 
 import pytest
+from backends import CARDS
 
-from softfuse.runtime import spills
+from softfuse.plan.hopper import Pipeline
+from softfuse.runtime import hopper, spills
 from softfuse.runtime.spills import Spills, cheapest, first_with_few_spills, spills_of
 
 
@@ -55,6 +57,20 @@ def test_a_few_spills_do_not_cost_a_smaller_tile(tiles, chosen, compiled):
 
     assert first_with_few_spills(map(ways, range(len(tiles))))[1] == chosen
     assert len(built) == compiled
+
+
+def test_a_share_of_registers_that_cannot_help_is_not_compiled():
+    class Backend(hopper.HopperBackend):
+        card = CARDS[90]
+
+        def compile(self, shape, pipeline, binding, buffers):
+            built.append((pipeline.reason, pipeline.registers[0]))
+            return Binary(binary(*spilled[pipeline.reason]))
+
+    built, spilled = [], {"far": (168, 58), "near": (40, 18), "producer": (16, 0)}
+    choices = [Pipeline({}, "", 2, (x, 0), False, (), kind) for kind in spilled for x in (232, 224, 240)]
+    Backend(types.SimpleNamespace(shared=()), None).first_that_fits(None, choices, None, None)
+    assert built == [("far", 232), ("near", 232), ("near", 240), *(("producer", x) for x in (232, 224, 240))]
 
 
 class Binary(tuple):

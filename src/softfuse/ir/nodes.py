@@ -131,6 +131,12 @@ class Node:
         return self.op in OPS and OPS[self.op].approximate
 
     @property
+    def is_routine(self) -> bool:
+        """Whether a GPU takes more than a few instructions for it."""
+        is_short = self.op in ("exp", "exp2", "sigmoid") or self.attr == ROUGH
+        return self.op in ("div", "fmod", "scramble") or (self.is_approximate and not is_short)
+
+    @property
     def is_stepwise(self) -> bool:
         return self.op in OPS and OPS[self.op].stepwise
 

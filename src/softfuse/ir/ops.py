@@ -66,11 +66,10 @@ SCRAMBLED_RANGE = 2**30
 
 
 def _scramble(x: torch.Tensor) -> torch.Tensor:
-    """Two rounds of multiply and shift on the low 32 bits, with the constants of Wellons' lowbias32."""
-    x, low = x.long(), 0xFFFFFFFF
-    x = ((x & low) ^ ((x & low) >> 16)) * 0x7FEB352D & low
-    x = (x ^ (x >> 15)) * 0x846CA68B & low
-    return (x ^ (x >> 16)) >> 2
+    """The middle of Wellons' lowbias32. Its ends add nothing where it is applied twice, and the high bits decide."""
+    low = 0xFFFFFFFF
+    x = (x.long() & low) * 0x7FEB352D & low
+    return ((x ^ (x >> 15)) * 0x846CA68B & low) >> 2
 
 
 OPS: dict[str, Op] = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import DOUBLE
+from softfuse.ir.nodes import DOUBLE, OF_NORMAL, QUICK
 from softfuse.plan.splitting import run_length
 from softfuse.plan.sweep import SCAN_BLOCK, Sweep
 
@@ -17,8 +17,9 @@ _STAGED_ELEMENTS = 96 * 1024  # in half precision, what shared memory holds besi
 _NARROWEST_PIECE = 32  # a narrower product takes as long
 WIDEST_ACCUMULATORS = 256  # in all; they then take 128 of a thread's registers
 
-# That a thread computes for one tile. Beyond this, a tile spills heavily, and ptxas takes up to minutes to say so.
-_MOST_VALUES = 2100
+# Of a thread, for one tile. Beyond this, a tile spills heavily, and ptxas takes up to minutes to say so.
+MOST_INSTRUCTIONS = 2100
+_QUICK, _LIBRARY = 7, 20  # what a routine takes beyond one instruction
 
 
 class Tiling(NamedTuple):
@@ -75,14 +76,21 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
         shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     else:
         shapes = [*_large_shapes(sweep, sizes), (128, 16, 8, 2), (128, 32, 8, 1), (64, 16, 8, 1), (32, 16, 8, 1)]
-    choices = [x for x in (tiling(*shape) for shape in shapes) if _values_of_a_thread(sweep, x) <= _MOST_VALUES]
+    choices = [x for x in (tiling(*shape) for shape in shapes) if _instructions(sweep, x) <= MOST_INSTRUCTIONS]
     choices += tiling(32, 16, 8, 1, 32), tiling(16, 16, 8, 1, 16)
     return [x for at, x in enumerate(choices) if x not in choices[:at]]
 
 
-def _values_of_a_thread(sweep: Sweep, tiling: Tiling) -> int:
+def _instructions(sweep: Sweep, tiling: Tiling) -> int:
     scores = tiling.blocks[sweep.rows] * tiling.blocks[sweep.columns] // (32 * tiling.warps)
-    return scores * sum(node.is_large for node in sweep.nodes)
+    return scores * instructions_for_a_score(sweep)
+
+
+def instructions_for_a_score(sweep: Sweep) -> int:
+    """Roughly, since routines are inlined."""
+    routines = (x for x in sweep.nodes if x.is_large and x.is_routine)
+    is_quick = (x.attr in (QUICK, OF_NORMAL) or x.op == "scramble" for x in routines)
+    return sum(node.is_large for node in sweep.nodes) + sum(_QUICK if x else _LIBRARY for x in is_quick)
 
 
 def _large_shapes(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[tuple[int, ...]]:

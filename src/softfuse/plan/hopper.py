@@ -13,7 +13,7 @@ from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
 from softfuse.plan.biases import Biases, adds_by_offset, by_tma, is_bias, is_by_offset
-from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, padded
+from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.sweep import Sweep
 
@@ -90,7 +90,10 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
             needed += sum(columns // (4 if is_by_offset(x) else 2) for x in others)
         stage += sum(ROWS * columns * x.attr.dtype.itemsize for x in in_ring)
         stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
-        if stages < 2 or (skeleton == ATOMIC and columns < 64):
+        shortest = 64 if skeleton == ATOMIC else 32
+        # So much elementwise work hides the cost of a shorter tile.
+        is_too_long = columns > shortest and columns // 2 * instructions_for_a_score(sweep) > MOST_INSTRUCTIONS
+        if stages < 2 or columns < shortest or is_too_long:
             continue
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}

@@ -26,7 +26,7 @@ from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.progress import log
-from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills
+from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, spills_of
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.build import build_kernel
 from softfuse.tile.roles import Roles, assign_roles
@@ -34,7 +34,6 @@ from softfuse.tile.statements import Kernel
 
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
-_MOST_COMPILED = 8
 _RACED = 4
 
 
@@ -161,7 +160,7 @@ class HopperBackend(TritonBackend):
             choices = pipelines(self.sweep, shape.sizes(self.sweep), key[1])
             self.build_pipeline(shape, choices[0], binding, buffers)  # which refuses this call's layouts, not all
             try:
-                self.pipelines[key] = self.first_that_fits(shape, choices[:_MOST_COMPILED], binding, buffers)
+                self.pipelines[key] = self.first_that_fits(shape, choices, binding, buffers)
             except Unfit as cause:
                 self.pipelines[key] = Unfit(*cause.args)
         if isinstance(found := self.pipelines[key], Unfit):
@@ -170,11 +169,14 @@ class HopperBackend(TritonBackend):
 
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
-            for pipeline in alike:
+            needed = 0  # by a consumer, in registers
+            for pipeline in (x for x in alike if x.registers[0] >= needed):
                 for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
                     compiled = self.compile(shape, fewer, binding, buffers)
                     if self.card.holds(compiled):
                         yield fewer, compiled
+                        if lacking := spills_of(compiled).least_lacking:
+                            needed = pipeline.registers[0] + lacking
                         break
 
         found = first_with_few_spills(map(fitting, _by_kind(choices)))

@@ -30,6 +30,11 @@ class Spills(NamedTuple):
     def are_few(self) -> bool:
         return self.in_loop <= _FEW_INSTRUCTIONS and self.bytes <= MOST_BYTES
 
+    @property
+    def least_lacking(self) -> int:
+        """How many registers the tile loop needs at least. One more has freed up to two places on the stack."""
+        return -(-self.bytes // 8) if self.in_loop > _FEW_INSTRUCTIONS else 0
+
 
 def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tuple[Spills, Choice] | None:
     """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary."""

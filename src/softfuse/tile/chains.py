@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from softfuse.ir.nodes import ROUGH, Node
+from softfuse.ir.nodes import Node
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import walk
 from softfuse.tile.statements import (
@@ -68,6 +68,8 @@ def _first_chain(body: list[Statement]) -> tuple[list[Let], list[Statement], int
             if _must_follow(statement, behind) or (links and layout(links[0].target) != layout(statement.target)):
                 break
             links.append(statement)
+        elif links and isinstance(statement, Let) and statement.value.over and links[-1].target in reads(statement):
+            break  # or its terms would wait in registers, beside the results of later links
         elif links and (not isinstance(statement, Let) or _must_follow(statement, [*links, *behind])):
             behind.append(statement)
     end = body.index(links[-1]) + 1 if links else len(body)
@@ -96,9 +98,4 @@ def _is_worth_it(links: list[Let]) -> bool:
     """ptxas finds a good order itself for a formula of single instructions that reads at most one value twice."""
     nodes = [x for x in walk(x.value for x in links) if x.is_large]
     readers = Counter(x for node in nodes for x in set(node.args) if x.is_large and x.dtype.is_floating_point)
-    return sum(count > 1 for count in readers.values()) > 1 or any(map(_is_a_routine, nodes))
-
-
-def _is_a_routine(node: Node) -> bool:
-    is_instruction = node.op in ("exp", "exp2", "sigmoid") or node.attr == ROUGH
-    return node.op in ("div", "fmod", "scramble") or (node.is_approximate and not is_instruction)
+    return sum(count > 1 for count in readers.values()) > 1 or any(x.is_routine for x in nodes)

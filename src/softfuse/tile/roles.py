@@ -254,13 +254,16 @@ def _inputs(statement: Statement) -> list[Node]:
 def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: Axis) -> list[Node]:
     """The vectors along the columns that are costly to find, and come from nothing that has rows."""
     lets = [x for x in body if isinstance(x, Let) and layout(x.target) == (columns,)]
-    loaded = downstream(body, {x.target for x in lets if x.value.op in ("load", "cast") or _divides(x.value)})
+    loaded = downstream(body, {x.target for x in lets if x.value.op in ("load", "cast") or _is_costly(x.value)})
     with_rows = downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
     return [x.target for x in lets if x.target in loaded - with_rows and rows not in x.value.over]
 
 
-def _divides(value: Node) -> bool:
-    return any(x.op in DIVISIONS and x.dtype == INT32 and not power_of_two_divisor(x) for x in walk([value]))
+def _is_costly(value: Node) -> bool:
+    return any(
+        x.op == "scramble" or (x.op in DIVISIONS and x.dtype == INT32 and not power_of_two_divisor(x))
+        for x in walk([value])
+    )
 
 
 def _needed(

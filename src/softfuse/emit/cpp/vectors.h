@@ -125,10 +125,8 @@ INLINE vl shift_left(vl a, vl n) { return where(eq(n & 63, n), a << (n & 63), vl
 INLINE vl shift_right(vl a, vl n) { return a >> where(eq(n & 63, n), n, vl{} + 63); }
 
 template <class V> INLINE V scramble(V seed) {
-  vu x = as<vu>(seed);
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return as<V>((x ^ x >> 16) >> 2);
+  vu x = as<vu>(seed) * 0x7feb352du;
+  return as<V>((x ^ x >> 15) * 0x846ca68bu >> 2);
 }
 
 // Only what asks for it is fused, so that every kernel rounds a recomputed score alike.

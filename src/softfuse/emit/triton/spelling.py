@@ -124,10 +124,8 @@ def shift_right(a, n):
     "scramble": """
 @triton.jit
 def scramble(seed):
-    x = seed.to(tl.uint32)
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return ((x ^ (x >> 16)) >> 2).to(seed.dtype)
+    x = seed.to(tl.uint32) * 0x7FEB352D
+    return ((x ^ (x >> 15)) * 0x846CA68B >> 2).to(seed.dtype)
 """,
     "max_with_nan": """
 @triton.jit
