@@ -8,6 +8,7 @@ from oracle import assert_agrees, leaves, qkv, regions_of, step
 import softfuse
 from softfuse.errors import Unsupported
 from softfuse.ir.program import reads_a_cotangent
+from softfuse.ir.transform import walk
 from softfuse.plan.target import GPU, HOPPER
 from softfuse.runtime import executable
 
@@ -135,8 +136,9 @@ def test_on_hopper_a_kernel_finds_no_norm_that_is_compared():
     with running_on(tile_interpreter(HOPPER, 64)):
         (variant,) = regions_of(function, *leaves(qkv(2, 70, 16, dtype=torch.bfloat16)))
         sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]
+        in_pytorch = [x for step in variant.forward.steps if step not in sweeps for x in walk(step.values)]
     by_lines = [output.value for sweep in sweeps if not sweep.has_tiles for output in sweep.owned]
-    assert sweeps and all(map(reads_a_cotangent, by_lines))
+    assert any(x.op == "sum" for x in in_pytorch) and all(map(reads_a_cotangent, by_lines))
 
 
 def mixed(s, weights):

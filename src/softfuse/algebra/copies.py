@@ -10,14 +10,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from softfuse.algebra.derivatives import attached, detached
+from softfuse.algebra.derivatives import attached
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
 from softfuse.ir.affine import affine, may_meet
 from softfuse.ir.nodes import DOUBLE, FLOAT, Node, cast, labelled, make, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Program
-from softfuse.ir.ties import has_a_kink, jumps
+from softfuse.ir.ties import has_a_kink, is_detached, jumps
 from softfuse.ir.transform import replace, walk
 
 
@@ -25,10 +25,11 @@ def compared_copies(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """Pairs of sums that differ only in their subscripts, and that may cancel where one of these nodes jumps."""
     found = []
     for test in (x for x in nodes if x.inexact and (jumps(x) or has_a_kink(x))):
-        forms, (rising, falling) = _forms(test), _totals_by_sign(test)
+        rising, falling = _totals_by_sign(test)
+        forms = _forms(test) if rising and falling else {}
         for a, b in itertools.product(rising, falling):
             # At a kink, the gradients of both sides reach the same element, unless one side is detached.
-            matters = forms[a] == forms[b] and (jumps(test) or (detached(a) is a) != (detached(b) is b))
+            matters = forms[a] == forms[b] and (jumps(test) or is_detached(a) != is_detached(b))
             if matters and attached(a) is not attached(b) and _may_share_terms(a, b):
                 found.append((a, b))
     return found

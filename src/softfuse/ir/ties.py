@@ -27,7 +27,7 @@ def ties(roots: Sequence[Node]) -> list[Node]:
 
     def is_tie(node: Node) -> bool:
         if node.op == "max" and len(node.args) == 1:  # its gradient goes to the scores that equal it
-            return node in within_scores or not _is_detached(node)
+            return node in within_scores or not is_detached(node)
         if not (jumps(node) or has_a_kink(node)):
             return False
         has_two_sides = node.is_stepwise or (has_a_kink(node) and len(node.args) > 1)
@@ -60,7 +60,7 @@ def is_loose(node: Node) -> bool:
     return node.is_large and (is_sum or node.is_approximate)
 
 
-def _is_detached(node: Node) -> bool:
+def is_detached(node: Node) -> bool:
     return not any(x.op == "load" and x.dtype.is_floating_point for x in walk([node], lambda x: x.op != "detach"))
 
 

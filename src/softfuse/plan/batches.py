@@ -122,13 +122,13 @@ class Batching:
         moved = substitute(node, {self.rows: index(self.batch) + const(self.start)})
         return transform.rewrite([moved], simplify_indices)[0]
 
-    def gather(self, end: Node, adds_in_place: bool) -> None:
-        """A product over the rows is too big to be copied for each batch, so with `adds_in_place` it is not."""
+    def gather(self, end: Node) -> None:
+        """A product over the rows is too big to be copied for each batch, so it is added in place."""
         if self.rows in end.over:
             piece = reduced_along(end, list(map(self.in_batch, end.args)), {self.rows: (self.batch,)})
         else:
             piece = self.in_batch(end)
-        if adds_in_place and end.op == "sum" and self.rows in end.over and (product := as_matrix_product(end)):
+        if end.op == "sum" and self.rows in end.over and (product := as_matrix_product(end)):
             total = output_of(end, "total", ((x,) for x in product_axes(product.left, product.right, end)))
             self.gathered.append((replace(total, value=total.read() + piece), total))
         else:

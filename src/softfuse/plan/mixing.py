@@ -59,7 +59,7 @@ def with_stored_mixings(program: Program, target: Target) -> list[Program | RowB
         return None
     batching = Batching(rows, ends)
     for end in ends:
-        batching.gather(end, adds_in_place=True)
+        batching.gather(end)
     pieces = Program(tuple(piece for piece, _ in batching.gathered))
     stager = _Stager(pieces, frozenset().union(*sides), batching.batch, target.rows_last)
     return batching.steps(program, stager.finish(), has_weights=False)

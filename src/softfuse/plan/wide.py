@@ -73,7 +73,7 @@ def _stages(batching: Batching, expansions: list[Node], target: Target) -> list[
             contractions.append(Gemm(lefts.setdefault((left, own), weights), right, total, own, adds=True))
             batching.totals[node] = total
         else:
-            batching.gather(node, adds_in_place=True)
+            batching.gather(node)
     between = Program((*lefts.values(), *(piece for piece, _ in batching.gathered)))
     if by_vendor:
         return [*scores, between, *contractions]

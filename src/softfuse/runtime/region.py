@@ -55,7 +55,7 @@ class Region:
         return [x.detach() if at in self._unreached else x for at, x in enumerate(tensors)]
 
     def __call__(self, tensors: Sequence[Tensor], symbols: Symbols) -> Sequence[Tensor]:
-        if self._unreached:
+        if self._unreached and torch.is_grad_enabled():
             tensors = self.without_idle_edges(tensors)
         if compat.is_transformed():
             return Transformed.apply(self, symbols, *tensors)
