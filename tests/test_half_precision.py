@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import widen
 
 import softfuse
@@ -88,3 +88,51 @@ def test_a_softmax_in_float16_keeps_one_sweep_a_pass(weights):
     with running_on(gluon_simulator(launches)):
         step(softfuse.fuse(attention(weights), strict=True), leaves(qkv(1, 100, 32, dtype=torch.float16)))
     assert len(launches) == 2
+
+
+AFTERWARDS = {
+    "upcast": lambda out, q: out.float(),
+    "norm": lambda out, q: F.rms_norm(out, out.shape[-1:]),
+    "activation": lambda out, q: F.gelu(out) + q,
+    "loss": lambda out, q: (widen(out) - q).square().mean() * 1024,
+}
+
+
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_work_on_a_result_leaves_the_backward_pass_in_half_precision(name):
+    """With a mean in the values, which shows it if `rowsum(dO * O)` has another dO than the products."""
+    (q, k, v), launches = qkv(1, 200, 32, dtype=torch.float16), []
+    with running_on(gluon_simulator(launches)):
+        assert_agrees(lambda q, k, v: AFTERWARDS[name](scores(q, k).softmax(-1).to(v.dtype) @ v, q), (q, k + 2, v + 4))
+    assert [len(sweep.products) for sweep, _, _ in launches] == [2, 5]
+
+
+@pytest.mark.parametrize("backend", [CppBackend, gluon_simulator()], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("depth", [32, 256])
+def test_matrices_are_read_from_before_an_upcast_and_lose_nothing(backend, depth):
+    def function(q, k, v):
+        return (q.float() * 0.3 @ k.float().mT).softmax(-1) @ v.float()
+
+    args = torch.randn(70, depth).bfloat16(), torch.randn(300, depth).bfloat16(), torch.randn(300, 16).bfloat16()
+    with running_on(backend):
+        (variant,) = regions_of(function, *leaves(args))
+        found, wanted = (step(x, leaves(args)) for x in (softfuse.fuse(function, strict=True), function))
+    assert {x.dtype for x in variant.region.inputs} == {torch.bfloat16}
+    torch.testing.assert_close(found[0], wanted[0], rtol=1e-4, atol=1e-4)
+    assert all((x != y).float().mean() < 0.02 for x, y in zip(found[1], wanted[1], strict=True))
+
+
+def test_upcast_scores_take_a_pipeline():
+    with running_on(gluon_simulator(launches := [])):
+        fused = softfuse.fuse(lambda q, k, v: (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v, strict=True)
+        fused(*qkv(1, 100, 32, dtype=torch.bfloat16))
+    assert len(launches) == 1
+
+
+def test_an_upcast_with_two_uses_adds_their_gradients_first():
+    def function(q, k):
+        k = widen(k)
+        return (2 * widen(q) @ k.mT - k.square().sum(-1)).logsumexp(-1)
+
+    k = (torch.randn(100, 32) * 3).bfloat16()
+    assert_agrees(function, (k + 0.1, k))

@@ -54,7 +54,7 @@ class Derived:
     ) -> None:
         is_quick = target.approximates and not target.keeps_ties and multiplies_only_halves(program)
         program = fine_under_jumps(program) if is_quick else program
-        self._normal, self._cotangents, self._wanted = program, cotangents, wanted
+        self._normal, self._cotangents, self._wanted, self._target = program, cotangents, wanted, target
         self._final = functools.partial(
             finalise,
             multiplies_halves=target.multiplies_halves,
@@ -92,7 +92,8 @@ class Derived:
         return Backward(of, self._final(self._passes.reading_saved(unsaved)), unsaved)
 
     def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:
-        gradients = differentiate([(self._normal.outputs[at], self._cotangents[at]) for at in used], self._wanted)
+        seeds = [(self._normal.outputs[at], self._cotangents[at]) for at in used]
+        gradients = differentiate(seeds, self._wanted, self._target.multiplies_halves)
         return tuple(x.of for x in gradients), self._cheapened(Program(tuple(x.output for x in gradients)))
 
     def _cheapened(self, program: Program) -> Program:

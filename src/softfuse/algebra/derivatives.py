@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.algebra.factors import as_matrix_product, stored_dtypes, widened
+from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes, widened
 from softfuse.ir.affine import factors_of
 from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
 from softfuse.ir.nodes import (
+    FLOAT,
     HALVES,
     Buffer,
     Label,
@@ -22,6 +23,7 @@ from softfuse.ir.nodes import (
     cast,
     labelled,
     make,
+    narrow,
     reduce,
     scan,
     scatter,
@@ -85,7 +87,9 @@ def differentiable(roots: Iterable[Node], wanted: Container[Buffer]) -> set[Node
     return found
 
 
-def differentiate(seeds: Iterable[tuple[Output, Buffer]], wanted: Container[Buffer]) -> list[Gradient]:
+def differentiate(
+    seeds: Iterable[tuple[Output, Buffer]], wanted: Container[Buffer], multiplies_halves: bool = False
+) -> list[Gradient]:
     """Gradients of the wanted buffers, given a buffer with the cotangent of each output."""
     pending: dict[Node, list[Cotangent]] = defaultdict(list)
     for output, given in seeds:
@@ -97,11 +101,27 @@ def differentiate(seeds: Iterable[tuple[Output, Buffer]], wanted: Container[Buff
             if node.op == "load":
                 gradients.append(Gradient(node.attr, _gradient_of_load(node, cotangent)))
                 continue
-            for arg, share in zip(node.args, _shares(node, cotangent.value), strict=False):
+            g = _rounded_as_in_eager(node, cotangent.value) if multiplies_halves else cotangent.value
+            for arg, share in zip(node.args, _shares(node, g), strict=False):
                 if share is not None and arg in active:
                     over = cotangent.over | ((node.axes | node.over) - arg.axes - _bins(node))
                     pending[arg].append(_passed_to(arg, Cotangent(share, over)))
     return gradients
+
+
+def _rounded_as_in_eager(node: Node, g: Node) -> Node:
+    """The cotangent of a product of halves is half too, or else the backward pass would multiply in float32.
+
+    It is rounded ahead of the factors that have left the sum, so that `rowsum(dO * O)` has the same dO.
+    """
+    products = (as_matrix_product(x) for x in factors(node) if node.dtype == FLOAT and not node.is_large)
+    if (product := next(filter(None, products), None)) is None:
+        return g
+    own, given = (split(x, lambda y: product.feature not in y.axes).kept for x in (node, g))
+    stored = stored_dtypes(product.right, product.feature)
+    if as_matrix_product(own) != product or len(stored) != 1 or (dtype := stored.pop()) not in HALVES:
+        return g
+    return g if narrow(given, dtype) is given or not given.axes else narrow(g, dtype)
 
 
 def _bins(node: Node) -> frozenset[Axis]:

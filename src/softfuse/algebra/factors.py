@@ -78,18 +78,33 @@ class MatrixProduct(NamedTuple):
 
 def stored_dtypes(side: Node, feature: Axis) -> set[torch.dtype]:
     """Those of the matrices that one side of a product is made of."""
-    return {x.attr.dtype if x.op == "load" else x.dtype for x in _matrices(side, feature)}
+    return set(map(_stored_dtype, _matrices(side, feature)))
 
 
 def widened(root: Node, feature: Axis) -> Node:
     """The same value, for a product that may not round its other side to half precision."""
-    halves = (x for x in _matrices(root, feature) if x.op == "load" and x.attr.dtype in HALVES)
+    halves = (x for x in _matrices(root, feature) if _stored_dtype(x) in HALVES)
     return replace([root], {x: x.apply("widen") for x in halves})[0]
 
 
+def scores_of_halves(node: Node) -> Node | None:
+    """The product of two halves is exact in float32, so their scores lose nothing on a unit for half precision."""
+    product = as_matrix_product(node) if node.op == "sum" and node.is_large else None
+    if product is None or product.across or any(side.op != "widen" for side in product[:2]):
+        return None
+    left, right = (side.args[0] for side in product[:2])
+    return rebuild(node, [left * right]) if _stored_dtype(left) == _stored_dtype(right) else None
+
+
+def _stored_dtype(matrix: Node) -> torch.dtype:
+    return matrix.attr.dtype if matrix.op == "load" else matrix.attr if matrix.op == "narrow" else matrix.dtype
+
+
 def _matrices(root: Node, feature: Axis) -> list[Node]:
-    nodes = walk([root], lambda x: x.op != "widen" and not x.over)
-    return [x for x in nodes if x.op in ("load", "widen") and feature in x.axes]
+    def is_matrix(node: Node) -> bool:
+        return node.op in ("load", "widen") or (node.op == "narrow" and node.attr in HALVES)
+
+    return [x for x in walk([root], lambda x: not is_matrix(x) and not x.over) if is_matrix(x) and feature in x.axes]
 
 
 def by_offset(roots: Iterable[Node], rows: Axis, columns: Axis) -> set[Node]:

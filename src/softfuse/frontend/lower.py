@@ -23,7 +23,7 @@ from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import extent, hinted_extent, is_symbolic, long_axes
-from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, labelled, load, position
+from softfuse.ir.nodes import BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import FEW_ROWS
 
@@ -198,9 +198,9 @@ class _Lowerer:
             return with_rows(self.shapes, self.read(matrices(product)[0]), b)
 
     def matrix(self, node: fx.Node, is_read_once: bool) -> Value:
-        """A product's operand, read from before any broadcast, so that repeated heads are never copied."""
+        """A product's operand, read from before any broadcast or upcast, so that neither is copied."""
         chain = [node]
-        while kind(chain[-1]) == "view" and chain[-1].target is not operator.getitem:
+        while (kind(chain[-1]) == "view" and chain[-1].target is not operator.getitem) or _ends_in_an_upcast(chain):
             chain.append(chain[-1].all_input_nodes[0])
         if is_read_once and (paged := self.paged(chain)):
             return paged
@@ -299,6 +299,19 @@ class _Lowerer:
 
 def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:
     return fx.node.map_arg(arguments, function)
+
+
+def _ends_in_an_upcast(chain: list[fx.Node]) -> bool:
+    """One that serves nothing else, perhaps scaled. Eager adds up the gradients of several uses before it rounds."""
+    last = chain[-1]
+    if any(len(node.users) > 1 for node in chain):
+        return False
+    if op_name(last) in ("mul", "div") and isinstance(last.args[1], int | float) and not last.kwargs:
+        return _ends_in_an_upcast(last.all_input_nodes)
+    if op_name(last) != "_to_copy":
+        return False
+    new, old = (node.meta["val"] for node in (last, last.all_input_nodes[0]))
+    return new.dtype == torch.float32 and old.dtype in HALVES and new.device == old.device
 
 
 def _require_plain(tensor: Any) -> None:

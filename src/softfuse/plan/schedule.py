@@ -9,7 +9,7 @@ from typing import TypeAlias
 import sympy
 import torch
 
-from softfuse.algebra.factors import as_matrix_product, stored_dtypes
+from softfuse.algebra.factors import as_matrix_product, scores_of_halves, stored_dtypes
 from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, long_axes, ordered
@@ -36,6 +36,7 @@ Step: TypeAlias = Sweep | Program | RowBatches
 def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target) or with_stored_mixings(program, target):
         return [*steps]
+    program = program.rewritten(scores_of_halves)  # not earlier, since a GEMM would round them
     unrolled = unroll_mixed_axes(program)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
     if unrolled is not program and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
