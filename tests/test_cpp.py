@@ -33,6 +33,9 @@ BOUNDS = {
     "log2": 3,
     "log1p": 3,
     "erf": 3,
+    "atan": 4,
+    "sin": 1,
+    "cos": 1,
     "sigmoid": 4,
     "logsigmoid": 5,
 }
@@ -44,6 +47,7 @@ HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 def library():
     loop = 'extern "C" void {}(const {}* x, {}* y, i64 n) {{ for (i64 at = 0; at < n; at += LANES) {}; }}\n'
     source = "".join(loop.format(f"of_{f}", "float", "float", f"write(y + at, {f}(read(x + at)))") for f in BOUNDS)
+    source += loop.format("powers", "float", "float", "write(y + at, pow(read(x + at), read(y + at)))")
     for half in HALVES:
         source += loop.format(f"to_{half}s", "float", half, "put(y + at, 1, LANES, read(x + at))")
         source += loop.format(f"from_{half}s", half, "float", "write(y + at, fetch<vf>(x + at, 1, LANES))")
@@ -70,6 +74,18 @@ def test_error_bounds(library, name):
     last_place = torch.exp2(exact.abs().log2().floor() - 23)
     # Results near the smallest normal number may be flushed to 0.
     assert ((found - exact).abs() <= BOUNDS[name] * last_place + 4e-38)[ordinary].all()
+
+
+def test_powers_are_exact_where_they_can_be(library):
+    whole, special = torch.arange(-12.0, 13), torch.tensor([*SPECIAL, 0.5, -0.5, 3.0, -3.0])
+    pairs = [torch.cartesian_prod(x, x) for x in (whole, special)]
+    pairs += [torch.stack([whole**4, torch.full([25], 0.25)], 1), torch.randn(100_000, 2).mul(3).exp()]
+    a, b = torch.nn.functional.pad(torch.cat([*pairs, pairs[-1] * torch.tensor([1, -1])]).T, (0, 16)).contiguous()
+    exact = a.double() ** b.double()
+    library.powers(ctypes.c_void_p(a.data_ptr()), ctypes.c_void_p(b.data_ptr()), ctypes.c_longlong(len(a) - 16))
+    found, exact = b[:-16], exact[:-16]
+    torch.testing.assert_close(found, exact.float(), rtol=1.2e-7, atol=2e-38, equal_nan=True)
+    assert torch.equal(*(x[(exact.float() == exact) & ~(exact.abs() < 2e-38)] for x in (found, exact.float())))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

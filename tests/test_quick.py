@@ -141,9 +141,10 @@ def distances(s):
         (lambda s: s.tanh() + (distances(s).log1p() * 3).floor(), {"tanh"}, set()),
         (lambda s: s.masked_fill(s.abs().sqrt() > 5, -1e4), set(), set()),
         (lambda s: s + distances(s).sin(), set(), set()),
+        (lambda s: s + distances(s).asinh().floor(), set(), set()),
         (lambda s: (t := s.tanh()).masked_fill(t < t.amax(-1, keepdim=True) / 2, -1e4), set(), set()),
     ],
-    ids=["smooth", "periodic", "kink", "bucket", "radius", "timestamp", "tie"],
+    ids=["smooth", "periodic", "kink", "bucket", "radius", "timestamp", "inverse", "tie"],
 )
 def test_what_is_quick(edit, forward, backward):
     assert quick_ops(attention(edit), qkv(2, 70, 16, dtype=torch.float16)) == [forward, forward | backward]
@@ -169,7 +170,7 @@ def test_powers_of_special_values(exponent):
     assert "pow" in quick_ops(function, args)[0]
 
 
-@pytest.mark.parametrize("name", ["activations", "piecewise", "logarithms", "waves", "powers"])
+@pytest.mark.parametrize("name", ["activations", "piecewise", "logarithms", "waves", "powers", "inverses"])
 def test_formulas_in_pipelines(name):
     with running_on(gluon_simulator(launches := [])):
         assert_agrees(lambda q, k, v: ON_SCORES[name](q @ k.mT / 4) @ v, qkv(1, 150, 16, dtype=torch.float16))

@@ -9,6 +9,7 @@ from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.float16 import keep_weights_in_range
 from softfuse.algebra.indices import split_concatenation
+from softfuse.algebra.inverses import write_out_inverse
 from softfuse.algebra.moments import write_as_moments
 from softfuse.algebra.quick import quicken
 from softfuse.algebra.shifts import drop_ignored_maxima
@@ -37,7 +38,7 @@ def normalise(program: Program, multiplies_halves: bool) -> Program:
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
-    program = program.rewritten(drop_detach, split_scattered_products)
+    program = program.rewritten(drop_detach, split_scattered_products, write_out_inverse)
     program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product)
     program = program if keeps_ratios else program.rewritten(multiply_by_reciprocal, pull_out_divisor)
     return program.rewritten(quicken) if is_quick else program

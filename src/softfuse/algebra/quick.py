@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from softfuse.algebra.factors import as_matrix_product, stored_dtypes
+from softfuse.algebra.inverses import INVERSES
 from softfuse.ir.nodes import FINE, FLOAT, HALVES, OF_NORMAL, QUICK, Node, const, rebuild, with_precision
 from softfuse.ir.program import Program, reads_a_cotangent
 from softfuse.ir.ties import jumps
@@ -17,7 +18,7 @@ from softfuse.ir.transform import walk
 # These are exact on many whole numbers, which a product of whole numbers may rely on.
 _OFTEN_EXACT = ("div", "sqrt", "pow", "log", "log2")
 _PERIODIC = ("sin", "cos")
-_FUNCTIONS = (*_OFTEN_EXACT, *_PERIODIC, "expm1", "log1p", "tanh", "logsigmoid", "erf", "atan")
+_FUNCTIONS = (*_OFTEN_EXACT, *_PERIODIC, *INVERSES, "expm1", "log1p", "tanh", "logsigmoid", "erf", "atan")
 
 
 def multiplies_only_halves(program: Program) -> bool:

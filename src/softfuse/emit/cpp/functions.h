@@ -9,11 +9,12 @@ constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 #define DOUBLE_BY_LANE(name) BY_LANE(vd, name, __builtin_##name)
 #define BOTH_BY_LANE(name) DOUBLE_BY_LANE(name) BY_LANE(vf, name, __builtin_##name##f)
 DOUBLE_BY_LANE(exp) DOUBLE_BY_LANE(exp2) DOUBLE_BY_LANE(expm1) DOUBLE_BY_LANE(tanh) DOUBLE_BY_LANE(erf)
-DOUBLE_BY_LANE(log) DOUBLE_BY_LANE(log2) DOUBLE_BY_LANE(log1p)
-BOTH_BY_LANE(sqrt) BOTH_BY_LANE(sin) BOTH_BY_LANE(cos) BOTH_BY_LANE(atan)
-BOTH_BY_LANE(floor) BOTH_BY_LANE(ceil) BOTH_BY_LANE(rint)
+DOUBLE_BY_LANE(log) DOUBLE_BY_LANE(log2) DOUBLE_BY_LANE(log1p) DOUBLE_BY_LANE(atan) DOUBLE_BY_LANE(sin) DOUBLE_BY_LANE(cos)
+BOTH_BY_LANE(sqrt) BOTH_BY_LANE(floor) BOTH_BY_LANE(ceil) BOTH_BY_LANE(rint)
 
-template <class V> INLINE V pow(V a, V b) {
+INLINE bool all_of(vi mask) { return across(mask, [](vi x, vi y) { return x & y; }); }
+
+INLINE vd pow(vd a, vd b) {
   for (int lane = 0; lane < LANES; lane++) a[lane] = __builtin_pow(a[lane], b[lane]);
   return a;
 }
@@ -27,7 +28,7 @@ INLINE vd fmod(vd a, vd b) {
 INLINE vf fmod(vf a, vf b) {
   vf quotient = abs(a / b);
   vi is_ordinary = lt(quotient, splat(0x1p22f)) & lt(abs(b), splat(INF));
-  if (!across(is_ordinary, [](vi x, vi y) { return x & y; })) return as<vf>(fmod(as<vd>(a), as<vd>(b)));
+  if (!all_of(is_ordinary)) return as<vf>(fmod(as<vd>(a), as<vd>(b)));
   vd period = as<vd>(abs(b)), rest = as<vd>(abs(a)) - as<vd>(as<vi>(quotient)) * period;
   return with_sign_of(a, as<vf>(where(lt(rest, vd{}), rest + period, rest)));
 }
@@ -110,6 +111,54 @@ INLINE vf erf(vf x) {
   vf far = 1.f - exp(polynomial(a, -1.94024282e-05f, 0.000413202588f, -0.00406008274f, 0.024806606f, -0.107764871f,
                                 -0.633843606f, -1.12925498f, 0.000117626505f));
   return with_sign_of(x, where(lt(a, splat(1.f)), near, far));
+}
+
+INLINE vf atan(vf x) {
+  vi is_far = lt(splat(1.f), abs(x));
+  vf t = where(is_far, 1.f / abs(x), abs(x));
+  vf y = t * polynomial(t * t, -0.00482252939f, 0.0247340463f, -0.0602031089f, 0.0996847153f, -0.140413269f,
+                        0.199742138f, -0.333323926f, 1.f);
+  return with_sign_of(x, where(is_far, 1.57079633f - y, y));
+}
+
+// These are found in float64, so that they are exact where they can be. A lane's result never depends on another's.
+template <class... Rest> INLINE vd polynomial(vd x, double highest, Rest... rest) {
+  vd y = splat(highest);
+  ((y = y * x + rest), ...);
+  return y;
+}
+
+// sin(x - (n + phase) pi) (-1)^n, for the nearest n.
+INLINE vf wave(vf x, float phase) {
+  vf shifted = (x * 0.318309886f - phase) + 12582912.f;
+  vd turns = as<vd>(shifted - 12582912.f + phase), r = as<vd>(x) - turns * 0x1.921fb5p+1 - turns * 3.178650954705639e-8;
+  vd y = r * polynomial(r * r, 1. / 6227020800, -1. / 39916800, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1.);
+  return (vf)((vu)as<vf>(y) ^ ((vu)shifted << 31));
+}
+
+INLINE vf sin(vf x) {
+  vi is_near = lt(abs(x), splat(0x1p19f));
+  return all_of(is_near) ? wave(x, 0.f) : where(is_near, wave(x, 0.f), as<vf>(sin(as<vd>(x))));
+}
+
+INLINE vf cos(vf x) {
+  vi is_near = lt(abs(x), splat(0x1p19f));
+  return all_of(is_near) ? wave(x, -0.5f) : where(is_near, wave(x, -0.5f), as<vf>(cos(as<vd>(x))));
+}
+
+INLINE vf pow(vf a, vf b) {
+  vi exponent = ((vi)a - 0x3f3504f3) >> 23;
+  vd m = as<vd>((vf)((vu)a - ((vu)exponent << 23))), s = (m - 1.) / (m + 1.);
+  vd y = s * 2.8853900817779268 * polynomial(s * s, 1. / 11, 1. / 9, 1. / 7, 1. / 5, 1. / 3, 1.);
+  y = as<vd>(b) * (y + as<vd>(exponent));
+  vf rough = as<vf>(y), shifted = clamped(rough, -200.f, 200.f) + 12582912.f;
+  vd rest = (y - as<vd>(shifted - 12582912.f)) * 0.6931471805599453;
+  vd power = polynomial(rest, 1. / 40320, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1., 1.);
+  vf result = as<vf>(power * (vd)(as<vl>((vi)shifted - 0x4b400000 + 1023) << 52));
+  vi vanishes = eq(a, vf{}) & lt(vf{}, b), is_positive = lt(vf{}, a) & lt(a, splat(INF));
+  result = where(vanishes | lt(rough, splat(-200.f)), vf{}, result);
+  vi is_ordinary = (vanishes & le(vi{}, (vi)a)) | (is_positive & lt(rough, splat(200.f)));
+  return all_of(is_ordinary) ? result : where(is_ordinary, result, as<vf>(pow(as<vd>(a), as<vd>(b))));
 }
 
 template <class V> INLINE V sigmoid(V x) { return 1 / (exp(-x) + 1); }

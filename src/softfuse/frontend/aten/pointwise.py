@@ -106,6 +106,7 @@ for _names, _name in zip(_ON_BOOLEANS, ("and", "or", "xor", "not"), strict=True)
 for _name in (
     *("mul", "neg", "abs", "sqrt", "maximum", "minimum"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sigmoid", "erf", "atan", "sin", "cos"),
+    *("asin", "acos", "asinh", "acosh", "atanh"),
 ):
     _pointwise(_name, _op(_name))
 for _name in ("floor", "ceil"):
