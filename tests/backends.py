@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import inspect
 import io
 import math
 import struct
@@ -152,6 +153,7 @@ def _mend_interpreter():
 
     def map_elementwise(function, *args):
         widest = functools.reduce(lambda a, b: tl.broadcast(a, b)[0], args)
+        assert "untraced(" not in inspect.getsource(function.fn), "Triton refuses impure assembly here"
         return function(*(tl.broadcast(x, widest)[0] for x in args))
 
     def launch(self, *args, **kwargs):

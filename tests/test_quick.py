@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from backends import gluon_simulator, running_on, tile_interpreter
 from hopper_simulator import language
 from oracle import assert_agrees, leaves, qkv, regions_of
+from programs import widen
 from test_spellings import ON_SCORES
 
 import softfuse
@@ -102,6 +103,13 @@ def test_saturation_is_exact(evaluated, name):
     assert evaluated(f"quick_{name}", torch.linspace(-10, 10, 10_000)).abs().max() == 1
 
 
+@pytest.mark.parametrize("name", ["tanh", "erf", "expm1"])
+def test_one_plus_a_saturating_function_loses_no_more_than_rounding_does(evaluated, name):
+    x = torch.linspace(-20, 0, 20_001)
+    exact = getattr(torch, name)(x.double()) + 1
+    assert ((evaluated(f"quick_{name}", x).double() + 1 - exact).abs() <= exact * 2.0**-18 + 2.0**-24).all()
+
+
 def test_division(evaluated):
     torch.manual_seed(0)
     whole = torch.arange(1.0, 200)
@@ -150,6 +158,34 @@ def test_what_is_quick(edit, forward, backward):
     assert quick_ops(attention(edit), qkv(2, 70, 16, dtype=torch.float16)) == [forward, forward | backward]
 
 
+WEIGHTS = {
+    "gelu": (F.gelu, {"erf"}),
+    "elu": (lambda s: F.elu(s) + 1, {"expm1"}),
+    "matern": (lambda s: ((r := s.abs().sqrt()) + 1) * (-r).exp(), {"sqrt"}),
+    "log cosh": (lambda s: s + F.softplus(-2 * s) - math.log(2), set()),
+    "root of a gap": (lambda s: (20**1.5 - s.abs().clamp(max=20) ** 1.5).sqrt(), {"sqrt"}),
+    "log near 1": (lambda s: (1 - s.sigmoid()).log(), set()),
+    "threshold": (lambda s: s * (F.softplus(s) > math.log(2)), set()),
+    "shifted threshold": (lambda s: (1 / (s + 1) - 0.1).relu(), set()),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_what_may_cancel_is_not_quick(name):
+    edit, wanted = WEIGHTS[name]
+    found = quick_ops(lambda q, k, v: edit((q @ k.mT).float()).half() @ v, qkv(2, 70, 16, dtype=torch.float16))
+    assert found[0] == wanted
+
+
+def test_weights_in_the_tail_of_a_gelu():
+    def function(q, k, v):
+        w = F.gelu(widen(q @ k.mT) / 16 - 4.5)
+        return (w / w.sum(-1, keepdim=True)).to(v.dtype) @ v
+
+    with running_on(gluon_simulator()):
+        assert_agrees(function, qkv(1, 96, 16, dtype=torch.float16))
+
+
 @pytest.mark.parametrize(("target", "dtype"), [(GPU, torch.float32), (CPU, torch.bfloat16)])
 def test_nothing_is_quick_in_float32_or_on_a_cpu(target, dtype):
     assert quick_ops(attention(torch.erf), qkv(2, 70, 16, dtype=dtype), target) == [set(), set()]
@@ -172,15 +208,18 @@ def test_powers_of_special_values(exponent):
 
 @pytest.mark.parametrize("name", ["activations", "piecewise", "logarithms", "waves", "powers", "inverses"])
 def test_formulas_in_pipelines(name):
+    def function(q, k, v):
+        return (ON_SCORES[name](q @ k.mT / 8) / 4).softmax(-1) @ v
+
     with running_on(gluon_simulator(launches := [])):
-        assert_agrees(lambda q, k, v: ON_SCORES[name](q @ k.mT / 4) @ v, qkv(1, 150, 16, dtype=torch.float16))
+        assert_agrees(function, qkv(1, 150, 16, dtype=torch.float16))
     assert len(launches) == 2
 
 
-def test_entropy_of_denormal_probabilities():
+def test_logarithms_of_denormal_probabilities():
     def function(q, k, v):
         p = (q @ k.mT).float().softmax(-1)
-        return (p * p.where(p > 0, 1).log()).sum(-1)
+        return (p * p.where(p > 0, 1).log()).exp().sum(-1)
 
     q, k, v = torch.zeros(3, 1, 150, 16).bfloat16()
     q[..., 0], k[..., :100, 0], k[..., 100:, 0] = 1, torch.randn(100), -83

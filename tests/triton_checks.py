@@ -277,6 +277,26 @@ def test_compiles_for_sm_90_a_tile_that_fits_each_layout(sees_layouts):
     assert columns == (128, 64, 128 if sees_layouts else 64) and max(shared) <= Noting.card.shared_bytes
 
 
+def capped_with_a_bias(q, k, v, times):
+    """One constant serves two dtypes."""
+    waves = ((times[:, None] - times).double() * 48**-0.5).cos().float()
+    return (30 * ((waves + q @ k.mT) * 48**-0.5).tanh()).softmax(-1) @ v
+
+
+@interpreted
+def test_interpreted_chain():
+    with running_on(triton_interpreter(90)):
+        assert_agrees(capped_with_a_bias, (*qkv(1, 70, 16), torch.randint(10**9, [70])))
+
+
+@compiled
+def test_compiles_for_sm_90_a_chain_that_adds_to_a_product():
+    with running_on(triton_compiler(90, binaries := [])):
+        fused = softfuse.fuse(lambda q, k, v, bias: (q @ k.mT + bias).erf() @ v, strict=True)
+        fused(*qkv(2, 70, 16, dtype=torch.float16), torch.randn(70).half())
+    assert "map_elementwise" in binaries[0][2].src.fn.src
+
+
 @compiled
 def test_compiles_for_sm_90_with_a_mask_in_float64():
     def function(q, k, v, keep):

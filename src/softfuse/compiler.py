@@ -13,7 +13,7 @@ from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable, differentiate
 from softfuse.algebra.exponents import scales_after_pivots
 from softfuse.algebra.normal import finalise
-from softfuse.algebra.quick import fine_under_jumps, multiplies_only_halves
+from softfuse.algebra.quick import keep_needed_bits, multiplies_only_halves
 from softfuse.ir import transform
 from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
@@ -53,7 +53,7 @@ class Derived:
         looks_ahead: bool = True,
     ) -> None:
         is_quick = target.approximates and not target.keeps_ties and multiplies_only_halves(program)
-        program = fine_under_jumps(program) if is_quick else program
+        program = keep_needed_bits(program) if is_quick else program
         self._normal, self._cotangents, self._wanted, self._target = program, cotangents, wanted, target
         self._final = functools.partial(
             finalise,

@@ -1,4 +1,4 @@
-"""Chooses the functions of scores that a GPU may find to 18 bits, where half precision has left eager 8 or 11.
+"""Chooses the functions of large values that a GPU may find to 18 bits, beside products that have 8 or 11.
 
 The library's routines branch, and its division calls a subroutine. Either keeps ptxas from finishing one score before
 it starts the next, so every intermediate tile takes registers. `emit/triton/functions.py` has routines that do neither.
@@ -10,15 +10,26 @@ import math
 
 from softfuse.algebra.factors import as_matrix_product, stored_dtypes
 from softfuse.algebra.inverses import INVERSES
+from softfuse.algebra.tolerances import Tolerance, tolerances
 from softfuse.ir.nodes import FINE, FLOAT, HALVES, OF_NORMAL, QUICK, Node, const, rebuild, with_precision
 from softfuse.ir.program import Program, reads_a_cotangent
-from softfuse.ir.ties import jumps
 from softfuse.ir.transform import walk
 
-# These are exact on many whole numbers, which a product of whole numbers may rely on.
-_OFTEN_EXACT = ("div", "sqrt", "pow", "log", "log2")
 _PERIODIC = ("sin", "cos")
-_FUNCTIONS = (*_OFTEN_EXACT, *_PERIODIC, *INVERSES, "expm1", "log1p", "tanh", "logsigmoid", "erf", "atan")
+_FUNCTIONS: tuple[str, ...] = (
+    "div",
+    "sqrt",
+    "pow",
+    "log",
+    "log2",
+    "log1p",
+    "expm1",
+    "tanh",
+    "logsigmoid",
+    "erf",
+    "atan",
+)
+_FUNCTIONS += (*_PERIODIC, *INVERSES)
 
 
 def multiplies_only_halves(program: Program) -> bool:
@@ -27,16 +38,20 @@ def multiplies_only_halves(program: Program) -> bool:
     return bool(sides) and all(stored_dtypes(*side) <= {*HALVES} for side in sides)
 
 
-def fine_under_jumps(program: Program) -> Program:
-    """A bucket such as `log(distance).long()` must be eager's. Marked before differentiation, for both passes."""
-    nodes = walk(program.values)
-    beneath = set(walk(x for x in nodes if jumps(x) or x.op in ("max", "argmax", "rowwise", "ranking")))
-    new: dict[Node, Node] = {}
-    for node in nodes:
+def keep_needed_bits(program: Program) -> Program:
+    """Marks the functions that may not be quick. That happens before differentiation, so that both passes agree."""
+    allowed, new = tolerances(program.values), dict[Node, Node]()
+    for node in walk(program.values):
         new[node] = rebuild(node, (new[x] for x in node.args))
-        if node in beneath and _may_be_quick(node) and (node.op in _OFTEN_EXACT or not node.inexact):
+        if _may_be_quick(node) and allowed[node] < _needed(node):
             new[node] = with_precision(new[node], FINE)
     return program.with_values([new[x] for x in program.values])
+
+
+def _needed(node: Node) -> Tolerance:
+    if node.op == "div" and node.args[0].number != 1:
+        return Tolerance.LAST_BIT
+    return Tolerance.ABSOLUTE if node.op in ("log", "log2") else Tolerance.RELATIVE
 
 
 def quicken(node: Node) -> Node | None:

@@ -42,11 +42,11 @@ REDUCTIONS = frozenset({"sum", "max", "argmax", "pivot", "centre", "scatter", "t
 ALONG_AN_AXIS = ("scan", "rowwise")
 # As the `attr` of an elementwise function: eager rounds its result to 8 bits, so that 11 are enough.
 ROUGH = "rough"
-# Half precision has left eager 11 bits of its argument at most, so that 18 are enough.
+# Its region multiplies in half precision, and 18 bits are enough for what follows from it.
 QUICK = "quick"
 # The same, and its last argument is never denormal.
 OF_NORMAL = "quick, of a normal number"
-# Its result may have to cancel another's, so it must not be found in a cheaper way.
+# Its result may be compared, or have to cancel another's, so it must not be found in a cheaper way.
 FINE = "fine"
 
 Operand: TypeAlias = "Node | int | float | bool"

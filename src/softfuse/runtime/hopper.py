@@ -175,7 +175,7 @@ class HopperBackend(TritonBackend):
                     compiled = self.compile(shape, fewer, binding, buffers)
                     if self.card.holds(compiled):
                         yield fewer, compiled
-                        if lacking := spills_of(compiled).least_lacking:
+                        if lacking := spills_of(compiled).lacking:
                             needed = pipeline.registers[0] + lacking
                         break
 

@@ -31,8 +31,8 @@ class Spills(NamedTuple):
         return self.in_loop <= _FEW_INSTRUCTIONS and self.bytes <= MOST_BYTES
 
     @property
-    def least_lacking(self) -> int:
-        """How many registers the tile loop needs at least. One more has freed up to two places on the stack."""
+    def lacking(self) -> int:
+        """An estimate of the registers that the tile loop lacks: one more has freed up to two places on the stack."""
         return -(-self.bytes // 8) if self.in_loop > _FEW_INSTRUCTIONS else 0
 
 

@@ -82,15 +82,16 @@ def quick_expm1(x):
 @triton.jit
 def quick_tanh(x):
     near = tl.fma(tl.fma(x * x, 0.128764197, -0.333245724), x * x, 1.0) * x
-    return tl.where(tl.abs(x) < 0.25, near, tl.fma(reciprocal(tl.exp2(x * 2.88539008) + 1.0), -2.0, 1.0))
+    far = tl.fma(reciprocal(tl.exp2(tl.abs(x) * 2.88539008) + 1.0), -2.0, 1.0)
+    return tl.where(tl.abs(x) < 0.25, near, libdevice.copysign(far, x))
 """,
     "quick_erf": """
 @triton.jit
 def quick_erf(x):
-    size = tl.abs(x)
+    size = tl.minimum(tl.abs(x), 4.25, tl.PropagateNan.ALL)
     near = tl.fma(tl.fma(x * x, 0.110351555, -0.376068264), x * x, 1.12837899) * x
-    y = tl.fma(tl.fma(tl.fma(size, -0.00283377478, 0.0290392525), size, -0.147671938), size, -0.919306457)
-    far = 1.0 - tl.exp2(tl.fma(tl.fma(y, size, -1.62761033), size, -3.32335985e-05))
+    y = tl.fma(tl.fma(tl.fma(size, 0.000306571019, -0.00462960824), size, 0.0330321155), size, -0.151949868)
+    far = 1.0 - tl.exp2(tl.fma(tl.fma(tl.fma(y, size, -0.916992307), size, -1.62820828), size, 2.47272037e-05))
     return tl.where(size < 0.25, near, libdevice.copysign(far, x))
 """,
     "quick_atan": """

@@ -200,7 +200,7 @@ class _Printer(Values):
         return f"{text} != 0" if let.value.dtype == BOOL else text  # which TMA loads as bytes
 
     def expression(self, node: Node, axes: Dim) -> str:
-        if node.op != "add" or self.scores.isdisjoint(node.args):
+        if node.op != "add" or self.scores.isdisjoint(node.args) or self.scalars:  # a chain hides the sum as well
             return super().expression(node, axes)
         # Triton would start a product that has no other use from the other term, so that sweeps would round apart.
         terms = ((x, self.expression(x, axes)) for x in node.args)

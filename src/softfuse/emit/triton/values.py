@@ -117,7 +117,7 @@ class Values(abc.ABC):
         self.out.add(f"{results} = {self.language}.map_elementwise({function}, {', '.join(given.values())})")
 
     def parameter(self, leaf: Node) -> str | None:
-        """Its name in the kernel, unless it is a literal."""
+        """Its name in a chain, unless it is a literal."""
         match leaf.op:
             case "var":
                 return name if (name := self.name(leaf)).isidentifier() else self.names.of(leaf, leaf.attr.name)
@@ -125,7 +125,7 @@ class Values(abc.ABC):
                 return self.names.axis(leaf.attr)
             case "size":
                 return None if leaf.attr in self.kernel.sizes else self.arguments.size(leaf.attr)
-        return self.arguments.constant(leaf)
+        return self.arguments.constant(leaf) and self.names.of(leaf, "given")  # one may serve two dtypes
 
     def scan(self, value: Node, axes: Dim) -> str:
         text, (axis, reverse, _, in_logs) = self.expression(value.args[0], axes), value.attr
