@@ -18,6 +18,7 @@ PRODUCTS = [
     "(q * scale) @ k.transpose(-1, -2)",
     "torch.einsum('bhid,bhjd->bhij', q, k) * scale",
     "(k @ q.mT).mT * scale",
+    "(q.to(wide := torch.promote_types(q.dtype, torch.float32)) * scale @ k.to(wide).mT).to(q.dtype)",
     "torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]) * scale",
 ]
 MASKS = [
@@ -30,6 +31,7 @@ MASKS = [
 EDITS = [
     "s * {x}", "s + {x}", "-s", "s.tanh() * 3", "s.sigmoid()", "F.softplus(s)", "F.gelu(s)", "F.silu(s)", "s.sin()",
     "F.logsigmoid(s)", "s.relu()", "s.abs()", "s.clamp(-1, 2)", "(s * s + 1).log()", "(s * s + 1).rsqrt()", "s.erf()",
+    "s / (1 + s.abs())", "(s.abs() + 1) ** 0.7", "s.asinh()", "F.elu(s) + 1",
     "s + row", "s * row", "s - column", "s * column", "s * head", "s + dense", "s / (1 + column.abs())",
     "s + ((j - i) / 64).to(s.dtype) * head", "s + table[(j - i).clamp(-4, 4) + 4]", "s * table[(i * j) % 9]",
     "torch.where({mask}, s, {x})", "s * ({mask})", "torch.maximum(s, column)", "s + t", "s * t.tanh()",
@@ -55,7 +57,7 @@ WEIGHTS = [
 RESULTS = [
     "p @ v", "(p @ v).transpose(1, 2).flatten(2)", "p.mT @ q", "p.sum({axis})", "(p * t).mean({axis})", "(p * t).sum()",
     "t.amax({axis})", "t.min({axis}).values", "t.argmax({axis})", "t.logsumexp({axis})", "(p * t).sum((1, 3))", "p",
-    "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)",
+    "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)", "F.silu(p @ v).double()",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
     # Each sweep must find the same last bits of `u`.
     "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",
