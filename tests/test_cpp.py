@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import itertools
 import math
 import platform
 import shutil
@@ -144,8 +145,8 @@ def printed_sources():
     return [call.args[0] for call in load.call_args_list]
 
 
-def assembly(command, source):
-    command = [*command, "-O2", *toolchain.FLAGS, "-S", "-x", "c++", "-", "-o", "-"]
+def assembly(command, source, level="-O2"):
+    command = [*command, level, *toolchain.FLAGS, "-S", "-x", "c++", "-", "-o", "-"]
     return subprocess.run(command, input=prelude() + source, capture_output=True, text=True, check=True).stdout
 
 
@@ -154,6 +155,13 @@ def assembly(command, source):
 def test_products_use_the_widest_registers(instructions, register):
     text = assembly([*toolchain.compiler(), *toolchain.INSTRUCTIONS[instructions]], printed_sources()[0])
     assert sum("vfmadd" in line and register in line for line in text.splitlines()) > 100
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_every_conversion_builds_unoptimised_for_avx512():
+    pairs = itertools.product(["vf", "vd", "vi", "vl", "vu"], repeat=2)
+    source = "".join(f"void convert({a}* x, {b}* y) {{ *y = as<{b}>(*x); }}" for a, b in pairs)
+    assert "zmm" in assembly([*toolchain.compiler(), *toolchain.INSTRUCTIONS["AVX512"]], source, "-O0")
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="AVX2 is what the other tests run")

@@ -67,10 +67,12 @@ def test_a_share_of_registers_that_cannot_help_is_not_compiled():
             built.append((pipeline.reason, pipeline.registers[0]))
             return Binary(binary(*spilled[pipeline.reason]))
 
-    built, spilled = [], {"far": (168, 58), "near": (40, 18), "producer": (16, 0)}
-    choices = [Pipeline({}, "", 2, (x, 0), False, (), kind) for kind in spilled for x in (232, 224, 240)]
+    built, spilled = [], {"far": (168, 58), "nearer": (96, 30), "near": (40, 18), "producer": (16, 0)}
+    shares = ((232, 40), (224, 56), (240, 24))
+    choices = [Pipeline({}, "", 2, share, False, (), kind) for kind in spilled for share in shares]
     Backend(types.SimpleNamespace(shared=()), None).first_that_fits(None, choices, None, None)
-    assert built == [("far", 232), ("near", 232), ("near", 240), *(("producer", x) for x in (232, 224, 240))]
+    tried = [[count for name, count in built if name == kind] for kind in spilled]
+    assert tried == [[232], [232, 224], [232, 224, 240], [232, 224, 240]]
 
 
 class Binary(tuple):

@@ -16,20 +16,8 @@ from softfuse.ir.program import Program, reads_a_cotangent
 from softfuse.ir.transform import walk
 
 _PERIODIC = ("sin", "cos")
-_FUNCTIONS: tuple[str, ...] = (
-    "div",
-    "sqrt",
-    "pow",
-    "log",
-    "log2",
-    "log1p",
-    "expm1",
-    "tanh",
-    "logsigmoid",
-    "erf",
-    "atan",
-)
-_FUNCTIONS += (*_PERIODIC, *INVERSES)
+_LOGARITHMS = ("log", "log2")
+_FUNCTIONS = ("div", "sqrt", "pow", "log1p", "expm1", "tanh", "logsigmoid", "erf", "atan")
 
 
 def multiplies_only_halves(program: Program) -> bool:
@@ -51,7 +39,7 @@ def keep_needed_bits(program: Program) -> Program:
 def _needed(node: Node) -> Tolerance:
     if node.op == "div" and node.args[0].number != 1:
         return Tolerance.LAST_BIT
-    return Tolerance.ABSOLUTE if node.op in ("log", "log2") else Tolerance.RELATIVE
+    return Tolerance.ABSOLUTE if node.op in _LOGARITHMS else Tolerance.RELATIVE
 
 
 def quicken(node: Node) -> Node | None:
@@ -69,7 +57,8 @@ def _quick(node: Node) -> Node:
 
 
 def _may_be_quick(node: Node) -> bool:
-    if node.op not in _FUNCTIONS or node.attr or node.dtype != FLOAT or not node.is_large:
+    is_function = node.op in (*_FUNCTIONS, *_LOGARITHMS, *_PERIODIC, *INVERSES)
+    if not is_function or node.attr or node.dtype != FLOAT or not node.is_large:
         return False
     return node.inexact or node.op not in _PERIODIC  # a timestamp is huge, and every bit of it counts
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -169,14 +170,14 @@ class HopperBackend(TritonBackend):
 
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
-            needed = 0  # by a consumer, in registers
-            for pipeline in (x for x in alike if x.registers[0] >= needed):
+            needed = [0, 0]  # by either role: a producer that is short of registers has made the consumers spill too
+            for pipeline in (x for x in alike if any(map(operator.ge, x.registers, needed))):
                 for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
                     compiled = self.compile(shape, fewer, binding, buffers)
                     if self.card.holds(compiled):
                         yield fewer, compiled
                         if lacking := spills_of(compiled).lacking:
-                            needed = pipeline.registers[0] + lacking
+                            needed = [count + lacking for count in pipeline.registers]
                         break
 
         found = first_with_few_spills(map(fitting, _by_kind(choices)))

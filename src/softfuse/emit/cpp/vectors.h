@@ -31,6 +31,9 @@ VECTOR(vl, i64)
 typedef unsigned vu __attribute__((vector_size(LANES * 4)));
 
 template <class To, class From> INLINE To as(From x) { return __builtin_convertvector(x, To); }
+#ifndef __OPTIMIZE__  // GCC 12 would crash on it with AVX-512
+template <> inline vd as<vd>(vi x) { return as<vd>(as<vl>(x)); }
+#endif
 template <class To, class From> INLINE To bits(From x) {
   To y;
   __builtin_memcpy(&y, &x, sizeof y);
