@@ -77,6 +77,11 @@ def test_error_bounds(library, name):
     assert ((found - exact).abs() <= BOUNDS[name] * last_place + 4e-38)[ordinary].all()
 
 
+def test_the_angle_of_a_diagonal_is_exact(library):
+    x = torch.tensor([-1.0, 1.0, math.inf])
+    assert torch.equal(mapped(library.of_atan, x, torch.float32), x.double().atan().float())
+
+
 def test_powers_are_exact_where_they_can_be(library):
     whole, special = torch.arange(-12.0, 13), torch.tensor([*SPECIAL, 0.5, -0.5, 3.0, -3.0])
     pairs = [torch.cartesian_prod(x, x) for x in (whole, special)]

@@ -107,6 +107,18 @@ def test_work_on_a_result_leaves_the_backward_pass_in_half_precision(name):
     assert [len(sweep.products) for sweep, _, _ in launches] == [2, 5]
 
 
+@pytest.mark.parametrize("scale", [2.0**16, 2.0**-24])
+def test_a_cotangent_is_rounded_after_the_factor_that_brings_it_in_range(scale):
+    def function(q, k, v):
+        return widen(scores(q, k).softmax(-1).to(v.dtype) @ v) / scale
+
+    args, cotangent = qkv(1, 100, 32, dtype=torch.float16), torch.randn(1, 100, 32) * scale
+    with running_on(gluon_simulator()):
+        pairs = ((f, leaves(args)) for f in (softfuse.fuse(function, strict=True), function))
+        found, wanted = (torch.autograd.grad(f(*x), x, cotangent) for f, x in pairs)
+    torch.testing.assert_close(found, wanted, rtol=5e-3, atol=5e-3)
+
+
 @pytest.mark.parametrize("backend", [CppBackend, gluon_simulator()], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("depth", [32, 256])
 def test_matrices_are_read_from_before_an_upcast_and_lose_nothing(backend, depth):

@@ -149,10 +149,11 @@ def distances(s):
         (lambda s: s.tanh() + (distances(s).log1p() * 3).floor(), {"tanh"}, set()),
         (lambda s: s.masked_fill(s.abs().sqrt() > 5, -1e4), set(), set()),
         (lambda s: s + distances(s).sin(), set(), set()),
+        (lambda s: s + (distances(s) + 1) ** 1.5 - distances(s) ** 1.5, set(), set()),
         (lambda s: s + distances(s).asinh().floor(), set(), set()),
         (lambda s: (t := s.tanh()).masked_fill(t < t.amax(-1, keepdim=True) / 2, -1e4), set(), set()),
     ],
-    ids=["smooth", "periodic", "kink", "bucket", "radius", "timestamp", "inverse", "tie"],
+    ids=["smooth", "periodic", "kink", "bucket", "radius", "timestamp", "power", "inverse", "tie"],
 )
 def test_what_is_quick(edit, forward, backward):
     assert quick_ops(attention(edit), qkv(2, 70, 16, dtype=torch.float16)) == [forward, forward | backward]
@@ -225,3 +226,12 @@ def test_logarithms_of_denormal_probabilities():
     q[..., 0], k[..., :100, 0], k[..., 100:, 0] = 1, torch.randn(100), -83
     with running_on(gluon_simulator()):
         assert_agrees(function, (q, k, v))
+
+
+def test_a_quotient_that_folds_away_in_some_tiles():
+    def edit(s):
+        seen = torch.ones(s.shape[-2:], dtype=torch.bool).tril()
+        return (s * 0.2 / torch.where(seen, 1.0, 2.0)).masked_fill(~seen, -math.inf)
+
+    with running_on(gluon_simulator()):
+        assert_agrees(attention(edit), qkv(1, 200, 16, dtype=torch.float16))

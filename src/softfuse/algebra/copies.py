@@ -10,7 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from softfuse.algebra.derivatives import attached
+from softfuse.algebra.detaching import attached
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.errors import Unsupported
 from softfuse.ir.affine import affine, may_meet

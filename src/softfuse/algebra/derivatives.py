@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes, widened
+from softfuse.algebra.float16 import has_mild_factors
 from softfuse.ir.affine import factors_of
 from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
 from softfuse.ir.nodes import (
@@ -31,7 +32,7 @@ from softfuse.ir.nodes import (
 )
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output
-from softfuse.ir.transform import replace, rewrite, substitute, walk
+from softfuse.ir.transform import substitute, walk
 
 _NO_GRADIENT = ("detach", "pivot", "centre")
 
@@ -59,21 +60,6 @@ class _PullBack:
 
     def __call__(self, *args: Tensor) -> Tensor:
         return torch.func.vjp(self.function, *args[:-1])[1](args[-1])[self.at]
-
-
-def detached(root: Node) -> Node:
-    """The same value with no gradient. Marking the loads leaves every formula above them open to rewriting."""
-    loads = [node for node in walk([root], lambda node: node.op != "detach") if node.op in ("load", "detach")]
-    table = {x: x if x.op == "detach" else make("detach", (x,), x.dtype) for x in loads if x.dtype.is_floating_point}
-    return replace([root], table)[0]
-
-
-def drop_detach(node: Node) -> Node | None:
-    return node.args[0] if node.op == "detach" else None
-
-
-def attached(root: Node) -> Node:
-    return rewrite([root], drop_detach)[0]
 
 
 def differentiable(roots: Iterable[Node], wanted: Container[Buffer]) -> set[Node]:
@@ -120,6 +106,8 @@ def _rounded_as_in_eager(node: Node, g: Node) -> Node:
     own, given = (split(x, lambda y: product.feature not in y.axes).kept for x in (node, g))
     stored = stored_dtypes(product.right, product.feature)
     if as_matrix_product(own) != product or len(stored) != 1 or (dtype := stored.pop()) not in HALVES:
+        return g
+    if dtype == torch.float16 and not has_mild_factors(node, own):  # it is rounded once it has passed the others
         return g
     return g if narrow(given, dtype) is given or not given.axes else narrow(g, dtype)
 

@@ -56,8 +56,16 @@ def _peaks_at_one(total: Node) -> bool:
 
 def _loses_little(weights: Node, total: Node) -> bool:
     """Whether nothing would leave the sum but constants, masks and the denominators of softmaxes."""
-    leaving = (x for x in factors(weights) if x.axes.isdisjoint(total.over) and not _is_constant(x))
-    return all(_is_denominator(x) or (x.op == "cast" and x.args[0].dtype == BOOL) for x in leaving)
+    return all(_is_mild(x) for x in factors(weights) if x.axes.isdisjoint(total.over))
+
+
+def has_mild_factors(node: Node, total: Node) -> bool:
+    """Whether a cast to float16 may move across all that multiplies a sum in `node`."""
+    return _has_moderate_constants(node) and all(_is_mild(x) for x in factors(node) if x is not total)
+
+
+def _is_mild(factor: Node) -> bool:
+    return _is_constant(factor) or _is_denominator(factor) or (factor.op == "cast" and factor.args[0].dtype == BOOL)
 
 
 def _is_denominator(node: Node) -> bool:

@@ -6,7 +6,7 @@ import functools
 
 import sympy
 
-from softfuse.algebra.derivatives import detached
+from softfuse.algebra.detaching import detached
 from softfuse.ir.affine import affine
 from softfuse.ir.nodes import FALSE, INT, TRUE, Node, const, index, position, reduce, sum_over
 from softfuse.ir.transform import rewrite, substitute

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from softfuse.algebra.derivatives import attached
+from softfuse.algebra.detaching import attached
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, const, reduce, sum_over

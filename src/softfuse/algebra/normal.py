@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from softfuse.algebra.copies import widen_compared_copies
-from softfuse.algebra.derivatives import drop_detach
+from softfuse.algebra.detaching import drop_detach
 from softfuse.algebra.distances import distance_as_product
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product

@@ -60,7 +60,8 @@ def _may_be_quick(node: Node) -> bool:
     is_function = node.op in (*_FUNCTIONS, *_LOGARITHMS, *_PERIODIC, *INVERSES)
     if not is_function or node.attr or node.dtype != FLOAT or not node.is_large:
         return False
-    return node.inexact or node.op not in _PERIODIC  # a timestamp is huge, and every bit of it counts
+    # A timestamp is huge, and every bit of it counts. So does every bit of its power, once another is subtracted.
+    return node.inexact or not (node.op in _PERIODIC or (node.op == "pow" and node.args[0].is_large))
 
 
 def is_never_denormal(node: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from softfuse.algebra.derivatives import detached
+from softfuse.algebra.detaching import detached
 from softfuse.ir.nodes import Node, labelled, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import replace, walk

@@ -393,7 +393,8 @@ def rebuild(node: Node, args: Iterable[Node], attr: Any = None) -> Node:
     if attr is None and args == node.args:
         return node
     if node.op in OPS:
-        rebuilt = with_precision(apply(node.op, *args), node.attr) if node.attr else apply(node.op, *args)
+        rebuilt = apply(node.op, *args)
+        rebuilt = with_precision(rebuilt, node.attr) if node.attr and rebuilt.args == args else rebuilt
     elif node.op == "cast":
         rebuilt = cast(args[0], node.dtype)
     elif node.op == "narrow":

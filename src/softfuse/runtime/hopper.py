@@ -177,7 +177,7 @@ class HopperBackend(TritonBackend):
                     if self.card.holds(compiled):
                         yield fewer, compiled
                         if lacking := spills_of(compiled).lacking:
-                            needed = [count + lacking for count in pipeline.registers]
+                            needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
                         break
 
         found = first_with_few_spills(map(fitting, _by_kind(choices)))

@@ -118,6 +118,7 @@ INLINE vf atan(vf x) {
   vf t = where(is_far, 1.f / abs(x), abs(x));
   vf y = t * polynomial(t * t, -0.00482252939f, 0.0247340463f, -0.0602031089f, 0.0996847153f, -0.140413269f,
                         0.199742138f, -0.333323926f, 1.f);
+  y = where(eq(t, splat(1.f)), splat(0.785398163f), y);  // a grid's diagonals lie on the edges of buckets
   return with_sign_of(x, where(is_far, 1.57079633f - y, y));
 }
 

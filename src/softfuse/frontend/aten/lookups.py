@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from softfuse.algebra.derivatives import detached
+from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.subscripts import checked

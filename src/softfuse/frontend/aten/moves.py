@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from softfuse import compat
-from softfuse.algebra.derivatives import detached
+from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value, stays_large

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from softfuse.algebra.derivatives import attached, detached
+from softfuse.algebra.detaching import attached, detached
 from softfuse.algebra.factors import as_matrix_product, widened
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import pick
