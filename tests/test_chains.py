@@ -3,7 +3,7 @@
 import torch
 
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import FLOAT, Buffer, index, load, make, var
+from softfuse.ir.nodes import FLOAT, INT, Buffer, cast, index, load, make, var
 from softfuse.tile.chains import Chain, in_chains
 from softfuse.tile.statements import Let, Store
 
@@ -42,3 +42,9 @@ def test_no_load_passes_a_store():
 def test_a_sum_takes_its_terms_before_the_next_link():
     total = make("sum", (a,), FLOAT, frozenset({COLUMNS}))
     assert order(Let(a, s.apply("erf")), Let(row, total), Let(c, a.apply("erf"))) == [[0], 1, [2]]
+
+
+def test_a_subscript_is_not_found_with_the_scores():
+    at = var("at", (ROWS, COLUMNS), INT)
+    body = Let(a, s.apply("erf")), Let(at, cast(c.apply("log1p"), INT)), Let(b, load(PLACE.attr, [at]))
+    assert order(*body) == [[0], [1], 2]

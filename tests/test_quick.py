@@ -178,6 +178,14 @@ def test_what_may_cancel_is_not_quick(name):
     assert found[0] == wanted
 
 
+def test_a_matrix_of_positions_is_not_half():
+    def function(x):
+        p = (-(x[:, None] - x).abs().sqrt()).softmax(-1)
+        return (p[..., None] * (torch.arange(len(x))[:, None] * torch.arange(16) / 70)).sum(-2)
+
+    assert quick_ops(function, [torch.randn(70)]) == [set(), set()]
+
+
 def test_weights_in_the_tail_of_a_gelu():
     def function(q, k, v):
         w = F.gelu(widen(q @ k.mT) / 16 - 4.5)

@@ -32,7 +32,7 @@ OTHER_NAMES = {
     "pad",
     "matmul",
 }
-OTHER_NAMES |= {"__getitem__", "reshape", "to", "conv2d", "cross_entropy"}
+OTHER_NAMES |= {"__getitem__", "reshape", "to", "conv2d", "cross_entropy", "prelu", "entr", "xlog1py"}
 INFOS = [
     x
     for x in op_db
@@ -41,7 +41,7 @@ INFOS = [
 # These need a large value or make no value of their own, and so are tested in regions.
 IN_REGIONS = {"*", "sort", "topk", "kthvalue", "median", "cummax", "cummin", "convolution", "native_dropout"}
 # The samples of these take forms that are left to PyTorch, or that reach the table under another name.
-IN_REGIONS |= {"roll", "scatter", "index_put", "true_divide"}
+IN_REGIONS |= {"roll", "scatter", "true_divide"}
 _MOST_SAMPLES = 6
 
 
@@ -87,7 +87,7 @@ def check(info, sample, used):
     except Unsupported:
         return
     learning = [x.clone().requires_grad_(x.is_floating_point() and info.supports_autograd) for x in tensors]
-    if info.name.endswith(("nll_loss", "cross_entropy")):  # whose weights take no gradient
+    if info.name.endswith(("nll_loss", "cross_entropy", "with_logits", "margin_loss")):  # which refuse some gradients
         learning[1:] = tensors[1:]
     expected, close = (
         function(*learning),

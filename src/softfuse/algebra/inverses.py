@@ -1,4 +1,4 @@
-"""Writes the inverses of sines and hyperbolic functions in ops that kernels have.
+"""Writes the inverses of circular and hyperbolic functions in ops that kernels have.
 
 That happens after differentiation. Their own derivatives are shorter than those of these formulas, and have no poles
 that cancel.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from softfuse.ir.nodes import FINE, Node, const, rebuild, with_precision
+from softfuse.ir.nodes import FINE, Node, const, has_sign_bit, rebuild, with_precision
 from softfuse.ir.transform import walk
 
 _HUGE = 1e17  # 1 is lost beside it even in float64, and float32 still holds its square
@@ -29,7 +29,15 @@ def _atanh(x: Node) -> Node:
     return x.apply("sign") * 0.5 * (size * 2 / (1 - size)).apply("log1p")
 
 
-INVERSES: dict[str, Callable[[Node], Node]] = {
+def _atan2(y: Node, x: Node) -> Node:
+    height, width = y.apply("abs"), x.apply("abs")
+    angle = height.apply("eq", width).where(height.apply("sign"), height / width).apply("atan")
+    angle = has_sign_bit(x).where(math.pi - angle, angle)
+    return has_sign_bit(y).where(-angle, angle)
+
+
+INVERSES: dict[str, Callable[..., Node]] = {
+    "atan2": _atan2,
     "asin": lambda x: (x / ((1 - x) * (x + 1)).apply("sqrt")).apply("atan"),
     "acos": lambda x: ((1 - x) / (x + 1)).apply("sqrt").apply("atan") * 2,
     "asinh": _asinh,
@@ -41,9 +49,8 @@ INVERSES: dict[str, Callable[[Node], Node]] = {
 def write_out_inverse(node: Node) -> Node | None:
     if node.op not in INVERSES:
         return None
-    (x,), formula = node.args, INVERSES[node.op](*node.args)
-    new = {x: x}
-    for part in (y for y in walk([formula], lambda y: y is not x) if y is not x):
+    formula, new = INVERSES[node.op](*node.args), {x: x for x in node.args}
+    for part in (x for x in walk([formula], lambda x: x not in node.args) if x not in node.args):
         new[part] = rebuild(part, map(new.__getitem__, part.args))
         if node.attr == FINE and part.is_routine:
             new[part] = with_precision(new[part], FINE)

@@ -23,7 +23,8 @@ _FUNCTIONS = ("div", "sqrt", "pow", "log1p", "expm1", "tanh", "logsigmoid", "erf
 def multiplies_only_halves(program: Program) -> bool:
     products = [x for x in map(as_matrix_product, walk(program.values)) if x]
     sides = [(side, x.feature) for x in products for side in (x.left, x.right) if not side.is_large]
-    return bool(sides) and all(stored_dtypes(*side) <= {*HALVES} for side in sides)
+    stored = set().union(*(stored_dtypes(*side) for side in sides))
+    return bool(stored) and stored <= {*HALVES}
 
 
 def keep_needed_bits(program: Program) -> Program:

@@ -204,7 +204,7 @@ def _foreign_calls(graph: fx.Graph) -> set[fx.Node]:
         results, arguments = compat.tree_leaves(example(source)), list(map(example, source.all_input_nodes))
         learns = bool(results) and all(isinstance(x, Tensor) for x in results) and any(x.requires_grad for x in results)
         passable = not any(isinstance(x, torch.SymFloat | torch.SymBool) for x in arguments)
-        unknown = any(kind(node) is None and not op_name(node).startswith("sym_") for node in nodes)
+        unknown = any(kind(node) is None and node.users and not op_name(node).startswith("sym_") for node in nodes)
         useful = any(kind(node) in ("product", "random") for node in nodes)
         return learns and passable and unknown and not useful and not aliases_an_argument(source)
 

@@ -282,10 +282,11 @@ class _Tracer(fx.Interpreter):
         return compat.tree_map_only(Tensor, stopped, result)
 
     def tag(self, source: fx.Node) -> None:
-        label = label_of(source)
+        label, given = label_of(source), (x for arg in source.all_input_nodes for x in _tensors(example(arg)))
+        learns = self.is_transformed or (self.recording and any(x.requires_grad for x in given))
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":
                 break
-            node.meta.update(source=source, label=label)
+            node.meta.update(source=source, label=label, learns=learns)
             if not isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)):  # dynamic sizes are traced after it
                 label = label._replace(name=None)  # only the last op yields the named value

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
 from softfuse.frontend.sizes import hinted_shape, numel
 
-_CHEAP = ("view", "move", "creation", "pointwise", "lookup")
+_CHEAP = ("view", "move", "creation", "pointwise", "lookup", "assignment")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.
 _DEEPEST = 60
 _NARROW = 64

@@ -22,7 +22,7 @@ from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
-from softfuse.ir.axes import extent, hinted_extent, is_symbolic, long_axes
+from softfuse.ir.axes import Dim, extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import FEW_ROWS
@@ -200,8 +200,8 @@ class _Lowerer:
     def matrix(self, node: fx.Node, is_read_once: bool) -> Value:
         """A product's operand, read from before any broadcast or upcast, so that neither is copied."""
         chain = [node]
-        while (kind(chain[-1]) == "view" and chain[-1].target is not operator.getitem) or _ends_in_an_upcast(chain):
-            chain.append(chain[-1].all_input_nodes[0])
+        while (kind(last := chain[-1]) == "view" and last.target is not operator.getitem) or _is_scaled_upcast(last):
+            chain.append(last.all_input_nodes[0])
         if is_read_once and (paged := self.paged(chain)):
             return paged
         for base in reversed(range(1, len(chain))):
@@ -261,13 +261,11 @@ class _Lowerer:
     def read(self, node: fx.Node) -> Value:
         tensor: Any = node.meta.get("val")
         _require_plain(tensor)
-        if node.op == "get_attr" and tensor.ndim == 0:  # a number that the user wrapped in a tensor
-            number = getattr(node.graph.owning_module, str(node.target))
-            if not isinstance(number, compat.FakeTensor):
-                return Value(converted(number.item(), tensor.dtype), (), tensor.dtype)
+        dims = tuple(map(self.shapes.dim, tensor.shape))
+        if node.op == "get_attr" and (formula := _as_formula(node, dims)):
+            return Value(formula, dims, tensor.dtype)
         if node not in self.result.buffers:
             self.result.buffers[node] = buffer_for(node, "x")
-        dims = tuple(map(self.shapes.dim, tensor.shape))
         return Value(load(self.result.buffers[node], map(position, dims)), dims, tensor.dtype)
 
     # ---- ops ------------------------------------------------------------------------------------
@@ -301,16 +299,24 @@ def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:
     return fx.node.map_arg(arguments, function)
 
 
-def _ends_in_an_upcast(chain: list[fx.Node]) -> bool:
-    """One that serves nothing else, perhaps scaled. Eager adds up the gradients of several uses before it rounds."""
-    last = chain[-1]
-    if any(len(node.users) > 1 for node in chain):
+def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:
+    """A number that the user wrapped in a tensor, or a `range` that serves as an index."""
+    tensor = getattr(constant.graph.owning_module, str(constant.target))
+    if isinstance(tensor, compat.FakeTensor):
+        return None
+    if tensor.ndim == 0:
+        return converted(tensor.item(), tensor.dtype)
+    counts = tensor.ndim == 1 and tensor.dtype == torch.int64 and tensor.tolist() == list(range(len(tensor)))
+    return position(dims[0]) if counts else None
+
+
+def _is_scaled_upcast(node: fx.Node) -> bool:
+    """One without a gradient, whose terms may cancel and so must be added up in float32. The scale is optional."""
+    if op_name(node) in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
+        return _is_scaled_upcast(node.all_input_nodes[0])
+    if op_name(node) != "_to_copy" or node.meta.get("learns", True):
         return False
-    if op_name(last) in ("mul", "div") and isinstance(last.args[1], int | float) and not last.kwargs:
-        return _ends_in_an_upcast(last.all_input_nodes)
-    if op_name(last) != "_to_copy":
-        return False
-    new, old = (node.meta["val"] for node in (last, last.all_input_nodes[0]))
+    new, old = (x.meta["val"] for x in (node, node.all_input_nodes[0]))
     return new.dtype == torch.float32 and old.dtype in HALVES and new.device == old.device
 
 
@@ -341,7 +347,7 @@ def _rehearse(node: fx.Node) -> None:
             return torch.ones([1] * len(hinted_shape(arg)), dtype=value.dtype, device="cpu")
         return 1.0 if isinstance(value, torch.SymFloat) else 1
 
-    if op_name(node) not in ("_to_copy", "index_put") and not (op_name(node) == "_softmax" and node.args[2]):
+    if op_name(node) != "_to_copy" and not (op_name(node) == "_softmax" and node.args[2]):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), tiny)
         try:
             with compat.unset_fake_temporarily(), torch.autocast("cpu", enabled=False):

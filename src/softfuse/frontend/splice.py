@@ -92,7 +92,9 @@ class Splicer:
         self.readers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
         self.edits = {x.args[0]: x.args[1] for x in self.old.find_nodes(op="call_function", target=aten.copy_.default)}
         self.may_save = captured.enables_grad or edits_last
-        self.in_place = {} if self.may_save else {new: op for x, new in self.edits.items() if (op := _in_place(x, new))}
+        # A region that makes the edit itself needs the old entries.
+        edits = {} if self.may_save else {x: new for x, new in self.edits.items() if new not in lowered.computed}
+        self.in_place = {new: op for x, new in edits.items() if (op := _in_place(x, new))}
 
     def module(self) -> fx.GraphModule:
         live = self.live()

@@ -96,6 +96,9 @@ class Shapes:
     def equal(self, a: Size, b: Size) -> bool:
         return same_size(a, b) or (self.hint(a) == self.hint(b) and self.holds(sympy.Eq, a, b))
 
+    def is_at_most(self, a: Size, b: Size) -> bool:
+        return self.equal(a, b) or (self.hint(a) < self.hint(b) and self.holds(sympy.Le, a, b))
+
     def dim(self, size: Any, long: bool = False) -> Dim:
         size = simplified(compat.expression(size))
         return () if size == 1 else (Axis(size, self.hint(size), long),)

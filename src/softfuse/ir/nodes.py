@@ -330,6 +330,11 @@ def logaddexp(a: Node, b: Node) -> Node:
     return a.apply("maximum", b) + (-gap.apply("abs")).apply("exp").apply("log1p")
 
 
+def has_sign_bit(x: Node) -> Node:
+    """The reciprocal tells -0 from 0."""
+    return (x + 1 / x if x.dtype.is_floating_point else cast(x, INT)) < 0
+
+
 def with_precision(x: Node, precision: str) -> Node:
     return labelled(make(x.op, x.args, x.dtype, precision), x.label) if x.op in OPS else x
 

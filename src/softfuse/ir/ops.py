@@ -45,6 +45,12 @@ def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return b.apply("eq", 0).where(0, g * (b * a.apply("pow", b - 1))), g * flat.where(0, y * a.apply("log"))
 
 
+def _angle(g: Node, angle: Node, y: Node, x: Node) -> tuple[Node, Node]:
+    square = x * x + y * y
+    share = square.apply("eq", 0).where(0, g / square)
+    return share * x, -(share * y)
+
+
 def _smooth(meaning: Callable[..., torch.Tensor], slope: Callable[[Node, Node], Node], monotone: Any = "rising") -> Op:
     return Op(meaning, lambda g, y, x: (g * slope(x, y),), monotone, approximate=True)
 
@@ -99,6 +105,7 @@ OPS: dict[str, Op] = {
     "logsigmoid": _smooth(torch.nn.functional.logsigmoid, lambda x, y: (-x).apply("sigmoid")),
     "erf": _smooth(torch.erf, lambda x, y: (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))),
     "atan": _smooth(torch.atan, lambda x, y: 1 / (x * x + 1)),
+    "atan2": Op(torch.atan2, _angle, approximate=True),
     "asin": _smooth(torch.asin, lambda x, y: 1 / ((1 - x) * (x + 1)).apply("sqrt"), None),
     "acos": _smooth(torch.acos, lambda x, y: -(1 / ((1 - x) * (x + 1)).apply("sqrt")), None),
     "asinh": _smooth(torch.asinh, lambda x, y: 1 / (x * x + 1).apply("sqrt")),

@@ -102,7 +102,7 @@ class Hunter:
 
     def blamed(self, node: fx.Node, what: str) -> fx.Node | None:
         """Of an elementwise op, only the same element counts: another may be masked."""
-        if kind(node) != "pointwise" or op_name(node) == "index_put":
+        if kind(node) != "pointwise":
             return self.first_with(_operands(node), what)
         for operand in _operands(node):
             shape, lazy = operand.meta["val"].shape, self.lazy(operand, False)

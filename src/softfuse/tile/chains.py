@@ -48,8 +48,9 @@ class Chain(NamedTuple):
 def in_chains(body: Iterable[Statement]) -> Iterator[Statement | Chain]:
     """A statement between two links goes ahead of their chain if it can, and else behind it."""
     body = list(body)
+    subscripts = _behind_subscripts(body)
     while body:
-        links, behind, end = _first_chain(body)
+        links, behind, end = _first_chain(body, subscripts)
         if _is_worth_it(links):
             yield from (x for x in body[:end] if x not in links and x not in behind)
             yield Chain(tuple(links))
@@ -59,13 +60,23 @@ def in_chains(body: Iterable[Statement]) -> Iterator[Statement | Chain]:
             body = body[end:]
 
 
-def _first_chain(body: list[Statement]) -> tuple[list[Let], list[Statement], int]:
+def _behind_subscripts(body: list[Statement]) -> set[Node]:
+    """In one chain with the scores, these would seem to wait for the product. Triton then cannot pipeline the loop."""
+    found: set[Node] = set()
+    for let in (x for x in reversed(body) if isinstance(x, Let)):
+        if let.value.op == "load" or let.target in found:
+            found.update(reads(let))
+    return found
+
+
+def _first_chain(body: list[Statement], subscripts: set[Node]) -> tuple[list[Let], list[Statement], int]:
     """Its links, the statements between them that must wait for it, and where it ends."""
     links: list[Let] = []
     behind: list[Statement] = []
     for statement in body:
         if isinstance(statement, Let) and _is_link(statement):
-            if _must_follow(statement, behind) or (links and layout(links[0].target) != layout(statement.target)):
+            kinds = {(layout(x.target), x.target in subscripts) for x in (*links[:1], statement)}
+            if _must_follow(statement, behind) or len(kinds) > 1:
                 break
             links.append(statement)
         elif links and isinstance(statement, Let) and statement.value.over and links[-1].target in reads(statement):

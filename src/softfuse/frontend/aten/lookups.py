@@ -6,23 +6,29 @@ from collections.abc import Sequence
 
 from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.moves import is_long, replaced
+from softfuse.frontend.aten.moves import is_long
+from softfuse.frontend.aten.picks import indexed_dims, picked_by
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, as_dtype, lowers
+from softfuse.frontend.aten.table import Call, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, extent, flatten
-from softfuse.ir.nodes import BOOL, INT, Node
+from softfuse.ir.nodes import INT, Node
 from softfuse.ir.transform import rename
+
+
+def _is_slice(places: dict[int, Node]) -> bool:
+    """Whether there is one index, and that an `arange`."""
+    return len(places) == 1 and all(len(x.axes) == 1 and affine(x) for x in places.values())
 
 
 def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim]) -> Value:
     for dim in [dim for dim in places if is_long(x.dims[dim])]:
-        if len(places) > 1 or len(places[dim].axes) != 1 or not affine(places[dim]):
+        if not _is_slice(places):
             raise Unsupported(
                 "looks up positions along a long axis", "Index the operands before their product instead."
             )
-        (old,) = places[dim].axes  # an `arange`, which makes this a slice
+        (old,) = places[dim].axes
         new = old.fresh(long=True)
         places = {dim: rename(places[dim], {old: new})}
         dims = [tuple(new if axis is old else axis for axis in own) for own in dims]
@@ -31,8 +37,7 @@ def _looked_up(call: Call, x: Value, places: dict[int, Node], dims: Sequence[Dim
     return Value(call.shapes.at(x, places), tuple(dims), x.dtype)
 
 
-@lowers("lookup", "index.Tensor")
-def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def broadcast_indices(call: Call, indices: Sequence[Value | None]) -> dict[int, Value]:
     given = {dim: value for dim, value in enumerate(indices) if value is not None}
     if any(value.expr.dtype != INT or not value.dtype.is_signed for value in given.values()):
         raise Unsupported(
@@ -40,28 +45,22 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
             "Keep the shape, with `where` or `masked_fill`.",
         )
     exprs, shape = call.shapes.broadcast(list(given.values()))
+    return {dim: Value(expr, shape, INT) for dim, expr in zip(given, exprs, strict=True)}
+
+
+@lowers("lookup", "index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
+    given = broadcast_indices(call, indices)
     x = call.shapes.current(x)
-    places = {dim: checked(call, expr, extent(x.dims[dim]), True) for dim, expr in zip(given, exprs, strict=True)}
-    at = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    rest = [other for dim, other in enumerate(x.dims) if dim not in given]
-    return _looked_up(call, x, places, [*rest[:at], *shape, *rest[at:]])
-
-
-@lowers("pointwise", "index_put")
-def index_put(call: Call, x: Value, indices: Sequence[Value | None], fill: Value, accumulate: bool = False) -> Value:
-    *skipped, mask = indices
-    if any(skipped) or mask is None or mask.dtype != BOOL or fill.axes:
-        raise Unsupported("assigns by anything but one boolean mask and one number")
-    mask = mask.with_dims([*mask.dims, *[()] * (len(x.dims) - len(skipped) - len(mask.dims))])
-    (old, chosen, new), dims = call.shapes.broadcast([x, mask, as_dtype(fill, x.dtype).with_dims(())])
-    return Value(chosen.where(old + new if accumulate else new, old), dims, x.dtype)
+    places = {dim: checked(call, at.expr, extent(x.dims[dim]), wraps) for dim, at in given.items()}
+    if x.is_large and any(is_long(x.dims[dim]) for dim in given) and not _is_slice(places):
+        return picked_by(call, x, given)
+    return _looked_up(call, x, places, indexed_dims(x.dims, given, given[min(given)].dims))
 
 
 @lowers("lookup", "index_select")
 def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
-    dim = x.wrapped(dim)
-    place = checked(call, indices.expr, extent(x.dims[dim]), False)
-    return _looked_up(call, x, {dim: place}, replaced(x, dim, indices.axes))
+    return index(call, x, [*[None] * x.wrapped(dim), indices.with_dims([indices.axes])], wraps=False)
 
 
 @lowers("lookup", "embedding")

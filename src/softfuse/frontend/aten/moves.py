@@ -122,18 +122,18 @@ def pick(x: Node, along: Dim, place: Node) -> Node:
     return replace([x], {end: picked(end) for end in ends})[0]
 
 
-def _one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
+def one_position(call: Call, x: Value, dim: int, place: Node) -> Node:
     is_whole = is_long(x.dims[dim]) and not x.dims[dim][0].pieces
     is_score = is_whole and any(node.is_large and node.inexact for node in walk([x.expr]))
     is_total = x.expr.op == "scan" and not x.expr.attr.in_logs and x.expr.attr.axis in x.dims[dim]
     return pick(x.expr, x.dims[dim], place) if is_score and not is_total else call.shapes.at(x, {dim: place})
 
 
-def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
+def window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> Value:
     if start == 0 and call.shapes.equal(size, extent(x.dims[dim])):
         return x
     if size == 1:
-        return Value(_one_position(call, x, dim, const(start)), replaced(x, dim, ()), x.dtype)
+        return Value(one_position(call, x, dim, const(start)), replaced(x, dim, ()), x.dtype)
     new, offset = call.shapes.dim(size, is_long(x.dims[dim])), 0
     for length, own in x.dims[dim][0].pieces if len(x.dims[dim]) == 1 and step == 1 else ():
         if same_size(offset, start) and same_size(length, size) and set(own).isdisjoint(x.axes):
@@ -147,20 +147,20 @@ def _window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size 
 def slice_(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
     dim = x.wrapped(dim)
     size = compat.expression(call.result.shape[dim])
-    return _window(call, x, dim, _from_start(call, start, extent(x.dims[dim])), size, step)
+    return window(call, x, dim, _from_start(call, start, extent(x.dims[dim])), size, step)
 
 
 @lowers("move", "split", "split_with_sizes")
 def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     dim = x.wrapped(dim)
     lengths = [compat.expression(piece.shape[dim]) for piece in call.result]
-    return [_window(call, x, dim, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
+    return [window(call, x, dim, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
 
 
 @lowers("move", "select")
 def select(call: Call, x: Value, dim: int, index: Size) -> Value:
     dim = x.wrapped(dim)
-    expr = _one_position(call, x, dim, const(_from_start(call, index, extent(x.dims[dim]))))
+    expr = one_position(call, x, dim, const(_from_start(call, index, extent(x.dims[dim]))))
     return Value(expr, x.dims[:dim] + x.dims[dim + 1 :], x.dtype)
 
 
@@ -178,9 +178,9 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
 @lowers("move", "diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
     a, b = a % len(x.dims), b % len(x.dims)
-    x = _window(call, x, a, max(-offset, 0), compat.expression(call.result.shape[-1]))
+    x = window(call, x, a, max(-offset, 0), compat.expression(call.result.shape[-1]))
     dim = x.dims[a]
-    expr = _one_position(call, x, b, position(dim) + max(offset, 0))
+    expr = one_position(call, x, b, position(dim) + max(offset, 0))
     return Value(expr, (*(other for at, other in enumerate(x.dims) if at not in (a, b)), dim), x.dtype)
 
 
@@ -242,11 +242,17 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     return result.with_dims(replaced(result, dim, dims[dim] + max((stays_large(own) for _, own in pieces), key=len)))
 
 
+@lowers("move", "stack")
+def stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    dim %= call.result.ndim
+    return cat(call, [x.with_dims((*x.dims[:dim], (), *x.dims[dim:])) for x in parts], dim)
+
+
 @lowers("move", "constant_pad_nd")
 def pad(call: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
     for dim, before, after in zip(reversed(range(len(x.dims))), widths[::2], widths[1::2], strict=False):
         front, back = (-width if call.shapes.holds(sympy.Lt, width, 0) else 0 for width in (before, after))
-        x = _window(call, x, dim, front, extent(x.dims[dim]) - front - back)
+        x = window(call, x, dim, front, extent(x.dims[dim]) - front - back)
         before, after = before + front, after + back
         borders = [
             Value(converted(fill, x.dtype), replaced(x, dim, call.shapes.dim(n)), x.dtype) for n in (before, after)

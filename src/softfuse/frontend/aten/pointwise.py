@@ -1,8 +1,7 @@
-"""Elementwise ATen ops."""
+"""Elementwise ATen ops: arithmetic, comparisons and selections."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,15 +16,13 @@ from softfuse.ir.nodes import (
     BOOL,
     HALVES,
     INT,
-    ROUGH,
     Node,
     cast,
     compute_dtype,
     const,
-    logaddexp,
+    has_sign_bit,
     narrow,
     position,
-    with_precision,
 )
 
 
@@ -40,7 +37,7 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, int | float) or is_symbolic(x)
 
 
-def _pointwise(names: str, formula: Callable[..., Node], exact_scalars: bool = True) -> None:
+def pointwise(names: str, formula: Callable[..., Node], exact_scalars: bool = True) -> None:
     """Half-precision arithmetic keeps a Python number in float32; selections and comparisons round it."""
 
     @lowers("pointwise", *names.split())
@@ -51,41 +48,13 @@ def _pointwise(names: str, formula: Callable[..., Node], exact_scalars: bool = T
         return Value(rounded(formula(*nodes, **options), call.dtype), dims, call.dtype)
 
 
-def _op(name: str) -> Callable[..., Node]:
+def by_op(name: str) -> Callable[..., Node]:
     return lambda x, *others: x.apply(name, *others)
-
-
-def _power(x: Node, y: Node) -> Node:
-    n = y.number
-    if n is not None and 0 < abs(n) <= 8 and n == int(n):
-        product = functools.reduce(Node.__mul__, [x] * int(abs(n)))
-        return product if n > 0 else 1 / product
-    if not x.dtype.is_floating_point:
-        raise Unsupported("raises an integer to a varying power")
-    return x.apply("sqrt") if n == 0.5 else 1 / x.apply("sqrt") if n == -0.5 else x.apply("pow", y)
 
 
 def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = x if low is None else x.apply("at_least", low)
     return x if high is None else x.apply("at_most", high)
-
-
-def _hardtanh(x: Node, low: Any = -1, high: Any = 1) -> Node:
-    return (x <= low).where(low, (x >= high).where(high, x))
-
-
-def _gelu(x: Node, approximate: str = "none") -> Node:
-    if approximate == "tanh":
-        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
-    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
-
-
-def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
-    return (x * beta > threshold).where(x, -(-(x * beta)).apply("logsigmoid") / beta)
-
-
-def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
-    return (x > 0).where(x, (x.apply("at_most", 0) * input_scale).apply("expm1") * alpha) * scale
 
 
 def _trunc(x: Node) -> Node:
@@ -96,65 +65,34 @@ def _rounding(name: str) -> Callable[..., Node]:
     return lambda x: x.apply(name) if x.dtype.is_floating_point else x
 
 
-def _xlogy(x: Node, y: Node) -> Node:
-    return (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * y.apply("log"))
-
-
 _ON_BOOLEANS = ("bitwise_and __and__", "bitwise_or __or__", "bitwise_xor __xor__", "bitwise_not")
 for _names, _name in zip(_ON_BOOLEANS, ("and", "or", "xor", "not"), strict=True):
-    _pointwise(_names, _op(_name))
-for _name in (
-    *("mul", "neg", "abs", "sqrt", "maximum", "minimum"),
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sigmoid", "erf", "atan", "sin", "cos"),
-    *("asin", "acos", "asinh", "acosh", "atanh"),
-):
-    _pointwise(_name, _op(_name))
+    pointwise(_names, by_op(_name))
+for _name in ("mul", "neg", "abs", "maximum", "minimum"):
+    pointwise(_name, by_op(_name))
 for _name in ("floor", "ceil"):
-    _pointwise(_name, _rounding(_name))
+    pointwise(_name, _rounding(_name))
 _FORMULAS: dict[str, Callable[..., Node]] = {
     "round.default": _rounding("round"),
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
-    "sign sgn": _op("sign"),
-    "bitwise_left_shift __lshift__": _op("shift_left"),
-    "bitwise_right_shift __rshift__": _op("shift_right"),
-    "pow": _power,
+    "sign sgn": by_op("sign"),
+    "bitwise_left_shift __lshift__": by_op("shift_left"),
+    "bitwise_right_shift __rshift__": by_op("shift_right"),
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "log10": lambda x: x.apply("log") * (1 / math.log(10)),
-    "tan": lambda x: x.apply("sin") / x.apply("cos"),
-    "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5,
-    "cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
-    "relu": lambda x: (x <= 0).where(0, x),
-    "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
-    "threshold": lambda x, limit, fill: (x <= limit).where(fill, x),
-    "hardtanh": _hardtanh,
-    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "silu": lambda x: x * x.apply("sigmoid"),
-    "mish": lambda x: x * _softplus(x).apply("tanh"),
-    "gelu": _gelu,
-    "softplus": _softplus,
-    "elu": _elu,
-    "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
-    "logaddexp": logaddexp,
-    "xlogy": _xlogy,
+    "fmax": lambda a, b: ((a >= b) | b.apply("ne", b)).where(a, b),
+    "fmin": lambda a, b: ((a <= b) | b.apply("ne", b)).where(a, b),
+    "copysign": lambda a, b: has_sign_bit(b).where(-a.apply("abs"), a.apply("abs")),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
     "lerp": lambda a, b, weight: a + (b - a) * weight,
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
 }
 for _names, _formula in _FORMULAS.items():
-    _pointwise(_names, _formula)
-_pointwise("clamp clamp_min", _clamp, exact_scalars=False)
-_pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)
-
-
-@lowers("pointwise", "tanh")
-def _tanh(call: Call, x: Value) -> Value:
-    (node,), dims = operands(call, (x,), call.dtype)
-    result = rounded(node.apply("tanh"), call.dtype)
-    is_rough = call.dtype == torch.bfloat16 and result.inexact
-    return Value(with_precision(result, ROUGH) if is_rough else result, dims, call.dtype)
+    pointwise(_names, _formula)
+pointwise("clamp clamp_min", _clamp, exact_scalars=False)
+pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)
 
 
 def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
@@ -236,12 +174,13 @@ def _is_infinite(x: Node) -> Node:
 
 
 for _name in ("lt", "le", "eq", "ne"):
-    _predicate(_name, _op(_name))
+    _predicate(_name, by_op(_name))
 for _name in ("and", "or", "xor", "not"):
-    _predicate(f"logical_{_name}", _op(_name), BOOL)
+    _predicate(f"logical_{_name}", by_op(_name), BOOL)
 _predicate("gt", Node.__gt__)
 _predicate("ge", Node.__ge__)
 _predicate("isnan", lambda x: x.apply("ne", x))
+_predicate("signbit", has_sign_bit)
 _predicate("isinf", _is_infinite)
 _predicate("isneginf", lambda x: _is_infinite(x) & (x < 0))
 _predicate("isposinf", lambda x: _is_infinite(x) & (x > 0))
@@ -269,11 +208,6 @@ def nan_to_num(call: Call, x: Value, nan: Any = None, posinf: Any = None, neginf
         y = x.expr.apply("eq", -math.inf).where(converted(-most if neginf is None else neginf, x.dtype), y)
         y = x.expr.apply("ne", x.expr).where(converted(nan or 0, x.dtype), y)
     return Value(y, x.dims, x.dtype)
-
-
-@lowers("pointwise", "log_sigmoid_forward")
-def log_sigmoid(call: Call, x: Value) -> tuple[Value, None]:
-    return Value(rounded(x.expr.apply("logsigmoid"), x.dtype), x.dims, x.dtype), None
 
 
 @lowers("pointwise", "_to_copy")

@@ -1,4 +1,4 @@
-"""ATen ops that reduce: sums, extrema, softmax and its relatives, and picks along an axis."""
+"""ATen ops that reduce: sums, extrema, norms, and softmax and its relatives."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
+from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.detaching import attached, detached
 from softfuse.algebra.factors import as_matrix_product, widened
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.moves import pick
-from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
+from softfuse.frontend.aten.moves import one_position
+from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
-from softfuse.ir.nodes import BOOL, INT, Node, cast, compute_dtype, const, position, reduce, sum_over
-from softfuse.ir.transform import rebind
-
-# Each pick costs a sweep, or at least a comparison for every score.
-MOST_PICKS = 128
+from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, compute_dtype, const, position, reduce, sum_over
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
@@ -53,7 +50,7 @@ def _mean(x: Node, over: Dim) -> Node:
     return sum_over(x, over) / const(extent(over), x.dtype)
 
 
-def _largest(x: Node, over: Dim) -> Node:
+def max_over(x: Node, over: Dim) -> Node:
     return reduce("max", x, x.axes.intersection(over)) if x.axes.intersection(over) else x
 
 
@@ -79,13 +76,49 @@ def _logsumexp(x: Node, over: Dim) -> Node:
     return pivot.apply("eq", math.inf).where(pivot, pivot + total.apply("log"))
 
 
+def product_by_sums(x: Node, total: Callable[[Node], Node]) -> Node:
+    """A `total` of logarithms, beside counts of zeros and of negative factors."""
+    if not x.dtype.is_floating_point:
+        raise Unsupported("multiplies integers along an axis")
+    zero, most = x.apply("eq", 0), math.log(torch.finfo(x.dtype).max) - 1
+    zeros = total(zero.where(x + 1, 0))  # which passes the first zero its gradient
+    logs = total(zero.where(1, x.apply("abs")).apply("log"))
+    product = zeros.apply("eq", 0).where(logs, logs.apply("at_most", most)).apply("exp")  # beside a zero, no overflow
+    low = intervals([x], positions_in_range)[x].low
+    if low is None or (low >= 0) is not TRUE:
+        halves = total((x < 0).where(const(0.5, x.dtype), 0))
+        product = halves.apply("eq", halves.apply("floor")).where(product, -product)
+    return product * zeros.apply("eq", 0).where(1, zeros.apply("eq", 1).where(zeros - 1, 0))
+
+
 _reduction("sum", sum_over, adds=True)
 _reduction("mean", _mean, adds=True)
-_reduction("amax max.default", _largest)
-_reduction("amin min.default", lambda x, over: _opposite(_largest(_opposite(x), over)))
+_reduction("amax max.default", max_over)
+_reduction("amin min.default", lambda x, over: _opposite(max_over(_opposite(x), over)))
 _reduction("logsumexp", _logsumexp)
-_reduction("any", lambda x, over: _largest(cast(x, BOOL), over))
-_reduction("all", lambda x, over: ~_largest(~cast(x, BOOL), over))
+_reduction("nansum", lambda x, over: sum_over(x.apply("ne", x).where(0, x), over))
+_reduction("prod", lambda x, over: product_by_sums(x, lambda terms: sum_over(terms, over)))
+_reduction("any", lambda x, over: max_over(cast(x, BOOL), over))
+_reduction("all", lambda x, over: ~max_over(~cast(x, BOOL), over))
+
+
+@lowers("reduction", "count_nonzero")
+def count_nonzero(call: Call, x: Value, dim: Any = None) -> Value:
+    over, dims = _along(x, dim, False)
+    return Value(sum_over(cast(cast(x.expr, BOOL), INT), over), dims, INT)
+
+
+@lowers("reduction", "dot")
+def dot(call: Call, a: Value, b: Value) -> Value:
+    (x, y), (over,) = call.shapes.broadcast([a, b])
+    return Value(rounded(sum_over(x * y, over), call.dtype), (), call.dtype)
+
+
+@lowers("reduction", "trace")
+def trace(call: Call, x: Value) -> Value:
+    shorter = 0 if call.shapes.holds(sympy.Le, *map(extent, x.dims)) else 1
+    terms = one_position(call, as_dtype(x, call.dtype), 1 - shorter, position(x.dims[shorter]))
+    return Value(rounded(sum_over(terms, x.dims[shorter]), call.dtype), (), call.dtype)
 
 
 def _extremum(orient: Callable[[Node], Node], with_values: bool) -> Callable[..., Any]:
@@ -160,64 +193,10 @@ def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool 
     if order == 2:
         result = _root(sum_over(y * y, over))
     elif order in (1, math.inf):
-        result = (sum_over if order == 1 else _largest)(y.apply("abs"), over)
+        result = (sum_over if order == 1 else max_over)(y.apply("abs"), over)
     elif 1 < order < math.inf:
         total = sum_over(y.apply("abs").apply("pow", order), over)
         result = total.apply("eq", 0).where(0, total.apply("eq", 0).where(1, total).apply("pow", 1 / order))
     else:
         raise Unsupported(f"takes a norm of order {order}")
     return Value(result, dims, call.dtype)
-
-
-def picked(call: Call, x: Value, dim: int, at: Value) -> Value:
-    """x[at] along one dimension. Along a long one, the tile that holds the element adds it to zeros."""
-    along = x.dims[dim]
-    rest = x.with_dims([() if other == dim else own for other, own in enumerate(x.dims)])
-    if any(
-        own and not call.shapes.equal(extent(own), extent(new)) for own, new in zip(rest.dims, at.dims, strict=True)
-    ):
-        raise Unsupported("gathers from only a part of a large value")
-    (_, place), dims = call.shapes.broadcast([Value(const(0), rest.dims, INT), at])
-    along = call.shapes.factors(along)
-    apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
-    expr = call.shapes.onto(x, [apart if other == dim else own for other, own in enumerate(dims)])
-    place = checked(call, place, extent(along), False)
-    if not x.is_large or not any(axis.long for axis in along):
-        return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
-    if any(axis.long for axis in dims[dim]) or hinted_extent(dims[dim]) > MOST_PICKS:
-        raise Unsupported(
-            "gathers many positions along a long axis", "Gather from the operands before their product instead."
-        )
-    return Value(pick(expr, apart, rebind(place, apart)), dims, x.dtype)
-
-
-@lowers("lookup", "gather")
-def gather(call: Call, x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Value:
-    return picked(call, x, x.wrapped(dim), at)
-
-
-@lowers("lookup", "scatter.value")
-def scatter(call: Call, x: Value, dim: int, at: Value, number: Any, **options: Any) -> Value:
-    dim = x.wrapped(dim)
-    sizes = ((extent(a), extent(b)) for other, (a, b) in enumerate(zip(x.dims, at.dims, strict=True)) if other != dim)
-    if not all(call.shapes.equal(*pair) for pair in sizes) or hinted_extent(at.dims[dim]) > MOST_PICKS:
-        raise Unsupported("scatters to many positions, or to only a part of a large value")
-    places = at.with_dims((*at.dims[:dim], (), *at.dims[dim + 1 :], at.dims[dim]))
-    (old, place), (*dims, several) = call.shapes.broadcast([x.with_dims((*x.dims, ())), places])
-    hit = _largest(position(dims[dim]).apply("eq", checked(call, place, extent(dims[dim]), False)), several)
-    return Value(hit.where(converted(number, x.dtype), old), tuple(dims), x.dtype)
-
-
-@lowers("reduction", "nll_loss_forward", "nll_loss2d_forward")
-def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple:
-    classes = min(1, len(x.dims) - 1)
-    target = target.with_dims((*target.dims[:classes], (), *target.dims[classes:]))
-    safe = Value(target.expr.apply("eq", ignored).where(0, target.expr), target.dims, target.dtype)
-    (value, label), dims = call.shapes.broadcast([picked(call, x, classes, safe), target])
-    counted = label.apply("ne", ignored)
-    share = call.shapes.at(weight, {0: counted.where(label, 0)}) if weight else const(1, value.dtype)
-    loss, total = counted.where(-value * detached(share), 0), sum_over(counted.where(detached(share), 0), flatten(dims))
-    if reduction == 0:
-        return Value(loss, dims[:classes] + dims[classes + 1 :], x.dtype), None
-    loss = sum_over(loss, flatten(dims))
-    return Value(loss / total if reduction == 1 else loss, (), x.dtype), Value(converted(total, x.dtype), (), x.dtype)

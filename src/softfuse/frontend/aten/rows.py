@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.reductions import MOST_PICKS, picked
+from softfuse.frontend.aten.picks import MOST_PICKS, picked
+from softfuse.frontend.aten.reductions import product_by_sums
 from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Axis, flatten, is_symbolic
 from softfuse.ir.nodes import (
     BOOL,
     INT,
-    TRUE,
     Node,
     Ranking,
     RowFunction,
@@ -61,22 +59,10 @@ def _running_sum(x: Value, dim: int, terms: Node | None = None) -> Node:
 
 @lowers("reduction", "cumprod")
 def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
-    """A running sum of logarithms, beside running counts of zeros and of negative factors."""
     x = as_dtype(x, call.dtype)
-    y, zero = x.expr, x.expr.apply("eq", 0)
-    if not y.dtype.is_floating_point:
+    if not x.dtype.is_floating_point:
         return _by_rows(x, dim, lambda row: row.cumprod(-1))
-    zeros = _running_sum(x, dim, zero.where(y + 1, 0))  # which passes the first zero its gradient
-    logs = _running_sum(x, dim, zero.where(1, y.apply("abs")).apply("log"))
-    # Behind a zero the other factors must not overflow.
-    product = (
-        zeros.apply("eq", 0).where(logs, logs.apply("at_most", math.log(torch.finfo(y.dtype).max) - 1)).apply("exp")
-    )
-    low = intervals([y], positions_in_range)[y].low
-    if low is None or (low >= 0) is not TRUE:
-        halves = _running_sum(x, dim, (y < 0).where(const(0.5, y.dtype), 0))
-        product = halves.apply("eq", halves.apply("floor")).where(product, -product)
-    return Value(product * zeros.apply("eq", 0).where(1, zeros.apply("eq", 1).where(zeros - 1, 0)), x.dims, x.dtype)
+    return Value(product_by_sums(x.expr, functools.partial(_running_sum, x, dim)), x.dims, x.dtype)
 
 
 @lowers("reduction", "logcumsumexp")

@@ -15,7 +15,7 @@ from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, na
 
 # A view costs nothing in PyTorch. A move reads its operands at other positions. A creation has no operand.
 Kind: TypeAlias = Literal[
-    "view", "move", "creation", "pointwise", "lookup", "random", "reduction", "product", "unknown"
+    "view", "move", "creation", "pointwise", "lookup", "assignment", "random", "reduction", "product", "unknown"
 ]
 ANY_POINTWISE = "*"
 
