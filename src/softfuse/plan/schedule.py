@@ -12,7 +12,7 @@ import torch
 from softfuse.algebra.factors import as_matrix_product, scores_of_halves, stored_dtypes
 from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Axis, long_axes, ordered
+from softfuse.ir.axes import Axis, hinted_extent, long_axes, ordered
 from softfuse.ir.nodes import FLOAT, HALVES, Buffer, Node, index, load
 from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
 from softfuse.ir.transform import dependents, frontier, replace, walk
@@ -145,7 +145,7 @@ class _Scheduler:
                 not node.is_elementwise
                 and not node.is_large
                 and node not in members
-                and (self.may_be_compared(node) or not _fits_prologue(node, group))  # for columns too, PyTorch sums it
+                and (self.may_be_compared(node) or not _fits_prologue(node, group, self.target))
             ):
                 found[node] = node.dtype
             elif node.args and node.op != "load" and group.rows not in node.axes and self.computed_earlier(node):
@@ -158,6 +158,7 @@ class _Scheduler:
         return found
 
     def may_be_compared(self, node: Node) -> bool:
+        """Such a value comes from PyTorch for rows too, as it does for columns."""
         return self.target.keeps_ties and not reads_a_cotangent(node)
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
@@ -240,8 +241,10 @@ def _is_view(node: Node) -> bool:
     return node.op == "load" and all(map(affine, node.args))
 
 
-def _fits_prologue(node: Node, group: Group) -> bool:
+def _fits_prologue(node: Node, group: Group, target: Target) -> bool:
     """Whether a block can reduce this once, before its loop."""
+    if target.is_hopper and hinted_extent(node.over) % 8:  # a pipeline would refuse it, like a head of that size
+        return False
     grid = group.space - group.streamed
     flat = all(x.is_elementwise for x in walk(node.args))
     return is_row_reduction(node) and group.rows in node.axes and node.axes <= grid and flat

@@ -32,7 +32,7 @@ def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool
         raise Unsupported(f"writes to more than {MOST_PICKS} positions of a row", "Use `where` with a mask instead.")
     if adds and x.dtype != BOOL:
         return Value(rounded(old + sum_over(hit.where(value, 0), several), x.dtype), dims[:rank], x.dtype)
-    if adds or not value.axes.isdisjoint(several):
+    if adds or (any(new.dims[rank:]) and value.op != "const"):
         raise Unsupported("writes several values to positions that may coincide", "Add them, or write one number.")
     return Value(max_over(hit, several).where(value, old), dims[:rank], x.dtype)
 

@@ -1,0 +1,136 @@
+"""Reading and writing scores by tensors of integers."""
+
+import math
+
+import pytest
+import torch
+from backends import Chunks, gluon_simulator, running_on
+from oracle import assert_agrees, assert_fuses, qkv
+
+import softfuse
+
+N = 140
+FEW = torch.tensor([3, -1, 70, 3])
+
+
+def every(x, dim=-1):
+    return torch.arange(x.shape[dim])
+
+
+def put(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+def on_the_diagonal(x, offset, edit):
+    x = x.clone()
+    edit(x.diagonal(offset, -2, -1))
+    return x
+
+
+def given():
+    return *qkv(2, N, 8)[:2], torch.randint(-N, N, (2, N))
+
+
+READS = {
+    "labels": lambda s, y: s[:, every(s), y[0]],
+    "labels of columns": lambda s, y: s[:, y[0], every(s)],
+    "labels of a batch": lambda s, y: s[every(s, 0)[:, None], every(s), y],
+    "flattened": lambda s, y: s.flatten(0, 1)[torch.arange(2 * N), y.flatten()],
+    "range": lambda s, y: s[0][range(N), y[0]],
+    "first rows": lambda s, y: s[:, torch.arange(50), torch.arange(50) + 50],
+    "own maximum": lambda s, y: s[0, every(s), s[1].argmax(-1)],
+    "columns": lambda s, y: s[..., FEW],
+    "rows": lambda s, y: s.index_select(1, FEW.abs()),
+    "trace": lambda s, y: s[0, 5:].trace(),
+}
+WRITES = {
+    "diagonal": lambda s, y: put(s, (..., every(s), every(s)), -math.inf),
+    "margin": lambda s, y: put(s, at := (..., every(s), y[0]), s[at] * 0.5 - 1),
+    "first rows": lambda s, y: put(s, (..., torch.arange(50), y[0, :50]), s[..., :50, 0]),
+    "apart": lambda s, y: put(s, (every(s, 0), slice(None), y[:, 0]), s.mean(-1)),
+    "columns": lambda s, y: put(s, (..., FEW), -9).index_fill(1, FEW, 0),
+    "twice added": lambda s, y: s.mT.index_put((y[0, :4] * 0, FEW), s[0, 0], accumulate=True),
+    "scattered": lambda s, y: s.scatter(-1, y[..., None] % N, s[..., :1]).scatter_add(1, y[:, None] % N, s[:, :1]),
+    "view of a diagonal": lambda s, y: on_the_diagonal(on_the_diagonal(s, 0, torch.zero_), -3, torch.Tensor.sin_),
+    "laplacian": lambda s, y: torch.diag_embed(s.sigmoid().mean(-1)) - s.sigmoid(),
+    "mask": lambda s, y: s + put(put(torch.zeros(N, N), (every(s), y[0]), -9), FEW, 0),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_reads(name):
+    with running_on(Chunks):
+        assert_fuses(lambda q, k, y: READS[name]((q @ k.mT).log_softmax(-1), y), given())
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_writes(name):
+    with running_on(Chunks):
+        assert_fuses(lambda q, k, y: WRITES[name](q @ k.mT, y).softmax(-1) @ k, given())
+
+
+def contrastive(z):
+    s, rows = z @ z.T / 4, torch.arange(len(z))
+    s[rows, rows] = -math.inf
+    return -s.log_softmax(-1)[rows, (rows + len(z) // 2) % len(z)].mean()
+
+
+def test_a_contrastive_loss_at_several_lengths():
+    fused = softfuse.fuse(contrastive, strict=True)
+    for length in (N, 200, 150):
+        assert_agrees(contrastive, [torch.randn(length, 8)], fused)
+
+
+def test_global_tokens_in_a_pipeline():
+    def function(q, k, v):
+        seen = (every(q, -2)[:, None] - every(k, -2)).abs() < 9
+        seen[:, FEW] = True
+        return (q @ k.mT / 4).masked_fill(~seen, -math.inf).softmax(-1) @ v
+
+    with running_on(gluon_simulator(launches := [])):
+        assert_agrees(function, qkv(1, N, 32, dtype=torch.float16))
+    assert [len(sweep.products) for sweep, _, _ in launches] == [2, 5]
+
+
+def test_a_pick_equals_the_score_that_it_came_from():
+    def function(q, k, y):
+        s = q @ k.mT * 0.3
+        return (s == s[:, every(s), y[0], None]).sum(-1)
+
+    assert (softfuse.fuse(function, strict=True)(*given()) == 1).all()
+
+
+@pytest.mark.parametrize("edit", [READS["labels"], WRITES["mask"]], ids=["read", "write"])
+def test_an_index_out_of_range(edit):
+    q, k, y = given()
+    y[0, 77] = N
+    with running_on(Chunks), pytest.raises(IndexError, match="out of bounds"):
+        softfuse.fuse(lambda q, k, y: edit(q @ k.mT, y).logsumexp(-1), strict=True)(q, k, y)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda s, y: s[:, y[0], y[1]], "both long axes"),
+        (lambda s, y: put(s, (..., y[0]), 0), "more than 128"),
+        (lambda s, y: put(s, (..., FEW), s[..., FEW] * 2), "may coincide"),
+    ],
+    ids=["pairs", "many", "duplicates"],
+)
+def test_what_is_refused(edit, cause):
+    with pytest.raises(softfuse.FusionError, match=cause):
+        softfuse.fuse(lambda q, k, y: edit(q @ k.mT, y).logsumexp(-1), strict=True)(*given())
+
+
+def test_an_argument_that_is_added_to_in_place_is_added_to_once():
+    def function(q, k, bias):
+        bias.index_put_((every(bias), every(bias)), torch.ones(()), accumulate=True)
+        return (q @ k.mT + bias).logsumexp(-1)
+
+    q, k, _ = given()
+    mine, theirs = torch.zeros(N, N), torch.zeros(N, N)
+    with torch.no_grad(), running_on(Chunks):
+        found = softfuse.fuse(function, strict=True)(q, k, mine)
+    torch.testing.assert_close((found, mine), (function(q, k, theirs), theirs))
