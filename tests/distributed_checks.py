@@ -238,9 +238,9 @@ def a_rank_that_stops(mesh):
 
 ON_TWO = [heads_need_no_communication, what_cannot_be_split_is_gathered, a_whole_layer, unequal_shapes]
 ON_TWO += [ties_stay_whole_when_one_rank_falls_back, a_gradient_behind_a_step_is_zero]
-ON_TWO += [the_graph_behind_a_detached_input_is_left_alone]
-ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions]
-ALWAYS = [values, dropout_has_the_same_bits_in_both_passes, memory, a_rank_that_stops]
+ON_TWO += [the_graph_behind_a_detached_input_is_left_alone, dropout_has_the_same_bits_in_both_passes]
+ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions, memory]
+ALWAYS = [values, a_rank_that_stops]
 
 if __name__ == "__main__":
     gc.freeze()

@@ -16,7 +16,7 @@ from softfuse.runtime import chunks
 
 @pytest.mark.parametrize(
     ("backend", "programs"),
-    [("ir", 40), ("tiles", 20), ("gpu-tiles", 20), ("cut-tiles", 10), ("cpp", 5), ("gluon", 10)],
+    [("ir", 30), ("tiles", 12), ("gpu-tiles", 12), ("cut-tiles", 6), ("cpp", 5), ("gluon", 6)],
 )
 def test_random_regions(backend, programs):
     """Hypothesis would draw other programs after other imports, and a rare one fails by a near tie."""

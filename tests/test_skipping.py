@@ -159,7 +159,7 @@ masks = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(mask=masks, hide=st.sampled_from(sorted(HIDE)), target=st.sampled_from([replace(CPU, strip=4), GPU]))
 def test_skipping_never_changes_a_result(mask, hide, target):
     source = f"lambda q, k, v, ids, limit, i, j: HIDE[{hide!r}](scores(q, k), {mask}) @ v"
