@@ -10,6 +10,7 @@ import zlib
 import coupled_cases
 import hopper_cases
 import pytest
+import test_indexing
 import test_lookups
 import test_pairwise
 import test_spellings
@@ -149,6 +150,13 @@ def test_coupled(agrees, function, way):
 def test_ops_on_scores(agrees, name, way, dtype):
     edit = ON_SCORES[name]
     agrees(way, lambda q, k, v: edit(q @ k.mT / 4) @ v, qkv(2, 3, 150, 16, dtype=getattr(torch, dtype)))
+
+
+@pytest.mark.parametrize("name", [*test_indexing.READS, *test_indexing.WRITES])
+@pytest.mark.parametrize("way", ["sm_80", "gluon"])
+def test_indexing_by_integers(agrees, name, way):
+    *matrices, labels = test_indexing.given()
+    agrees(way, test_indexing.program(name), (*(x.half() for x in matrices), labels))
 
 
 @pytest.mark.parametrize("name", test_ties.MAXIMA)

@@ -48,27 +48,29 @@ READS = {
 WRITES = {
     "diagonal": lambda s, y: put(s, (..., every(s), every(s)), -math.inf),
     "margin": lambda s, y: put(s, at := (..., every(s), y[0]), s[at] * 0.5 - 1),
-    "first rows": lambda s, y: put(s, (..., torch.arange(50), y[0, :50]), s[..., :50, 0]),
+    "first rows set": lambda s, y: put(s, (..., torch.arange(50), y[0, :50]), s[..., :50, 0]),
     "apart": lambda s, y: put(s, (every(s, 0), slice(None), y[:, 0]), s.mean(-1)),
-    "columns": lambda s, y: put(s, (..., FEW), -9).index_fill(1, FEW, 0),
+    "columns set": lambda s, y: put(s, (..., FEW), -9).index_fill(1, FEW, 0),
     "twice added": lambda s, y: s.mT.index_put((y[0, :4] * 0, FEW), s[0, 0], accumulate=True),
     "scattered": lambda s, y: s.scatter(-1, y[..., None] % N, s[..., :1]).scatter_add(1, y[:, None] % N, s[:, :1]),
     "view of a diagonal": lambda s, y: on_the_diagonal(on_the_diagonal(s, 0, torch.zero_), -3, torch.Tensor.sin_),
     "laplacian": lambda s, y: torch.diag_embed(s.sigmoid().mean(-1)) - s.sigmoid(),
+    "buckets": lambda s, y: s + torch.bucketize(y[0, :, None] - y[1], FEW.sort().values),
+    "members": lambda s, y: s * torch.isin(every(s)[:, None] - every(s), FEW, invert=True),
     "mask": lambda s, y: s + put(put(torch.zeros(N, N), (every(s), y[0]), -9), FEW, 0),
 }
 
 
-@pytest.mark.parametrize("name", READS)
-def test_reads(name):
-    with running_on(Chunks):
-        assert_fuses(lambda q, k, y: READS[name]((q @ k.mT).log_softmax(-1), y), given())
+def program(name):
+    if name in READS:
+        return lambda q, k, y: READS[name]((q @ k.mT).log_softmax(-1), y)
+    return lambda q, k, y: WRITES[name](q @ k.mT, y).softmax(-1) @ k
 
 
-@pytest.mark.parametrize("name", WRITES)
-def test_writes(name):
+@pytest.mark.parametrize("name", [*READS, *WRITES])
+def test_reads_and_writes(name):
     with running_on(Chunks):
-        assert_fuses(lambda q, k, y: WRITES[name](q @ k.mT, y).softmax(-1) @ k, given())
+        assert_fuses(program(name), given())
 
 
 def contrastive(z):

@@ -22,8 +22,9 @@ from softfuse.distributed.region import ShardedRegion
 from softfuse.errors import FusionError, report_fallback
 from softfuse.frontend.backend import CompiledGraph
 from softfuse.frontend.call import RequirementFailed
-from softfuse.frontend.capture import capture, edited_by, example
+from softfuse.frontend.capture import capture
 from softfuse.frontend.checkpoints import without_checkpoints
+from softfuse.frontend.edits import edited_by, example
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.seeds import op_name
 from softfuse.frontend.splice import Site, Splicer

@@ -14,8 +14,9 @@ from torch import Tensor, fx
 from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.call import RequirementFailed
-from softfuse.frontend.capture import Captured, aliases_an_argument, capture, example
+from softfuse.frontend.capture import Captured, capture
 from softfuse.frontend.checkpoints import runnable, without_checkpoints
+from softfuse.frontend.edits import aliases_an_argument, example
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
+from softfuse.frontend.edits import edited_by, example, require_visible_edits, tensors_in
 from softfuse.frontend.labels import label_of, target_name
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
@@ -35,41 +35,12 @@ class Captured:
     named: list[tuple[Any, fx.Node]]  # each variable in the `assignments` of Dynamo's nodes, with the op for its value
 
 
-def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [x for x in compat.tree_leaves(value) if isinstance(x, Tensor)]
-
-
-def aliases_an_argument(node: fx.Node) -> bool:
-    given = {compat.storage(x) for arg in node.all_input_nodes for x in _tensors(example(arg))}
-    return any(compat.storage(x) in given for x in _tensors(example(node)))
-
-
-def edited_by(node: fx.Node) -> Tensor | None:
-    """The tensor that the node edits in place, if any."""
-    name = target_name(node)
-    if getattr(node.target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
-        edits = name == "setitem" or (name[0] == "i" and hasattr(operator, name[1:]))
-    else:
-        edits = name.endswith("_") and not name.endswith("__")
-    target = node.kwargs.get("out") or (
-        node.args[0]
-        if node.args and (edits or node.kwargs.get("inplace") or (name == "dropout" and node.args[3:] == (True,)))
-        else None
-    )
-    value = example(target) if isinstance(target, fx.Node) and node.op != "placeholder" else None
-    return value if isinstance(value, Tensor) else None
-
-
 def _stands_alone(layer: Layer) -> bool:
     """Whether a layer is a pure function, with results that are new tensors."""
     given, results = ([example(node) for node in nodes] for nodes in (layer.inputs, layer.outputs))
     if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
         return False
-    storages = {compat.storage(x) for x in _tensors(given)}
+    storages = {compat.storage(x) for x in tensors_in(given)}
     edited = {compat.storage(x) for node in layer.nodes if (x := edited_by(node)) is not None}
     is_new = len({compat.storage(x) for x in results} - storages) == len(results)
     switches = any(node.target is compat.SET_GRAD_ENABLED or "autocast" in target_name(node) for node in layer.nodes)
@@ -79,6 +50,7 @@ def _stands_alone(layer: Layer) -> bool:
 
 def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
     """Nodes in `opaque`, and those with subgraphs, are not looked into."""
+    require_visible_edits(module)
     is_transformed = compat.is_transformed()
     if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
         raise Unsupported(f"stops gradients at {label_of(stop).place} under a transform", "Use `detach` for that.")
@@ -143,12 +115,12 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     ):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
     edited = {compat.storage(x) for node in module.graph.nodes if (x := edited_by(node)) is not None}
-    edited &= {compat.storage(x) for x in _tensors(examples)}
+    edited &= {compat.storage(x) for x in tensors_in(examples)}
     results = compat.tree_leaves(module.graph.output_node().args[0])
     aliases = {
         at: next((n for n, given in enumerate(examples) if given is x), None)
         for at, node in enumerate(results)
-        for x in (_tensors(example(node)) if isinstance(node, fx.Node) else ())
+        for x in (tensors_in(example(node)) if isinstance(node, fx.Node) else ())
         if compat.storage(x) in edited
     }
     if None in aliases.values():
@@ -204,7 +176,7 @@ class _Tracer(fx.Interpreter):
         self.recording = torch.is_grad_enabled()
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
-        values = (x for node in module.graph.nodes for x in _tensors(example(node)))
+        values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
         self.learning = {compat.storage(x) for x in values if x.requires_grad}
 
     def run_node(self, node: fx.Node) -> Any:
@@ -255,7 +227,7 @@ class _Tracer(fx.Interpreter):
 
     def call(self, node: fx.Node) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
-        learns = any(x.requires_grad for arg in node.all_input_nodes for x in _tensors(example(arg)))
+        learns = any(x.requires_grad for arg in node.all_input_nodes for x in tensors_in(example(arg)))
         learns &= not self.is_transformed
         if learns and not self.recording and edited_by(node) is not None:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
@@ -273,7 +245,7 @@ class _Tracer(fx.Interpreter):
 
     def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:
         """Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops."""
-        examples, given = iter(_tensors(example(node))), _tensors(arguments)
+        examples, given = iter(tensors_in(example(node))), tensors_in(arguments)
 
         def stopped(x: Tensor) -> Tensor:
             flows = next(examples, x).requires_grad and (self.recording or any(x is other for other in given))
@@ -282,7 +254,7 @@ class _Tracer(fx.Interpreter):
         return compat.tree_map_only(Tensor, stopped, result)
 
     def tag(self, source: fx.Node) -> None:
-        label, given = label_of(source), (x for arg in source.all_input_nodes for x in _tensors(example(arg)))
+        label, given = label_of(source), (x for arg in source.all_input_nodes for x in tensors_in(example(arg)))
         learns = self.is_transformed or (self.recording and any(x.requires_grad for x in given))
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":

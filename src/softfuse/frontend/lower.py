@@ -17,7 +17,7 @@ from softfuse.algebra.copies import require_equal_copies
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
-from softfuse.frontend.aten.table import Call, converted, lowering_of
+from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
@@ -36,10 +36,6 @@ _DTYPES = (
 MOST_OPS = 400
 
 Edits: TypeAlias = Mapping[fx.Node, Callable[[Value], Value]]
-
-
-class RefusedByEager(Exception):
-    """Eager raises here, so the op is left to do that."""
 
 
 @dataclass

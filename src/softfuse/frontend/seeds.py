@@ -105,7 +105,7 @@ def _is_table(source: fx.Node, user: fx.Node) -> bool:
     ):
         return False
     (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
-    is_square = rows != columns and looked_up == [rows, rows]
+    is_square = 1 != rows != columns and looked_up == [rows, rows]
     is_by_distance = is_square or (looked_up[-1] != columns and spans_distances(source, user))
     is_normalised = op_name(origin(source)) in _NORMALISERS
     return numel(user) > numel(source) or (is_by_distance and not is_normalised and joins_scores(user))

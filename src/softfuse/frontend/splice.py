@@ -21,7 +21,7 @@ from softfuse.frontend.labels import function_name, quoted
 from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
-from softfuse.frontend.seeds import kind, op_name, origin
+from softfuse.frontend.seeds import kind, op_name
 from softfuse.frontend.values import ONE_ROW, Value, without_flat
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.identity import structure
@@ -121,11 +121,11 @@ class Splicer:
             symbols = tuple(expr.free_symbols) if is_symbolic(expr) else ()
             self.copies[node] = self.call(functools.partial(_size, expr, symbols), *map(self.number, symbols))
         elif node.target is STAND_IN:
-            self.finish_readers(node)  # it may edit them unannounced, as a batch norm does its statistics
             key, *operands = fx.node.map_arg(node.args, self.result)
             self.copies[node] = self.call(self.captured.opaque[key], *operands)  # type: ignore[index]
         elif node.target is aten.copy_.default and node.args[0] in self.originals:
-            self.finish_readers(node)
+            for result in self.programs:  # or a region that runs later would read the new entries
+                self.result(result)
             edit = self.originals[node.args[0]], self.result(node.args[1])  # type: ignore[arg-type]
             self.copies[node] = edit[0] if node.args[1] in self.in_place else self.new.call_function(node.target, edit)
         else:
@@ -135,13 +135,6 @@ class Splicer:
                 self.originals[node] = self.copies[node]
             if node in self.edits and self.may_save:  # the edit at the end would spoil the old value for autograd
                 self.copies[node] = self.new.call_function(aten.clone.default, (self.copies[node],))
-
-    def finish_readers(self, edit: fx.Node) -> None:
-        """Runs the earlier regions that read the arguments which `edit` is given. Later, they would see new entries."""
-        given = {x for x in map(origin, edit.all_input_nodes) if x.op == "placeholder"}
-        for node, program in self.programs.items():
-            if node < edit and node not in self.copies and not given.isdisjoint(map(origin, self.needs(program))):
-                self.result(node)
 
     def returned(self, node: fx.Node) -> fx.Node:
         return self.originals.get(node) or self.result(node)

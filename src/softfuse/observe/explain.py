@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from softfuse import compat
-from softfuse.frontend.capture import example
+from softfuse.frontend.edits import example
 from softfuse.frontend.labels import from_common_caller, modules_of
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import Unfused

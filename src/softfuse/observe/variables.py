@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from softfuse import compat
-from softfuse.frontend.capture import edited_by, example
+from softfuse.frontend.edits import edited_by, example
 
 _CONTAINERS = ("_modules", "_parameters", "_buffers")
 

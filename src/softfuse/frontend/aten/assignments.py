@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.lookups import broadcast_indices
@@ -12,7 +15,7 @@ from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.picks import MOST_PICKS, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
+from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Size, extent, flatten, hinted_extent
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, position, sum_over
@@ -56,11 +59,15 @@ def _placed(call: Call, part: Value, dim: int, start: Size, size: Size) -> Value
 
 
 def _as_value(new: Any, x: Value) -> Value:
+    if isinstance(new, int | float) and x.dtype.is_floating_point and torch.finfo(x.dtype).max < abs(new) < math.inf:
+        raise RefusedByEager
     return new if isinstance(new, Value) else Value(converted(new, x.dtype), (), x.dtype)
 
 
 @lowers("assignment", "index_put")
 def index_put(call: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool = False) -> Value:
+    if new.dtype != x.dtype:
+        raise Unsupported("assigns values of another dtype", "Convert them first.")
     *skipped, mask = indices
     if mask is None or mask.dtype != BOOL or any(skipped):
         return _put_at(call, x, broadcast_indices(call, indices), new, accumulate)

@@ -44,8 +44,12 @@ def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
     return (x > 0).where(x, (x.apply("at_most", 0) * input_scale).apply("expm1") * alpha) * scale
 
 
-def _times_logarithm(op: str) -> Callable[[Node, Node], Node]:
-    return lambda x, y: (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * y.apply(op))
+def _times_logarithm(op: str, pole: int) -> Callable[[Node, Node], Node]:
+    def formula(x: Node, y: Node) -> Node:
+        is_idle = x.apply("eq", 0) & ((y <= pole) | y.apply("eq", math.inf))
+        return x * is_idle.where(pole + 1, y).apply(op)
+
+    return formula
 
 
 def _logit(x: Node, margin: Node | None = None) -> Node:
@@ -61,7 +65,7 @@ def _sinc(x: Node) -> Node:
 def _hypot(a: Node, b: Node) -> Node:
     """Scaled where a square would leave the range: by a power of two, so that (5, 12) still gives 13."""
     size, limit = a.apply("abs") + b.apply("abs"), 2.0 ** (round(math.log2(torch.finfo(a.dtype).max)) * 3 // 8)
-    scale = (size > limit).where(const(limit**-2, a.dtype), (size < 1 / limit).where(const(limit**2, a.dtype), 1))
+    scale = (size > limit).where(const(limit**-1.5, a.dtype), (size < 1 / limit).where(const(limit**1.5, a.dtype), 1))
     return ((a * scale) * (a * scale) + (b * scale) * (b * scale)).apply("sqrt") / scale
 
 
@@ -92,8 +96,8 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
     "logaddexp": logaddexp,
     "logaddexp2": lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
-    "xlogy": _times_logarithm("log"),
-    "special_xlog1py": _times_logarithm("log1p"),
+    "xlogy": _times_logarithm("log", 0),
+    "special_xlog1py": _times_logarithm("log1p", -1),
     "special_entr": lambda x: (x < 0).where(-math.inf, -x * (x <= 0).where(1, x).apply("log")),
     "logit": _logit,
     "sinc": _sinc,

@@ -1,19 +1,22 @@
-"""ATen ops that read at positions given by another tensor."""
+"""ATen ops that read at positions given by another tensor, or search a list for positions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long
-from softfuse.frontend.aten.picks import indexed_dims, picked_by
+from softfuse.frontend.aten.picks import MOST_PICKS, indexed_dims, picked_by
+from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, lowers
+from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Dim, extent, flatten
-from softfuse.ir.nodes import INT, Node
+from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
+from softfuse.ir.nodes import BOOL, INT, Node, cast, sum_over
 from softfuse.ir.transform import rename
 
 
@@ -74,3 +77,27 @@ def embedding(
     if padding < 0:
         return found
     return Value(place.apply("eq", padding).where(detached(found.expr), found.expr), found.dims, found.dtype)
+
+
+def _pairs(call: Call, x: Value, listed: Value) -> tuple[Node, Node, tuple[Dim, ...], Dim]:
+    """Each element beside each of a short list, with the elements' dimensions and the list's axes."""
+    if is_long(listed.axes) or hinted_extent(listed.axes) > MOST_PICKS:
+        raise Unsupported(f"searches a list of more than {MOST_PICKS}", "Compute the position by a formula instead.")
+    dtype = torch.promote_types(x.dtype, listed.dtype)
+    pair = x.with_dims((*x.dims, ())), listed.with_dims((listed.axes,))
+    (element, entry), (*dims, over) = call.shapes.broadcast([as_dtype(y, dtype) for y in pair])
+    return element, entry, tuple(dims), over
+
+
+@lowers("lookup", "bucketize.Tensor")
+def bucketize(call: Call, x: Value, edges: Value, out_int32: bool = False, right: bool = False) -> Value:
+    element, edge, dims, over = _pairs(call, x, edges)
+    is_past = ~(element < edge) if right else ~(element <= edge)  # a NaN is past them all
+    return Value(sum_over(cast(is_past, INT), over), dims, call.dtype)
+
+
+@lowers("lookup", "isin.Tensor_Tensor")
+def isin(call: Call, x: Value, members: Value, assume_unique: bool = False, invert: bool = False) -> Value:
+    element, member, dims, over = _pairs(call, x, members)
+    found = max_over(element.apply("eq", member), over)
+    return Value(~found if invert else found, dims, BOOL)

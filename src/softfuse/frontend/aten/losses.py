@@ -10,7 +10,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.picks import picked
 from softfuse.frontend.aten.pointwise import operands
 from softfuse.frontend.aten.reductions import norm
-from softfuse.frontend.aten.table import Call, converted, lowers, rounded
+from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import extent, flatten
 from softfuse.ir.nodes import Node, const, sum_over
@@ -28,9 +28,15 @@ def _elementwise(call: Call, reduction: int, formula: Callable[..., Node], *args
     return Value(rounded(loss, call.dtype), dims, call.dtype)
 
 
+def _fits(call: Call, weight: Value, x: Value) -> bool:
+    pairs = zip(reversed(weight.dims), reversed(x.dims), strict=False)
+    return len(weight.dims) <= len(x.dims) and all(not a or call.shapes.equal(extent(a), extent(b)) for a, b in pairs)
+
+
 def _huber(x: Node, target: Node, width: Node) -> Node:
-    gap = x - target
-    return (gap.apply("abs") < width).where(gap * gap * 0.5, (gap.apply("abs") - width * 0.5) * width)
+    size = (x - target).apply("abs")
+    near = (size < width).where(size, 0)  # or the square of an infinity would spoil its gradient
+    return (size < width).where(near * near * 0.5, (size - width * 0.5) * width)
 
 
 def _smooth_l1(x: Node, target: Node, width: Node) -> Node:
@@ -72,6 +78,8 @@ def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN
 def binary_cross_entropy(
     call: Call, x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
 ) -> Value:
+    if any(y and not _fits(call, y, x) for y in (weight, pos_weight)):
+        raise RefusedByEager
     return _elementwise(call, reduction, _binary_cross_entropy, x, target, weight, pos_weight)
 
 

@@ -20,6 +20,10 @@ Kind: TypeAlias = Literal[
 ANY_POINTWISE = "*"
 
 
+class RefusedByEager(Exception):
+    """Eager raises here, so the op is left to do that."""
+
+
 @dataclass
 class Call:
     """What a lowering knows besides its arguments. `requirements` are what eager checks at run time."""
