@@ -126,6 +126,15 @@ def test_what_is_refused(edit, cause):
         softfuse.fuse(lambda q, k, y: edit(q @ k.mT, y).logsumexp(-1), strict=True)(*given())
 
 
+def test_a_list_that_grows_too_long_is_noticed():
+    fused = softfuse.fuse(lambda q, k, banned: put(q @ k.mT, (..., banned), -9).logsumexp(-1), strict=True)
+    q, k, y = given()
+    with running_on(Chunks), pytest.raises(softfuse.FusionError, match="more than 128"):
+        for count in (3, 5, N):
+            fused(q, k, y[0, :count].clone())
+    assert count == N
+
+
 def test_an_argument_that_is_added_to_in_place_is_added_to_once():
     def function(q, k, bias):
         bias.index_put_((every(bias), every(bias)), torch.ones(()), accumulate=True)

@@ -194,10 +194,15 @@ def test_equal_layers_are_traced_once_and_keep_their_own_weights():
     assert trace.call_count == 2
 
 
-def test_a_static_cache_is_written_in_place():
+@pytest.mark.parametrize("by_index", [True, False])
+def test_a_static_cache_is_written_in_place(by_index):
     def step(q, k, v, keys, values, at):
-        keys.index_copy_(2, at, k)
-        values[:, :, at] = v
+        if by_index:
+            keys.index_copy_(2, at, k)
+            values[:, :, at] = v
+        else:
+            keys.scatter_(2, at[:, None].expand_as(k), k)
+            values[:, :, 90:93] = v
         return (q @ keys.mT).masked_fill(torch.arange(200) > at[:, None], -torch.inf).softmax(-1) @ values
 
     args, caches, at = qkv(2, 2, 3, 16), [torch.randn(2, 2, 200, 16) for _ in range(2)], torch.arange(90, 93)
@@ -206,6 +211,17 @@ def test_a_static_cache_is_written_in_place():
         torch.testing.assert_close(fused(*args, *caches, at), step(*args, *copies, at))
         torch.testing.assert_close(caches, copies)
         assert peak_bytes(lambda: fused(*args, *caches, at), "cpu") < 2 * caches[0].nbytes
+
+
+def test_the_backward_pass_reads_a_queue_as_it_was():
+    def function(q, k, queue):
+        loss = (q @ queue.clone().T).logsumexp(-1)
+        queue[:70] = k
+        return loss
+
+    q, k, queue = torch.randn(70, 8, requires_grad=True), torch.randn(70, 8), torch.randn(200, 8)
+    compiled = torch.compile(function, backend="softfuse", options={"strict": True})
+    torch.testing.assert_close(*(torch.autograd.grad(f(q, k, queue.clone()).sum(), q) for f in (compiled, function)))
 
 
 @pytest.mark.gpu

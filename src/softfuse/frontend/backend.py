@@ -79,6 +79,7 @@ class CompiledGraph:
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.optimised: Callable | None = None
+        self.saves_what_it_edits = False
         self.edited: list[int] = []
         self.failed = False
         self.eager = compat.bare_forward(runnable(original))
@@ -99,6 +100,8 @@ class CompiledGraph:
             self.optimised = compiler(self.original, inputs)
             return self
         captured, module = self.fused
+        if self.saves_what_it_edits:  # AOTAutograd would drop the copy that is saved, and read the new entries
+            return self
         if not captured.scalars and not compat.is_transformed() and captured.enables_grad == torch.is_grad_enabled():
             with compat.no_autocast():
                 self.optimised = compiler(copy.deepcopy(module), inputs)
@@ -119,6 +122,8 @@ class CompiledGraph:
             )
             edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
+            learns = any(node.meta["learns"] for node in lowered.tracked)
+            self.saves_what_it_edits = learns and not _made_from(edited, graph).isdisjoint(lowered.buffers)
             self.fused = captured, splicer.module()
             for site in splicer.sites:
                 log.info("fused %d ops from %s", len(site.ops), site.region.place)
@@ -187,6 +192,14 @@ class CompiledGraph:
 def _parameters(whole: fx.GraphModule, graph: fx.Graph) -> set[fx.Node]:
     pairs = zip(graph.find_nodes(op="placeholder"), whole.graph.find_nodes(op="placeholder"), strict=False)
     return {node for node, source in pairs if isinstance(example(source), torch.nn.Parameter)}
+
+
+def _made_from(sources: set[Any], graph: fx.Graph) -> set[fx.Node]:
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _overlap(args: Sequence[Any], edited: Sequence[int]) -> bool:

@@ -307,7 +307,7 @@ def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:
 
 
 def _is_scaled_upcast(node: fx.Node) -> bool:
-    """One without a gradient, whose terms may cancel and so must be added up in float32. The scale is optional."""
+    """The scale is optional. One that has a gradient does not count: its terms must be added up in float32."""
     if op_name(node) in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
         return _is_scaled_upcast(node.all_input_nodes[0])
     if op_name(node) != "_to_copy" or node.meta.get("learns", True):

@@ -17,6 +17,7 @@ from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
+from softfuse.frontend.in_place import in_place
 from softfuse.frontend.labels import function_name, quoted
 from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
@@ -34,7 +35,6 @@ from softfuse.runtime.launch import Setting
 aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
 _SAFER: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-_IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.default: aten.index_put_.default}
 _SMALL_CHECK = 2**16
 
 
@@ -94,7 +94,7 @@ class Splicer:
         self.may_save = captured.enables_grad or edits_last
         # A region that makes the edit itself needs the old entries.
         edits = {} if self.may_save else {x: new for x, new in self.edits.items() if new not in lowered.computed}
-        self.in_place = {new: op for x, new in edits.items() if (op := _in_place(x, new))}
+        self.in_place = {new: op for x, new in edits.items() if (op := in_place(x, new))}
 
     def module(self) -> fx.GraphModule:
         live = self.live()
@@ -241,17 +241,6 @@ class Splicer:
             return function(*args)
 
         return self.new.call_function(call, args)
-
-
-def _in_place(argument: Any, new: Any) -> Any:
-    """The op that writes straight into an argument, such as a cache, if nothing else reads its old entries."""
-    readers = [node for node in argument.users if node.target is not aten.copy_.default and node.users]
-    is_sole = [node for node in readers if not op_name(node).startswith("sym_")] == [new]
-    return (
-        _IN_PLACE.get(new.target)
-        if is_sole and compat.tree_leaves(new.args).count(argument) == 1 and new.args[0] is argument
-        else None
-    )
 
 
 def anywhere(condition: Node) -> Node:

@@ -12,27 +12,30 @@ import torch
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.lookups import broadcast_indices
 from softfuse.frontend.aten.moves import is_long, replaced
-from softfuse.frontend.aten.picks import MOST_PICKS, counted_dims, indexed_dims
+from softfuse.frontend.aten.picks import MOST_OF_ITS_OWN, MOST_PICKS, are_at_most, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Size, extent, flatten, hinted_extent
+from softfuse.ir.axes import Size, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, position, sum_over
+
+_MOST_ADDED = 4  # the gradient of each takes a sweep
 
 
 def _of_rank(x: Value, rank: int) -> Value:
     return x.with_dims([*x.dims, *[()] * (rank - len(x.dims))])
 
 
-def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool = False) -> Value:
+def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool, most: int = MOST_PICKS) -> Value:
     """`new` goes where all `hits` hold. They have the dimensions of `x`, and behind those any of several writes."""
     rank, values = len(x.dims), [x, as_dtype(new, x.dtype), *hits]
     whole = max(len(y.dims) for y in values)
     (old, value, *conditions), dims = call.shapes.broadcast([_of_rank(y, whole) for y in values])
     several, hit = flatten(dims[rank:]), functools.reduce(Node.__and__, conditions, TRUE)
-    if is_long(several) or hinted_extent(several) > MOST_PICKS:
-        raise Unsupported(f"writes to more than {MOST_PICKS} positions of a row", "Use `where` with a mask instead.")
+    most = min(most, _MOST_ADDED) if adds else most
+    if not are_at_most(call, several, most):
+        raise Unsupported(f"writes to more than {most} positions of a row", "Use `where` with a mask instead.")
     if adds and x.dtype != BOOL:
         return Value(rounded(old + sum_over(hit.where(value, 0), several), x.dtype), dims[:rank], x.dtype)
     if adds or (any(new.dims[rank:]) and value.op != "const"):
@@ -94,7 +97,8 @@ def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds
     short = [dim for dim, end in ends.items() if not call.shapes.equal(end, extent(x.dims[dim]))]
     hits = [Value(position(x.dims[dim]) < const(ends[dim]), x.dims, BOOL) for dim in short]
     hits += [_hit(call, x, dim, laid_out(at, of_indices), True) for dim, at in indices.items() if dim not in ends]
-    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds)
+    most = MOST_PICKS if len(indices) == 1 else MOST_OF_ITS_OWN
+    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds, most)
 
 
 @lowers("assignment", "index_fill")
@@ -123,7 +127,7 @@ def diagonal_scatter(call: Call, x: Value, new: Value, offset: int = 0, a: int =
     own = dict(zip([*(dim for dim in range(len(x.dims)) if dim not in (a, b)), a], new.dims, strict=True))
     new = new.with_dims([own.get(dim, ()) for dim in range(len(x.dims))])
     hit = Value(position(x.dims[b]).apply("eq", position(x.dims[a]) + offset), x.dims, BOOL)
-    return _written(call, x, _placed(call, new, a, max(-offset, 0), extent(x.dims[a])), [hit])
+    return _written(call, x, _placed(call, new, a, max(-offset, 0), extent(x.dims[a])), [hit], False)
 
 
 @lowers("assignment", "diag_embed")

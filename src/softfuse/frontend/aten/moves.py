@@ -244,6 +244,8 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
 
 @lowers("move", "stack")
 def stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    if any(x.is_large for x in parts) and not any(x.expr.inexact for x in parts):
+        raise Unsupported("stacks features, which a GEMM multiplies faster")  # such as sines and cosines
     dim %= call.result.ndim
     return cat(call, [x.with_dims((*x.dims[:dim], (), *x.dims[dim:])) for x in parts], dim)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
+import sympy
+
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long, pick, replaced, window
 from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import factors_of
-from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
+from softfuse.ir.axes import Dim, extent, flatten
 from softfuse.ir.nodes import INT, const
 from softfuse.ir.transform import rebind
 
@@ -19,6 +21,13 @@ Item = TypeVar("Item")
 
 # Each pick costs a sweep, or at least a comparison for every score.
 MOST_PICKS = 128
+# Where each row has its own, 16 take about three times as long as eager on a CPU.
+MOST_OF_ITS_OWN = 16
+
+
+def are_at_most(call: Call, several: Dim, count: int) -> bool:
+    """A dynamic size is guarded to stay so."""
+    return not is_long(several) and call.shapes.assumes_not_negative([sympy.sympify(count - extent(several))])
 
 
 @lowers("lookup", "gather")
@@ -31,10 +40,10 @@ def picked(call: Call, x: Value, dim: int, at: Value) -> Value:
     pairs = zip(replaced(x, dim, ()), at.dims, strict=True)
     if any(own and not call.shapes.equal(extent(own), extent(new)) for own, new in pairs):
         raise Unsupported("gathers from only a part of a large value")
-    return _picked(call, x, dim, at, wraps=False)
+    return _picked(call, x, dim, at, wraps=False, most=MOST_PICKS)
 
 
-def _picked(call: Call, x: Value, dim: int, at: Value, wraps: bool) -> Value:
+def _picked(call: Call, x: Value, dim: int, at: Value, wraps: bool, most: int) -> Value:
     """`at` is broadcast. Along a long axis, the tile that holds the element adds it to zeros."""
     along, rest = x.dims[dim], replaced(x, dim, ())
     (_, place), dims = call.shapes.broadcast([Value(const(0), rest, INT), at])
@@ -45,7 +54,7 @@ def _picked(call: Call, x: Value, dim: int, at: Value, wraps: bool) -> Value:
     if not x.is_large or not is_long(along):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
     several = flatten(new for new, own in zip(dims, rest, strict=True) if not own)
-    if is_long(several) or hinted_extent(several) > MOST_PICKS:
+    if not are_at_most(call, several, most):
         raise Unsupported(
             "gathers many positions along a long axis", "Gather from the operands before their product instead."
         )
@@ -86,9 +95,10 @@ def picked_by(call: Call, x: Value, indices: Mapping[int, Value]) -> Value:
     staying: list[Dim] = [x.dims[counted[at]] if at in counted else () for at in range(len(shape))]
     of_indices = indexed_dims([()] * len(x.dims), indices, shape)
     x = x.with_dims([*indexed_dims(x.dims, indices, staying), *(x.dims[dim] for dim in others)])
+    most = MOST_OF_ITS_OWN if counted else MOST_PICKS
     for waiting, dim in reversed(list(enumerate(others, 1))):
         index = indices[dim].with_dims([*of_indices, *[()] * waiting])
-        x = _picked(call, call.shapes.current(x), len(x.dims) - 1, call.shapes.current(index), wraps=True)
+        x = _picked(call, call.shapes.current(x), len(x.dims) - 1, call.shapes.current(index), True, most)
         x = x.with_dims(x.dims[:-1])
     (expr, _), dims = call.shapes.broadcast([x, Value(const(0), tuple(of_indices), INT)])
     return Value(expr, dims, x.dtype)
