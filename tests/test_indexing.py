@@ -57,7 +57,7 @@ WRITES = {
     "laplacian": lambda s, y: torch.diag_embed(s.sigmoid().mean(-1)) - s.sigmoid(),
     "buckets": lambda s, y: s + torch.bucketize(y[0, :, None] - y[1], FEW.sort().values),
     "members": lambda s, y: s * torch.isin(every(s)[:, None] - every(s), FEW, invert=True),
-    "mask": lambda s, y: s + put(put(torch.zeros(N, N), (every(s), y[0]), -9), FEW, 0),
+    "mask": lambda s, y: s + put(put(s.new_zeros(N, N), (every(s), y[0]), -9), FEW, 0),
 }
 
 

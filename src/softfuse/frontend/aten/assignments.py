@@ -12,7 +12,7 @@ import torch
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.lookups import broadcast_indices
 from softfuse.frontend.aten.moves import is_long, replaced
-from softfuse.frontend.aten.picks import MOST_OF_ITS_OWN, MOST_PICKS, are_at_most, counted_dims, indexed_dims
+from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, converted, lowers, rounded
@@ -27,13 +27,13 @@ def _of_rank(x: Value, rank: int) -> Value:
     return x.with_dims([*x.dims, *[()] * (rank - len(x.dims))])
 
 
-def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool, most: int = MOST_PICKS) -> Value:
+def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool) -> Value:
     """`new` goes where all `hits` hold. They have the dimensions of `x`, and behind those any of several writes."""
     rank, values = len(x.dims), [x, as_dtype(new, x.dtype), *hits]
     whole = max(len(y.dims) for y in values)
     (old, value, *conditions), dims = call.shapes.broadcast([_of_rank(y, whole) for y in values])
     several, hit = flatten(dims[rank:]), functools.reduce(Node.__and__, conditions, TRUE)
-    most = min(most, _MOST_ADDED) if adds else most
+    most = _MOST_ADDED if adds else MOST_PICKS
     if not are_at_most(call, several, most):
         raise Unsupported(f"writes to more than {most} positions of a row", "Use `where` with a mask instead.")
     if adds and x.dtype != BOOL:
@@ -97,8 +97,7 @@ def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds
     short = [dim for dim, end in ends.items() if not call.shapes.equal(end, extent(x.dims[dim]))]
     hits = [Value(position(x.dims[dim]) < const(ends[dim]), x.dims, BOOL) for dim in short]
     hits += [_hit(call, x, dim, laid_out(at, of_indices), True) for dim, at in indices.items() if dim not in ends]
-    most = MOST_PICKS if len(indices) == 1 else MOST_OF_ITS_OWN
-    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds, most)
+    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds)
 
 
 @lowers("assignment", "index_fill")

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 # Each pick costs a sweep, or at least a comparison for every score.
 MOST_PICKS = 128
 # Where each row has its own, 16 take about three times as long as eager on a CPU.
-MOST_OF_ITS_OWN = 16
+_MOST_OF_ITS_OWN = 16
 
 
 def are_at_most(call: Call, several: Dim, count: int) -> bool:
@@ -95,7 +95,7 @@ def picked_by(call: Call, x: Value, indices: Mapping[int, Value]) -> Value:
     staying: list[Dim] = [x.dims[counted[at]] if at in counted else () for at in range(len(shape))]
     of_indices = indexed_dims([()] * len(x.dims), indices, shape)
     x = x.with_dims([*indexed_dims(x.dims, indices, staying), *(x.dims[dim] for dim in others)])
-    most = MOST_OF_ITS_OWN if counted else MOST_PICKS
+    most = _MOST_OF_ITS_OWN if counted else MOST_PICKS
     for waiting, dim in reversed(list(enumerate(others, 1))):
         index = indices[dim].with_dims([*of_indices, *[()] * waiting])
         x = _picked(call, call.shapes.current(x), len(x.dims) - 1, call.shapes.current(index), True, most)
