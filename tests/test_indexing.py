@@ -43,6 +43,7 @@ READS = {
     "own maximum": lambda s, y: s[0, every(s), s[1].argmax(-1)],
     "columns": lambda s, y: s[..., FEW],
     "rows": lambda s, y: s.index_select(1, FEW.abs()),
+    "as in a quantile": lambda s, y: s[..., None, :].gather(-1, y[..., None, None] % N),
     "trace": lambda s, y: s[0, 5:].trace(),
 }
 WRITES = {
