@@ -159,6 +159,15 @@ def test_indexing_by_integers(agrees, name, way):
     agrees(way, test_indexing.program(name), (*(x.half() for x in matrices), labels))
 
 
+def test_a_running_product_beside_scores_that_do_not_wait_for_it(agrees):
+    def function(q, k, v):
+        s = q @ k.mT
+        return (s / s.amax(-2, keepdim=True)).to(v.dtype) @ v
+
+    q, k, v = qkv(1, 200, 16)
+    agrees("sm_90", function, (q, k, v.bfloat16()))
+
+
 @pytest.mark.parametrize("name", test_ties.MAXIMA)
 @pytest.mark.parametrize(("way", "dtype"), [("sm_90", "float32"), ("sm_80", "bfloat16"), ("gluon", "bfloat16")])
 def test_ties_of_sums(agrees, name, way, dtype):

@@ -30,13 +30,20 @@ def print_kernel(kernel: Kernel, described: Described = ()) -> Printed:
     return _Printer(kernel, described).printed()
 
 
-def _may_be_pipelined(body: Sequence[Statement]) -> bool:
+def _may_be_pipelined(body: Sequence[Statement], keeps_ties: bool) -> bool:
     """Triton leaves a product running into the next step, and 3.6 may overwrite its operand's registers there.
 
-    That cannot happen to operands in shared memory, or to those that wait for scores (triton-lang/triton#9433).
+    That cannot happen to operands in shared memory, or to those that wait for scores from the same unit
+    (triton-lang/triton#9433). Scores in float64, and float32 ones that may tie, come from another.
     """
-    scores = {x.target for x in every_statement(body) if isinstance(x, Product) and x.target.is_large}
-    loads = {x.target: x.value.attr.dtype for x in body if isinstance(x, Let) and x.value.op == "load"}
+    inner = list(every_statement(body))
+    loads = {x.target: x.value.attr.dtype for x in inner if isinstance(x, Let) and x.value.op == "load"}
+
+    def waits(product: Product) -> bool:
+        is_half = all(loads[x] in HALVES for x in (product.left, product.right) if x in loads)
+        return product.target.is_large and product.target.dtype != DOUBLE and (is_half or not keeps_ties)
+
+    scores = {x.target for x in inner if isinstance(x, Product) and waits(x)}
     waiting, products = downstream(body, scores), [x for x in body if isinstance(x, Product)]
     finished = {x.target for x in products if not x.keep}
     return all(
@@ -127,7 +134,8 @@ class _Printer(Values):
         axis, size = loop.axis, self.arguments.size(loop.axis)
         if axis not in self.kernel.blocks:
             step = self.names.of(("step", axis), "step")
-            steps = f"range({size})" if _may_be_pipelined(loop.body) else f"tl.range({size}, num_stages=1)"
+            is_pipelined = _may_be_pipelined(loop.body, self.kernel.keeps_ties)
+            steps = f"range({size})" if is_pipelined else f"tl.range({size}, num_stages=1)"
             with self.out.block(f"for {step} in {steps}:"):
                 self.out.add(f"{self.names.axis(axis)} = tl.cast({step}, tl.int64)")
                 self.body(loop.body)
@@ -141,7 +149,8 @@ class _Printer(Values):
     def run(
         self, axis: Axis, start: str, stop: str, body: Sequence[Statement], whole: bool, is_long: bool = True
     ) -> None:
-        before, options = set(self.whole), "" if is_long and _may_be_pipelined(body) else ", num_stages=1"
+        is_pipelined = is_long and _may_be_pipelined(body, self.kernel.keeps_ties)
+        before, options = set(self.whole), "" if is_pipelined else ", num_stages=1"
         self.whole |= {axis} if whole else set()
         with self.out.block(
             f"for {self.names.axis(axis)} in tl.range({start}, {stop}, {self.kernel.blocks[axis]}{options}):"

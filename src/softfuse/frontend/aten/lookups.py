@@ -9,7 +9,7 @@ import torch
 from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import is_long
-from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, indexed_dims, picked_by
+from softfuse.frontend.aten.picks import are_at_most, indexed_dims, picked_by
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
@@ -18,6 +18,8 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, Node, cast, sum_over
 from softfuse.ir.transform import rename
+
+_LONGEST_LIST = 64  # beyond this, comparing with each entry is slower on a CPU than eager's binary search
 
 
 def _is_slice(places: dict[int, Node]) -> bool:
@@ -81,8 +83,8 @@ def embedding(
 
 def _pairs(call: Call, x: Value, listed: Value) -> tuple[Node, Node, tuple[Dim, ...], Dim]:
     """Each element beside each of a short list, with the elements' dimensions and the list's axes."""
-    if not are_at_most(call, listed.axes, MOST_PICKS):
-        raise Unsupported(f"searches a list of more than {MOST_PICKS}", "Compute the position by a formula instead.")
+    if not are_at_most(call, listed.axes, _LONGEST_LIST):
+        raise Unsupported(f"searches a list of more than {_LONGEST_LIST}", "Compute the position by a formula instead.")
     dtype = torch.promote_types(x.dtype, listed.dtype)
     pair = x.with_dims((*x.dims, ())), listed.with_dims((listed.axes,))
     (element, entry), (*dims, over) = call.shapes.broadcast([as_dtype(y, dtype) for y in pair])
