@@ -128,9 +128,12 @@ def test_matrices_are_read_from_before_an_upcast_and_lose_nothing(backend, depth
     args = torch.randn(70, depth).bfloat16(), torch.randn(300, depth).bfloat16(), torch.randn(300, 16).bfloat16()
     with running_on(backend):
         (variant,) = regions_of(function, *args)
-        found = softfuse.fuse(function, strict=True)(*args)
+        inferred = softfuse.fuse(function, strict=True)(*args)
+        found, wanted = (step(x, leaves(args)) for x in (softfuse.fuse(function, strict=True), function))
     assert {x.dtype for x in variant.region.inputs} == {torch.bfloat16}
-    torch.testing.assert_close(found, function(*args), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(inferred, function(*args), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[0], wanted[0], rtol=1e-4, atol=1e-4)
+    assert all((x != y).float().mean() < 0.02 for x, y in zip(found[1], wanted[1], strict=True))
 
 
 def test_upcast_scores_take_a_pipeline():
@@ -147,3 +150,12 @@ def test_the_gradient_of_an_upcast_is_added_up_before_it_is_rounded():
 
     a = F.normalize(torch.randn(100, 64), dim=-1)
     assert_agrees(function, (a.bfloat16(), F.normalize(a + torch.randn(100, 64) / 16, dim=-1).bfloat16()))
+
+
+def test_an_upcast_with_two_uses_adds_their_gradients_first():
+    def function(q, k):
+        k = widen(k)
+        return (2 * widen(q) @ k.mT - k.square().sum(-1)).logsumexp(-1)
+
+    k = (torch.randn(100, 32) * 3).bfloat16()
+    assert_agrees(function, (k + 0.1, k))

@@ -17,7 +17,8 @@ from softfuse.ir.transform import walk
 
 _PERIODIC = ("sin", "cos")
 _LOGARITHMS = ("log", "log2")
-_FUNCTIONS = ("div", "sqrt", "pow", "log1p", "expm1", "tanh", "logsigmoid", "erf", "atan")
+_OTHERS = ("div", "sqrt", "pow", "log1p", "expm1", "tanh", "logsigmoid", "erf", "atan")
+_FUNCTIONS = frozenset({*_PERIODIC, *_LOGARITHMS, *_OTHERS, *INVERSES})
 
 
 def multiplies_only_halves(program: Program) -> bool:
@@ -58,8 +59,7 @@ def _quick(node: Node) -> Node:
 
 
 def _may_be_quick(node: Node) -> bool:
-    is_function = node.op in (*_FUNCTIONS, *_LOGARITHMS, *_PERIODIC, *INVERSES)
-    if not is_function or node.attr or node.dtype != FLOAT or not node.is_large:
+    if node.op not in _FUNCTIONS or node.attr or node.dtype != FLOAT or not node.is_large:
         return False
     # A timestamp is huge, and every bit of it counts. So does every bit of its power, once another is subtracted.
     return node.inexact or not (node.op in _PERIODIC or (node.op == "pow" and node.args[0].is_large))

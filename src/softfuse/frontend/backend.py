@@ -120,7 +120,7 @@ class CompiledGraph:
                 captured.module.graph,
                 Splicer(captured, lowered, self.report_machine_fault, self.options),
             )
-            edited = {node.args[0] for node in graph.nodes if op_name(node) == "copy_"}
+            edited = set(splicer.edits)
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
             learns = any(node.meta["learns"] for node in lowered.tracked)
             self.saves_what_it_edits = learns and not _made_from(edited, graph).isdisjoint(lowered.buffers)

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
-from softfuse.frontend.edits import edited_by, example, require_visible_edits, tensors_in
+from softfuse.frontend.edits import edited_by, example, given_to, require_visible_edits, tensors_in
 from softfuse.frontend.labels import label_of, target_name
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
@@ -227,8 +227,7 @@ class _Tracer(fx.Interpreter):
 
     def call(self, node: fx.Node) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
-        learns = any(x.requires_grad for arg in node.all_input_nodes for x in tensors_in(example(arg)))
-        learns &= not self.is_transformed
+        learns = not self.is_transformed and any(x.requires_grad for x in given_to(node))
         if learns and not self.recording and edited_by(node) is not None:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
@@ -254,8 +253,8 @@ class _Tracer(fx.Interpreter):
         return compat.tree_map_only(Tensor, stopped, result)
 
     def tag(self, source: fx.Node) -> None:
-        label, given = label_of(source), (x for arg in source.all_input_nodes for x in tensors_in(example(arg)))
-        learns = self.is_transformed or (self.recording and any(x.requires_grad for x in given))
+        label = label_of(source)
+        learns = self.is_transformed or (self.recording and any(x.requires_grad for x in given_to(source)))
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":
                 break

@@ -20,8 +20,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [x for x in compat.tree_leaves(value) if isinstance(x, Tensor)]
 
 
+def given_to(node: fx.Node) -> list[Tensor]:
+    return tensors_in(list(map(example, node.all_input_nodes)))
+
+
 def aliases_an_argument(node: fx.Node) -> bool:
-    return not _given(node).isdisjoint(map(compat.storage, tensors_in(example(node))))
+    return not _given_storages(node).isdisjoint(map(compat.storage, tensors_in(example(node))))
 
 
 def edited_by(node: fx.Node) -> Tensor | None:
@@ -46,7 +50,7 @@ def require_visible_edits(module: fx.GraphModule) -> None:
         if target_name(node) == "set_" and node.op != "placeholder":
             raise Unsupported(f"replaces a tensor's data at {label_of(node).place}", "Use `copy_` instead.")
     hidden = {node: found for node in module.graph.nodes if (found := _edited_unseen(module, node))}
-    others = (_given(x) - hidden.get(x, set()) for x in module.graph.nodes if hidden and x.op != "output")
+    others = (_given_storages(x) - hidden.get(x, set()) for x in module.graph.nodes if hidden and x.op != "output")
     used = set[Any]().union(*others)
     for editor, storages in hidden.items():
         if not used.isdisjoint(storages):
@@ -56,8 +60,8 @@ def require_visible_edits(module: fx.GraphModule) -> None:
             )
 
 
-def _given(node: fx.Node) -> set[Any]:
-    return {compat.storage(x) for arg in node.all_input_nodes for x in tensors_in(example(arg))}
+def _given_storages(node: fx.Node) -> set[Any]:
+    return set(map(compat.storage, given_to(node)))
 
 
 def _edited_unseen(module: fx.GraphModule, node: fx.Node) -> set[Any]:
@@ -69,4 +73,4 @@ def _edited_unseen(module: fx.GraphModule, node: fx.Node) -> set[Any]:
     bodies = (operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr")
     nested = (x for body in bodies if isinstance(body, fx.GraphModule) for x in body.modules())
     edited = (edited_by(inner) for x in nested if isinstance(x, fx.GraphModule) for inner in x.graph.nodes)
-    return {compat.storage(x) for x in edited if x is not None} & _given(node)
+    return {compat.storage(x) for x in edited if x is not None} & _given_storages(node)

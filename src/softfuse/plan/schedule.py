@@ -18,7 +18,7 @@ from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
 from softfuse.ir.transform import dependents, frontier, replace, walk
 from softfuse.plan.batches import RowBatches
 from softfuse.plan.grouping import Group, needs_sweep, next_group, split_reduction
-from softfuse.plan.hopper import has_pipeline
+from softfuse.plan.hopper import FEATURE_MULTIPLE, has_pipeline
 from softfuse.plan.lines import rounded_alike, with_line_sweeps
 from softfuse.plan.mixing import with_stored_mixings
 from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
@@ -243,7 +243,7 @@ def _is_view(node: Node) -> bool:
 
 def _fits_prologue(node: Node, group: Group, target: Target) -> bool:
     """Whether a block can reduce this once, before its loop."""
-    if target.is_hopper and hinted_extent(node.over) % 8:  # a pipeline would refuse it, like a head of that size
+    if target.is_hopper and hinted_extent(node.over) % FEATURE_MULTIPLE:  # a pipeline would refuse it
         return False
     grid = group.space - group.streamed
     flat = all(x.is_elementwise for x in walk(node.args))

@@ -11,7 +11,7 @@ import torch
 
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.lookups import broadcast_indices
-from softfuse.frontend.aten.moves import is_long, replaced
+from softfuse.frontend.aten.moves import created, is_long, replaced
 from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
@@ -131,5 +131,4 @@ def diagonal_scatter(call: Call, x: Value, new: Value, offset: int = 0, a: int =
 
 @lowers("assignment", "diag_embed")
 def diag_embed(call: Call, new: Value, offset: int = 0, a: int = -2, b: int = -1) -> Value:
-    zeros = Value(converted(0, call.dtype), tuple(map(call.shapes.dim, call.result.shape)), call.dtype)
-    return diagonal_scatter(call, zeros, new, offset, a, b)
+    return diagonal_scatter(call, created(call, 0), new, offset, a, b)

@@ -9,7 +9,7 @@ from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.picks import picked
 from softfuse.frontend.aten.pointwise import operands
-from softfuse.frontend.aten.reductions import norm
+from softfuse.frontend.aten.reductions import mean_over, norm
 from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import extent, flatten
@@ -24,7 +24,7 @@ def _elementwise(call: Call, reduction: int, formula: Callable[..., Node], *args
     nodes, dims = operands(call, args, call.dtype, exact_scalars=True)
     loss, over = formula(*nodes), flatten(dims)
     if reduction != _NONE:
-        loss, dims = sum_over(loss, over) / const(extent(over) if reduction == _MEAN else 1, loss.dtype), ()
+        loss, dims = (mean_over if reduction == _MEAN else sum_over)(loss, over), ()
     return Value(rounded(loss, call.dtype), dims, call.dtype)
 
 

@@ -18,14 +18,14 @@ from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, clamped, cons
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
 
-def _created(call: Call, number: Any) -> Value:
+def created(call: Call, number: Any) -> Value:
     return Value(converted(number, call.dtype), tuple(map(call.shapes.dim, call.result.shape)), call.dtype)
 
 
-lowers("creation", "zeros")(lambda call, *_, **__: _created(call, 0))
-lowers("creation", "ones")(lambda call, *_, **__: _created(call, 1))
-lowers("creation", "full")(lambda call, shape, number, **_: _created(call, number))
-lowers("creation", "scalar_tensor")(lambda call, number, **_: _created(call, number))
+lowers("creation", "zeros")(lambda call, *_, **__: created(call, 0))
+lowers("creation", "ones")(lambda call, *_, **__: created(call, 1))
+lowers("creation", "full")(lambda call, shape, number, **_: created(call, number))
+lowers("creation", "scalar_tensor")(lambda call, number, **_: created(call, number))
 
 
 @lowers("creation", "arange")

@@ -46,7 +46,7 @@ def _reduction(names: str, formula: Callable[[Node, Dim], Node], adds: bool = Fa
         return Value(rounded(result, call.dtype), dims, call.dtype)
 
 
-def _mean(x: Node, over: Dim) -> Node:
+def mean_over(x: Node, over: Dim) -> Node:
     return sum_over(x, over) / const(extent(over), x.dtype)
 
 
@@ -92,7 +92,7 @@ def product_by_sums(x: Node, total: Callable[[Node], Node]) -> Node:
 
 
 _reduction("sum", sum_over, adds=True)
-_reduction("mean", _mean, adds=True)
+_reduction("mean", mean_over, adds=True)
 _reduction("amax max.default", max_over)
 _reduction("amin min.default", lambda x, over: _opposite(max_over(_opposite(x), over)))
 _reduction("logsumexp", _logsumexp)
@@ -160,7 +160,7 @@ def _root(x: Node) -> Node:
 def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., Any]:
     def lower(call: Call, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
         over, dims = _along(x, dim, keepdim)
-        mean = _mean(x.expr, over)
+        mean = mean_over(x.expr, over)
         count = const(extent(over), mean.dtype) - (1 if correction is None else correction)
         spread = finish(sum_over((x.expr - mean) * (x.expr - mean), over) / count.apply("maximum", 0))
         return (Value(spread, dims, x.dtype), Value(mean, dims, x.dtype)) if with_mean else Value(spread, dims, x.dtype)
@@ -177,8 +177,8 @@ lowers("reduction", "std_mean.correction")(_spread(_root, True))
 @lowers("reduction", "native_layer_norm")
 def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias: Value | None, eps: Any) -> tuple:
     over = flatten(x.dims[-len(shape) :])
-    gap = x.expr - _mean(x.expr, over)
-    y = Value(gap / (_mean(gap * gap, over) + const(eps, gap.dtype)).apply("sqrt"), x.dims, x.dtype)
+    gap = x.expr - mean_over(x.expr, over)
+    y = Value(gap / (mean_over(gap * gap, over) + const(eps, gap.dtype)).apply("sqrt"), x.dims, x.dtype)
     for op, term in (("mul", weight), ("add", bias)):
         if term:
             (a, b), dims = call.shapes.broadcast([y, as_dtype(term, x.dtype)])
