@@ -34,7 +34,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 test-gpu: $(READY)
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m pytest -m gpu -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
 emulate: $(READY)
 	$(BIN)/python -m pytest -n auto --dist worksteal tests/emulator_checks.py $(ARGS)

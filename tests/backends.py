@@ -210,6 +210,16 @@ def triton_compiler(capability, binaries):
     return Compiled
 
 
+def _with_slices(choices, wanted):
+    return [x for x in choices if (x.slices > 1) == wanted] or choices
+
+
+def in_slices():
+    """Pipelines work on slices wherever they can, and not only where a whole tile spills."""
+    every = hopper.pipelines
+    return mock.patch.object(hopper, "pipelines", lambda *args: _with_slices(every(*args), True))
+
+
 def gluon_simulator(launches=None, choice=0):
     """Runs pipelines in the simulator, and adds each to `launches`. Other sweeps run in the tile interpreter."""
     others, loaded = tile_interpreter(HOPPER, 64), functools.cache(hopper_simulator.load)
@@ -218,7 +228,7 @@ def gluon_simulator(launches=None, choice=0):
         card = CARDS[90]
 
         def first_that_fits(self, shape, choices, binding, buffers):
-            kinds = list({pipeline.reason: pipeline for pipeline in choices}.values())
+            kinds = list({pipeline.reason: pipeline for pipeline in _with_slices(choices, False)}.values())
             return kinds[min(choice, len(kinds) - 1)]
 
         def load(self, source):

@@ -16,7 +16,7 @@ import test_pairwise
 import test_spellings
 import test_ties
 import torch
-from backends import running_on
+from backends import in_slices, running_on
 from cuda_stand_in import A100, H100, CannotStandIn
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, step
@@ -111,6 +111,12 @@ def test_emulated_negation_of_booleans_that_tma_loads(agrees):
 @pytest.mark.parametrize("name", hopper_cases.CASES)
 def test_pipelines(agrees, name):
     assert sum("setmaxnreg" in x for x in agrees("gluon", *hopper_cases.CASES[name]())) >= 2
+
+
+@pytest.mark.parametrize("name", hopper_cases.SLICED)
+def test_pipelines_in_slices(agrees, name):
+    with in_slices():
+        assert sum("setmaxnreg" in x for x in agrees("gluon", *hopper_cases.CASES[name]())) >= 2
 
 
 @pytest.mark.parametrize("name", hopper_cases.CASES)

@@ -115,6 +115,24 @@ def routines(dim=64):
     return function, Shape(2, 2, 256 if dim > 64 else 150, dim, torch.bfloat16).qkv()
 
 
+def decaying(dim=128):
+    """Mamba-2's form, with a learned gain for each position. Its gradient sums the scores along both axes."""
+
+    def function(q, k, v, rate, gain):
+        decay = -F.softplus(rate).cumsum(-1)
+        s = scores(q, k) * (gain * torch.log(positions(q)[0] + 2.0))
+        return (s * hide_future(decay[..., :, None] - decay[..., None, :]).exp()).to(v.dtype) @ v
+
+    return function, (*Shape(1, 2, 150, dim, torch.bfloat16).qkv(), torch.randn(1, 2, 150) - 3, torch.rand(2, 1, 1))
+
+
+def learned_temperature(dim=128):
+    def function(q, k, v, temperature):
+        return hide_future(scores(q, k).float() * temperature.exp()).softmax(-1).to(v.dtype) @ v
+
+    return function, (*Shape(1, 2, 150, dim, torch.bfloat16).qkv(), torch.rand(2, 1, 1))
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -139,4 +157,8 @@ CASES = {
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,
     "routines": routines,
+    "decaying": decaying,
+    "learned_temperature": learned_temperature,
 }
+# Between them, these give a slice every kind of operand and result.
+SLICED = ("decaying", "gated", "given_biases", "learned_offsets", "routines", "documents")

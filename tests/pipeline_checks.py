@@ -21,7 +21,7 @@ CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if pr
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS["routines"] = routines
-CASES += [(name, 128, torch.bfloat16) for name in OTHERS]
+CASES += [(name, 128, torch.bfloat16) for name in (*OTHERS, "retention")]  # the last spills unless it is sliced
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
@@ -40,7 +40,8 @@ SPILLS = {
         ("documents", 128, OVERLAPPED): (1, 24),
         ("relative_bias", 128, ATOMIC): (1, 8),
         ("neighbourhood", 128, ATOMIC): (1, 8),
-        ("forgetting", 128, ATOMIC): (9, 40),
+        ("forgetting", 128, ATOMIC): (4, 24),
+        ("retention", 128, ATOMIC): (4, 16),
     },
 }
 
@@ -54,6 +55,8 @@ def order(name, sweep, pipeline):
     scores = pieces(x for x in sweep.products if not x.depth.long)
     sums = pieces(x for x in sweep.products if x.depth.long)
     first, last, running = "P" * sum(scores), "P" * sum(sums), min(scores + sums)
+    if name == "retention":  # which has no exponentials
+        return f"{first}{last}1+0{last}0" if pipeline.skeleton == OVERLAPPED else f"{first}0+{last}10"
     if pipeline.skeleton == OVERLAPPED:
         return f"{first}{last}({running}E+)+0{last}0"
     work = f"{running}E(0E)+" if name == "softcap" else f"({running}?E0)+"  # a cap has exponentials after both waits

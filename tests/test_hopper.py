@@ -8,8 +8,8 @@ import hopper_record
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import CARDS, Chunks, gluon_simulator, running_on, tile_interpreter
-from hopper_cases import CASES, given_mask, learned_offsets, program
+from backends import CARDS, Chunks, gluon_simulator, in_slices, running_on, tile_interpreter
+from hopper_cases import CASES, SLICED, given_mask, learned_offsets, program
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape, positions
 
@@ -38,6 +38,12 @@ def test_values_and_synchronisation(name):
 @pytest.mark.parametrize("name", ["documents", "empty_rows"])
 def test_later_choices(name, choice):
     assert simulated(*CASES[name](), choice)
+
+
+@pytest.mark.parametrize("name", SLICED)
+def test_work_on_slices(name):
+    with in_slices():
+        assert any(pipeline.slices > 1 for pipeline, _ in simulated(*CASES[name]()))
 
 
 def test_more_tiles_than_one_survey_holds():

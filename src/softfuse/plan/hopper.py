@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.algebra.moments import SHIFTS
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
@@ -24,6 +25,7 @@ SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 _SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
 FEATURE_MULTIPLE = 8
 _MOST_STAGES = 4
+_SLICE = 16  # columns, of which a thread has 4
 # Of a consumer and of the producer. Two consumers and one producer may have 504.
 _REGISTERS = ((232, 40), (224, 56), (240, 24))
 _TIGHT = 200  # from here on, the consumers get all that they can
@@ -42,6 +44,7 @@ class Pipeline(NamedTuple):
     atomic      at once, and one of them sums over the rows of both warpgroups and is added to memory
 
     The `biases` come through the ring with the matrices. Consumers load any others themselves.
+    With several `slices`, they finish the elementwise work on a few columns at a time, which takes fewer registers.
     """
 
     blocks: dict[Axis, int]
@@ -51,6 +54,7 @@ class Pipeline(NamedTuple):
     first_rows_first: bool
     biases: Biases
     reason: str
+    slices: int = 1
 
     @property
     def groups(self) -> int:
@@ -85,6 +89,7 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = N
 def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
     first_rows_first, in_ring = _first_rows_are_longest(sweep), dict(biases)
     others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring]
+    can_slice = not any(x.op in SHIFTS for x in sweep.recurrence.finish)  # which would move within a product
     for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
         needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
         if skeleton != ATOMIC:  # which has no smaller tile, and saves more than a few spills cost
@@ -99,7 +104,11 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
         shares = [x for x in (_REGISTERS if needed < _TIGHT else sorted(_REGISTERS)[:0:-1]) if needed <= x[0]]
-        yield from (Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason) for share in shares)
+        whole = [Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason) for share in shares]
+        yield from whole
+        if can_slice:
+            sliced = f"{reason}, with {_SLICE} columns worked on at a time"
+            yield from (x._replace(reason=sliced, slices=columns // _SLICE) for x in whole)
 
 
 def _operands(product: MatrixProduct) -> list[Node]:

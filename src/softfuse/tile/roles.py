@@ -237,7 +237,7 @@ def _product_keys(body: list[Statement], aliases: dict[Node, Node]) -> tuple[set
     products = [x for x in body if isinstance(x, Product)]
     places = {x.value: x.place for x in body if isinstance(x, Store)}
     sums = [
-        (places.get(x.target, x.target), aliases.get(x.right, x.right), bool(x.keep and x.keep.op == "var"))
+        (places.get(x.target, x.target), aliases.get(x.right, x.right), bool(x.factor))
         for x in products
         if not x.target.is_large
     ]
@@ -260,10 +260,10 @@ def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: 
 
 
 def _is_costly(value: Node) -> bool:
-    return any(
-        x.op == "scramble" or (x.op in DIVISIONS and x.dtype == INT32 and not power_of_two_divisor(x))
-        for x in walk([value])
-    )
+    def is_long_division(node: Node) -> bool:
+        return node.op in DIVISIONS and node.dtype == INT32 and not power_of_two_divisor(node)
+
+    return any(x.op == "scramble" or x.is_approximate or is_long_division(x) for x in walk([value]))
 
 
 def _needed(
@@ -285,7 +285,8 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
     behind = downstream(body, state | first | others)
     tiles = [x.target for x in body if isinstance(x, Let) and x.value.op == "load" and x.target.is_large]
     loads = _needed(body, [x for x in tiles if x not in behind], given, stores=False)
-    body, given = [x for x in body if x not in loads], given.union(_written(loads))
+    given = given.union(x for x in _written(loads) if x.is_large)  # a vector is found again, for each slice
+    body = _needed(body, state | sums, given)
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
     free = downstream(body, first) - downstream(body, others | reduced) if others else set()
     free &= downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})

@@ -37,6 +37,11 @@ class Product:
     keep: Node | None = None
     label: Label | None = None
 
+    @property
+    def factor(self) -> Node | None:
+        """`keep`, if that is a variable."""
+        return self.keep if self.keep and self.keep.op == "var" else None
+
 
 @dataclass(frozen=True, eq=False)
 class Store:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from softfuse.emit.arguments import view_of
-from softfuse.emit.gluon.layouts import Tile
-from softfuse.emit.gluon.role import END, MASKED, Role
+from softfuse.emit.gluon.registers import Registers
+from softfuse.emit.gluon.role import AT_EDGE, END, MASKED
 from softfuse.emit.triton.spelling import triton_type
-from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FLOAT, Node, const
 from softfuse.ir.transform import substitute
-from softfuse.plan.biases import is_by_offset
 from softfuse.tile.chains import in_chains
 from softfuse.tile.roles import Work
-from softfuse.tile.statements import Let, Product, Store, layout
+from softfuse.tile.statements import Let, Product, Statement, Store, downstream, layout, reads, writes
 
 
 class Sums(NamedTuple):
@@ -34,16 +32,10 @@ def _products(groups: Iterable[Sums]) -> list[Product]:
     return [product for sums in groups for product in sums.products]
 
 
-class Consumer(Role):
+class Consumer(Registers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         roles = self.roles
-        self.blocks[self.rows] //= self.pipeline.groups
-        self.scores: Dim = (self.rows, self.columns)
-        self.stored_as.update({x.target: x.value.attr.dtype for x in (*roles.resident, *roles.biases)})
-        self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
-        self.column_sums: set[Node] = set()  # which have a layout of their own
-        self.resident, self.biases = {x.target for x in roles.resident}, {x.target: x for x in roles.biases}
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
         lefts = list(zip(*bodies, strict=True))
@@ -56,90 +48,6 @@ class Consumer(Role):
             if product.depth is depth:
                 found.setdefault(weights, []).append(product)
         return [Sums(*pair) for pair in found.items()]
-
-    # ---- layouts --------------------------------------------------------------------------------
-
-    def tile(self, axes: Dim) -> Tile:
-        return Tile(self.blocks[axes[0]], self.blocks[axes[1]], self.pipeline.warps)
-
-    def layout(self, axes: Dim) -> str:
-        if axes in self.for_memory:
-            return self.for_memory[axes]
-        if len(axes) == 2:
-            return self.layouts.result(self.tile(axes))
-        return self.layout_along(axes[0], self.scores if axes[0].long else (self.rows, axes[0]))
-
-    def positions(self, axis: Axis, axes: Dim) -> str:
-        if axis is not self.columns or self.for_memory:
-            return super().positions(axis, axes)
-        return f"across({self.names.axis(axis)}, {self.lanes(axis, axes)}, 1)"
-
-    def inside(self, axis: Axis, axes: Dim) -> str:
-        if axis is not self.columns or self.for_memory:
-            return super().inside(axis, axes)
-        return f"({self.positions(axis, axes)} < {self.arguments.size(axis)})"
-
-    def vector(self, text: str, axis: Axis, axes: Dim) -> str:
-        wanted = self.layout_along(axis, axes)
-        return text if wanted == self.layout((axis,)) else f"gl.convert_layout({text}, {wanted})"
-
-    def let(self, let: Let) -> str:
-        if (let.value.op, let.value.over, layout(let.target)) != ("sum", {self.rows}, (self.columns,)):
-            return super().let(let)
-        self.column_sums.add(let.target)
-        terms = self.terms(let.value, self.scores)
-        return f"sum_down({terms}, {self.layouts.for_column_sums(self.tile(self.scores))})"
-
-    def reduction(self, value: Node, kept: Dim) -> str:
-        text = super().reduction(value, kept)
-        is_of_features = kept and not all(axis.long for axis in value.over)
-        return f"gl.convert_layout({text}, {self.layout(kept)})" if is_of_features else text
-
-    def name(self, variable: Node) -> str:
-        """What lies in shared memory is read where it is used, so that it takes registers only then."""
-        variable = self.roles.aliases.get(variable, variable)
-        if variable in self.resident:
-            return self.received(variable, f"{self.shared(variable)}.index(GROUP)")
-        if variable in self.roles.staged:
-            return self.received(variable, f"{self.shared(variable)}.index(slot)")
-        if variable in self.biases:
-            turn = ".permute((1, 0))" * (self.lines(self.biases[variable]) != layout(variable))
-            return self.received(variable, f"{self.shared(variable)}.index({self.share('GROUP')}){turn}")
-        return super().name(variable)
-
-    def joined(self, offsets: list[str]) -> str:
-        """Added to the pointer one by one, so that those along a line become constants of the instructions."""
-        return " + ".join(offsets)
-
-    def load(self, place: Node, axes: Dim) -> str:
-        if not is_by_offset(place):
-            return super().load(place, axes)
-        (down, across), rest = (self.spread(self.lanes(x, axes), x, axes) for x in axes), "None, None"
-        if self.mask(axes, axes):
-            rest = self.remaining(axes)
-            down += " + (own - GROUP) * 16"  # or every offset would be kept, and spill
-        return f"load_by_offset({self.diagonals(place)}, {rest}, {down}, {across})"
-
-    def diagonals(self, place: Node) -> str:
-        """The address of the tile's main diagonal, and the stride to the one below."""
-        # Triton makes a constant of a stride of 1, but not of -1.
-        rising = self.rows if any(x.steps.get(self.rows) == 1 for x in view_of(place).forms.values()) else self.columns
-        self.signature.aligned.add(stride := self.arguments.stride(place, rising))
-        return f"{self.corner(place, self.scores)}, {'-' * (rising is self.columns)}{stride}"
-
-    def store(self, store: Store) -> None:
-        axes, width = layout(store.value), store.place.attr.dtype.itemsize
-        if store.add and is_by_offset(store.place):
-            given = self.diagonals(store.place), self.remaining(axes), self.masked(store.value, axes), "own - GROUP"
-            return self.out.add(f"add_by_offset({', '.join(given)})")
-        value = self.expression(store.value, axes)
-        if store.value in self.column_sums:
-            self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.tile(self.scores)), 1)
-        elif len(axes) == 2 and width in (2, 4):
-            self.for_memory[axes] = self.layouts.for_memory(self.tile(axes))
-            value = f"gl.convert_layout({value}.to({triton_type(store.place.attr.dtype)}), {self.for_memory[axes]})"
-        self.write(store, value)
-        self.for_memory.clear()
 
     # ---- the loop -------------------------------------------------------------------------------
 
@@ -198,12 +106,12 @@ class Consumer(Role):
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
         whole = set(roles.edges)
         with self.out.block("if ticket & 3 == 0:  # a full tile"):
-            self.elementwise(roles.full, whole)
+            self.elementwise(roles.full, whole, 0)
         if roles.has_masks:
             with self.out.block(f"elif ticket & 3 == {MASKED}:  # under a mask"):
-                self.elementwise(roles.partial, whole)
+                self.elementwise(roles.partial, whole, MASKED)
         with self.out.block("else:  # at an edge"):
-            self.elementwise(roles.partial, set())
+            self.elementwise(roles.partial, set(), AT_EDGE)
         if self.late:
             self.finish_sums(self.accumulations)
             self.out.add("signal(free.index(slot))")
@@ -216,10 +124,12 @@ class Consumer(Role):
             self.finish_sums(running)
             self.out.add("signal(free.index(slot))")
 
-    def elementwise(self, work: Work, whole: set[Axis]) -> None:
+    def elementwise(self, work: Work, whole: set[Axis], kind: int) -> None:
         outside, self.whole = self.whole, self.whole | whole
-        scores, weights, given = [x.target for x in self.roles.scores], iter(self.weights), set()
+        scores = [x.target for x in self.roles.scores]
         behind = len(_products(self.accumulations)) * bool(self.late)
+        if self.pipeline.slices > 1:
+            self.out.add(f"untraced(gl.full([], {kind}, tl.float32))  # or work that the branches share would go first")
         self.body(work.loads)
         if work.carried:
             first = scores[0]
@@ -231,29 +141,56 @@ class Consumer(Role):
             anew = f"{self.names.axis(self.columns)} += (own - GROUP) * {self.blocks[self.columns]}"
             self.out.add(f"{anew}  # so that positions are found anew, not kept")
         self.finish_scores(scores, behind)
-        for statement in in_chains(work.rest):
-            if not isinstance(statement, Product):
-                self.statement(statement)
-                continue
-            if (keep := statement.keep) is not None and keep.op == "var":
-                self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.expression(keep, layout(keep))}")
-            if (name := next(weights)) not in given:
-                given.add(name)
-                # Rounded here, they free registers early. Late ones must wait for those of the tile before.
-                rounding = "" if self.late else f".to({triton_type(self.half)})"
-                summed = self.scores if self.additions else (self.columns,)
-                self.out.add(f"{name} = {self.masked(statement.left, summed)}{rounding}")
+        if self.pipeline.slices > 1:
+            self.in_slices(work.rest)
+        else:
+            for name, text in self.work_on(work.rest):
+                self.out.add(f"{name} = {text}")
         unread = self.roles.masks if work is self.roles.full else []
         if len(self.biases) > len(unread) and not self.additions:  # those have a fence already
             self.out.add("fence_async_shared()  # between reading a bias and the copy that replaces it")
         self.whole = outside
 
+    def work_on(self, body: list[Statement]) -> Iterator[tuple[str, str]]:
+        """Prints the statements, but for the tiles that a product or a slice passes on. It yields those by name."""
+        weights, given = iter(self.weights), set()
+        for statement in in_chains(body):
+            if self.is_in_slice and isinstance(statement, Let) and self.sums_columns(statement):
+                yield self.derived_name(statement.target, "pairs"), self.pairs(statement)
+            elif not isinstance(statement, Product):
+                self.statement(statement)
+            else:
+                if factor := statement.factor:
+                    self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.name(factor)}")
+                if (name := next(weights)) not in given:
+                    given.add(name)
+                    yield name, self.weights_of(statement)
+
+    def weights_of(self, product: Product) -> str:
+        """Rounded at once, they free registers early. Late ones must wait for those of the tile before."""
+        text = self.masked(product.left, self.scores if self.additions else (self.columns,))
+        rounded = f"{text}.to({triton_type(self.half)})"
+        return text if self.late else f"packed({rounded})" if self.is_in_slice else rounded
+
+    def in_slices(self, body: list[Statement]) -> None:
+        """Each slice is finished before the next begins. Columns are summed once for all, since that takes barriers."""
+        sums = [x for x in body if isinstance(x, Let) and self.sums_columns(x)]
+        summed = downstream(body, {x.target for x in sums})
+        last = [x for x in body if not summed.isdisjoint(reads(x))]
+        weights, pairs = dict.fromkeys(self.weights), {self.derived_name(x.target, "pairs"): x for x in sums}
+        for name in (*weights, *pairs):
+            self.out.add(f"{name} = ()")
+        with self.each_slice(x for statement in body for x in writes(statement)):
+            for name, text in self.work_on([x for x in body if x not in last]):
+                self.out.add(f"{name} += ({text},)")
+        for name in weights:
+            self.out.add(f"{name} = side_by_side({name}, {self.layout(self.scores)})")
+        for name, let in pairs.items():
+            self.out.add(f"{self.name(let.target)} = {self.column_sum(let, name)}")
+        self.body(last)
+
     def finish_scores(self, scores: list[Node], behind: int) -> None:
         self.wait(behind, {self.name(x): self.pending(x) for x in scores})
-
-    def masked(self, tile: Node, summed: Dim) -> str:
-        text, mask = self.filled(tile, self.scores), self.mask(summed, self.scores)
-        return f"tl.where({mask}, {text}, 0.0)" if mask else text
 
     # ---- products -------------------------------------------------------------------------------
 
@@ -287,9 +224,9 @@ class Consumer(Role):
             rounded = f"{sums.weights}.to({triton_type(self.half)})" if self.late else sums.weights
             self.out.add(f"{self.operand(sums)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
         for product in _products(self.accumulations):
-            if product.keep is not None and product.keep.op == "var":
+            if product.factor:
                 factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
-                for axis in layout(product.keep):
+                for axis in layout(product.factor):
                     factor = self.spread(self.vector(factor, axis, axes), axis, axes)
                 self.out.add(f"{self.name(product.target)} *= {factor}")
 

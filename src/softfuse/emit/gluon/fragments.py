@@ -4,12 +4,39 @@ They only reshape, split and gather, so their values do not depend on that. A mo
 """
 
 FRAGMENT_HELPERS = {
-    "sum_down": '''
+    "slice_of": '''
 @gluon.jit
-def sum_down(x, LAYOUT: gl.constexpr):
+def slice_of(x, NUMBER: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr):
+    """One of COUNT equal runs of columns, which only renames registers."""
+    if COUNT == 1:
+        return gl.convert_layout(x, LAYOUT, True)
+    else:
+        halves = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
+        return slice_of(halves[2 * NUMBER // COUNT], NUMBER % (COUNT // 2), COUNT // 2, LAYOUT)
+''',
+    "side_by_side": """
+@gluon.jit
+def side_by_side(slices, LAYOUT: gl.constexpr):
+    if len(slices) == 1:
+        return gl.convert_layout(slices[0], LAYOUT)
+    else:
+        pairs = ()
+        for n in gl.static_range(0, len(slices), 2):
+            pair = gl.join(slices[n], slices[n + 1]).permute((0, 2, 1))
+            pairs += (pair.reshape([pair.shape[0], 2 * pair.shape[2]]),)
+        return side_by_side(pairs, LAYOUT)
+""",
+    "packed": '''
+@gluon.jit
+def packed(x):
+    """Two halves to a register. Without this move, LLVM puts their rounding off until the branches have met."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
+''',
+    "in_pairs": '''
+@gluon.jit
+def in_pairs(x):
     """Each thread adds its two lines. One trip through shared memory then spares a tree of shuffles for each column."""
-    pairs = gl.sum(x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]), 1)
-    return gl.sum(gl.convert_layout(pairs.reshape([x.shape[0] // 2, x.shape[1]]), LAYOUT), 0)
+    return gl.sum(x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]), 1).reshape([x.shape[0] // 2, x.shape[1]])
 ''',
     "add_fragments": '''
 @gluon.jit

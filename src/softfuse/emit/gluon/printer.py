@@ -23,7 +23,7 @@ from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel, layout
 
 _BARRIERS = ("loaded", "published", "ready", "free", "tickets")
-_RESERVED = "GROUP produce consume step slot own ticket queue band heads maxnreg"
+_RESERVED = "GROUP SLICE produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
 

@@ -81,8 +81,8 @@ class Role(Values):
         """Where the slot has a consumer's part of a bias."""
         return f"slot * {self.pipeline.groups} + {group}" if self.pipeline.groups > 1 else "slot"
 
-    def received(self, variable: Node, memory: str) -> str:
-        text = f"{memory}.load({self.layout(layout(variable))})"
+    def received(self, variable: Node, memory: str, arrangement: str | None = None) -> str:
+        text = f"{memory}.load({arrangement or self.layout(layout(variable))})"
         return f"(singly({text}) != 0)" if variable.dtype == BOOL else text
 
     def send(self, variable: Node, memory: str) -> None:
