@@ -138,6 +138,19 @@ def test_points(function, coordinates):
     assert_fuses(function, (torch.randn(2, 150, coordinates), torch.randn(2, 170, coordinates)))
 
 
+def test_sinkhorns_factors_stay_together():
+    def function(a, b):
+        plan = torch.exp(a @ b.T / 0.05)
+        plan = plan / plan.sum()
+        for _ in range(4):
+            plan = plan / plan.sum(0) / len(b)
+            plan = plan / plan.sum(1, keepdim=True) / len(a)
+        return plan @ b
+
+    with running_on(Chunks):
+        assert_agrees(function, [F.normalize(torch.randn(n, 8)) for n in (160, 150)])
+
+
 @pytest.mark.parametrize("backend", [CppBackend, Chunks, tile_interpreter(CPU)], ids=["cpp", "chunks", "tiles"])
 def test_both_directions_of_a_contrastive_loss_take_one_sweep(backend):
     function, args = PROGRAMS["contrastive"].fn, PROGRAMS["contrastive"].inputs(Shape(length=50, dim=16))

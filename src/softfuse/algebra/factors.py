@@ -28,7 +28,7 @@ class Split(NamedTuple):
     denominator: Node
 
 
-def split(node: Node, take: Callable[[Node], bool]) -> Split:
+def split(node: Node, take: Callable[[Node], bool], is_whole: Callable[[Node], bool] | None = None) -> Split:
     """Take out the factors that satisfy `take`. What is kept stays grouped as it was, and so stays shared."""
     one = const(1, node.dtype)
     done: dict[Node, Split] = {}
@@ -41,7 +41,7 @@ def split(node: Node, take: Callable[[Node], bool]) -> Split:
     def divide(part: Node) -> Split:
         if take(part):
             return Split(one, part, one)
-        if part.op not in _MULTIPLICATIVE:
+        if part.op not in _MULTIPLICATIVE or (is_whole and is_whole(part)):
             return Split(part, one, one)
         a, b = visit(part.args[0]), visit(part.args[-1])
         if part.op == "neg":

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
-from softfuse.algebra.factors import as_matrix_product, split
+from collections.abc import Iterable
+
+from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, rebuild, sum_over
-from softfuse.ir.transform import frontier
+from softfuse.ir.transform import frontier, walk
 
 
 def pull_factor_out_of_sum(node: Node) -> Node | None:
     """sum_j(a * b_j / c) = sum_j(b_j) * a / c, where a and c do not vary with j."""
     if node.op != "sum" or not node.dtype.is_floating_point:
         return None
-    kept, numerator, denominator = split(node.args[0], lambda x: x.axes.isdisjoint(node.over))
+    kept, numerator, denominator = split(
+        node.args[0], lambda x: x.axes.isdisjoint(node.over), lambda x: _rebalances(x, node.over)
+    )
     if kept is node.args[0] and node.over <= kept.axes:
         return None
     return sum_over(kept, node.over) * numerator / denominator
+
+
+def _rebalances(product: Node, over: frozenset[Axis]) -> bool:
+    """Whether a statistic that must stay in a sum makes up for one that could leave it, as in Sinkhorn's iteration.
+
+    The two are in range only together.
+    """
+    staying = [x for x in product.args if not x.is_large and not x.axes.isdisjoint(over)]
+    if not product.is_large or not (theirs := _reductions_behind(staying)):
+        return False
+    others = (x for x in product.args if x not in staying)
+    return not theirs.isdisjoint(_reductions_behind(x for y in others for x in factors(y) if x.axes.isdisjoint(over)))
+
+
+def _reductions_behind(values: Iterable[Node]) -> set[Node]:
+    return {x for x in walk(values) if x.reduces_large}
 
 
 def merge_nested_sums(node: Node) -> Node | None:
