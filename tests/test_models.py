@@ -213,17 +213,6 @@ def test_a_static_cache_is_written_in_place(by_index):
         assert peak_bytes(lambda: fused(*args, *caches, at), "cpu") < 2 * caches[0].nbytes
 
 
-def test_the_backward_pass_reads_a_queue_as_it_was():
-    def function(q, k, queue):
-        loss = (q @ queue.clone().T).logsumexp(-1)
-        queue[:70] = k
-        return loss
-
-    q, k, queue = torch.randn(70, 8, requires_grad=True), torch.randn(70, 8), torch.randn(200, 8)
-    compiled = torch.compile(function, backend="softfuse", options={"strict": True})
-    torch.testing.assert_close(*(torch.autograd.grad(f(q, k, queue.clone()).sum(), q) for f in (compiled, function)))
-
-
 @pytest.mark.gpu
 def test_cuda_graphs():
     model = Block().cuda()

@@ -24,7 +24,7 @@ from softfuse.frontend.backend import CompiledGraph
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import capture
 from softfuse.frontend.checkpoints import without_checkpoints
-from softfuse.frontend.edits import edited_by, example
+from softfuse.frontend.edits import edited_storages, example
 from softfuse.frontend.labels import quoted
 from softfuse.frontend.seeds import op_name
 from softfuse.frontend.splice import Site, Splicer
@@ -99,7 +99,7 @@ class ShardedGraph(CompiledGraph):
             user for node in whole.graph.find_nodes(op="placeholder") for user in node.users if user.target == "clone"
         )
         given = {compat.storage(example(node)) for node in copies}
-        edits = any(compat.storage(x) in given for x in map(edited_by, whole.graph.nodes) if x is not None)
+        edits = given & edited_storages(*whole.graph.nodes)
         self.splicer = None if splicer.edits or edits else splicer
 
     def __call__(self, *args: Any) -> Any:

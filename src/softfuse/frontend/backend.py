@@ -21,7 +21,7 @@ from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions
-from softfuse.frontend.seeds import broadcast_seeds, guard_growth, kind, op_name, product_seeds
+from softfuse.frontend.seeds import broadcast_seeds, guard_growth, kind, op_name, origin, product_seeds
 from softfuse.frontend.splice import Splicer
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -79,7 +79,7 @@ class CompiledGraph:
         self.unfused: list[Unfused] = []
         self.fused: tuple[Captured, fx.GraphModule] | None = None
         self.optimised: Callable | None = None
-        self.saves_what_it_edits = False
+        self.must_run_op_by_op = False
         self.edited: list[int] = []
         self.failed = False
         self.eager = compat.bare_forward(runnable(original))
@@ -100,7 +100,7 @@ class CompiledGraph:
             self.optimised = compiler(self.original, inputs)
             return self
         captured, module = self.fused
-        if self.saves_what_it_edits:  # AOTAutograd would drop the copy that is saved, and read the new entries
+        if self.must_run_op_by_op:
             return self
         if not captured.scalars and not compat.is_transformed() and captured.enables_grad == torch.is_grad_enabled():
             with compat.no_autocast():
@@ -120,10 +120,8 @@ class CompiledGraph:
                 captured.module.graph,
                 Splicer(captured, lowered, self.report_machine_fault, self.options),
             )
-            edited = set(splicer.edits)
-            self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in edited]
-            learns = any(node.meta["learns"] for node in lowered.tracked)
-            self.saves_what_it_edits = learns and not _made_from(edited, graph).isdisjoint(lowered.buffers)
+            self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in splicer.edits]
+            self.must_run_op_by_op = _edits_mislead_inductor(splicer.edits, graph)
             self.fused = captured, splicer.module()
             for site in splicer.sites:
                 log.info("fused %d ops from %s", len(site.ops), site.region.place)
@@ -194,12 +192,14 @@ def _parameters(whole: fx.GraphModule, graph: fx.Graph) -> set[fx.Node]:
     return {node for node, source in pairs if isinstance(example(source), torch.nn.Parameter)}
 
 
-def _made_from(sources: set[Any], graph: fx.Graph) -> set[fx.Node]:
-    found = set(sources)
+def _edits_mislead_inductor(edits: Mapping[Any, Any], graph: fx.Graph) -> bool:
+    """It drops copies of an argument. The backward pass, or the edit of another, then reads the new entries."""
+    found = set(edits)
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
-    return found
+    is_saved = any(node.meta.get("learns") for node in found)
+    return is_saved or any(origin(new) in edits.keys() - {edited} for edited, new in edits.items())
 
 
 def _overlap(args: Sequence[Any], edited: Sequence[int]) -> bool:

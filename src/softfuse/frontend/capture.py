@@ -13,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
-from softfuse.frontend.edits import edited_by, example, given_to, require_visible_edits, tensors_in
+from softfuse.frontend.edits import edited_by, edited_storages, example, given_to, require_visible_edits, tensors_in
 from softfuse.frontend.labels import label_of, target_name
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
+from softfuse.frontend.snapshots import keep_snapshots
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
 _ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
@@ -41,7 +42,7 @@ def _stands_alone(layer: Layer) -> bool:
     if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
         return False
     storages = {compat.storage(x) for x in tensors_in(given)}
-    edited = {compat.storage(x) for node in layer.nodes if (x := edited_by(node)) is not None}
+    edited = edited_storages(*layer.nodes)
     is_new = len({compat.storage(x) for x in results} - storages) == len(results)
     switches = any(node.target is compat.SET_GRAD_ENABLED or "autocast" in target_name(node) for node in layer.nodes)
     has_state = any(node.op == "get_attr" or target_name(node) == "item" for node in layer.nodes)
@@ -84,6 +85,8 @@ def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed
     named = [(x.meta["source"].meta["assignments"][x.meta["marks"]][1], x.all_input_nodes[0]) for x in marks]
     for node in marks:
         traced.graph.erase_node(node)
+    if tracer.ever_recording:
+        keep_snapshots(traced.graph, edited_storages(*module.graph.nodes))
     return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording, named)
 
 
@@ -114,8 +117,7 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
         for x in examples
     ):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
-    edited = {compat.storage(x) for node in module.graph.nodes if (x := edited_by(node)) is not None}
-    edited &= {compat.storage(x) for x in tensors_in(examples)}
+    edited = edited_storages(*module.graph.nodes) & {compat.storage(x) for x in tensors_in(examples)}
     results = compat.tree_leaves(module.graph.output_node().args[0])
     aliases = {
         at: next((n for n, given in enumerate(examples) if given is x), None)
@@ -217,9 +219,8 @@ class _Tracer(fx.Interpreter):
                 f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
                 "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
-        edited = edited_by(node)
-        unseen = edited is not None and not (self.recording and edited.requires_grad)
-        if edited is not None and unseen and self.ever_recording and compat.storage(edited) in self.learning:
+        unseen = (x for x in edited_by(node) if not (self.recording and x.requires_grad))
+        if self.ever_recording and not self.learning.isdisjoint(map(compat.storage, unseen)):
             raise Unsupported(
                 f"edits a tensor behind autograd's back at {label_of(node).place}",
                 "Make that edit outside the fused code.",
@@ -228,7 +229,7 @@ class _Tracer(fx.Interpreter):
     def call(self, node: fx.Node) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
         learns = not self.is_transformed and any(x.requires_grad for x in given_to(node))
-        if learns and not self.recording and edited_by(node) is not None:
+        if learns and not self.recording and edited_by(node):
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
@@ -238,7 +239,7 @@ class _Tracer(fx.Interpreter):
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:
             result = getattr(self, node.op)(node.target, args, kwargs)
-        if edited_by(node) is not None:
+        if edited_by(node):
             return result
         return self.with_stops(node, result, arguments) if learns else result
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import operator
 from typing import Any
 
@@ -28,20 +30,36 @@ def aliases_an_argument(node: fx.Node) -> bool:
     return not _given_storages(node).isdisjoint(map(compat.storage, tensors_in(example(node))))
 
 
-def edited_by(node: fx.Node) -> Tensor | None:
-    """The tensor that the node edits in place, if any."""
-    name = target_name(node)
-    if getattr(node.target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
+def edited_by(*nodes: fx.Node) -> list[Tensor]:
+    """The tensors that the nodes edit in place."""
+    targets = compat.tree_leaves([_edited_arguments(x) for x in nodes if x.op in ("call_function", "call_method")])
+    return tensors_in([example(x) for x in targets if isinstance(x, fx.Node)])
+
+
+def edited_storages(*nodes: fx.Node) -> set[Any]:
+    return set(map(compat.storage, edited_by(*nodes)))
+
+
+def _edited_arguments(node: fx.Node) -> Any:
+    name, target = target_name(node), node.target
+    if isinstance(target, compat.OpOverload):
+        declared = compat.schema(target).arguments
+        given = dict(zip((x.name for x in declared), node.args, strict=False)) | node.kwargs
+        return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+    given = _by_name(node)
+    if getattr(target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
         edits = name == "setitem" or (name[0] == "i" and hasattr(operator, name[1:]))
     else:
-        edits = name.endswith("_") and not name.endswith("__")
-    target = node.kwargs.get("out") or (
-        node.args[0]
-        if node.args and (edits or node.kwargs.get("inplace") or (name == "dropout" and node.args[3:] == (True,)))
-        else None
-    )
-    value = example(target) if isinstance(target, fx.Node) and node.op != "placeholder" else None
-    return value if isinstance(value, Tensor) else None
+        edits = (name.endswith("_") and not name.endswith("__")) or given.get("inplace")
+    return given.get("out") or [*node.args, *given.values()][: bool(edits)]
+
+
+def _by_name(node: fx.Node) -> dict[str, Any]:
+    """The arguments that have a keyword, and all those of a function that is written in Python."""
+    if inspect.isfunction(node.target):
+        with contextlib.suppress(TypeError):
+            return dict(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments)
+    return dict(node.kwargs)
 
 
 def require_visible_edits(module: fx.GraphModule) -> None:
@@ -72,5 +90,5 @@ def _edited_unseen(module: fx.GraphModule, node: fx.Node) -> set[Any]:
         return {compat.storage(x) for x in given if not x.requires_grad}
     bodies = (operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr")
     nested = (x for body in bodies if isinstance(body, fx.GraphModule) for x in body.modules())
-    edited = (edited_by(inner) for x in nested if isinstance(x, fx.GraphModule) for inner in x.graph.nodes)
-    return {compat.storage(x) for x in edited if x is not None} & _given_storages(node)
+    inner = (y for x in nested if isinstance(x, fx.GraphModule) for y in x.graph.nodes)
+    return edited_storages(*inner) & _given_storages(node)

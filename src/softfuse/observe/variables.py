@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from softfuse import compat
-from softfuse.frontend.edits import edited_by, example
+from softfuse.frontend.edits import edited_storages, example
 
 _CONTAINERS = ("_modules", "_parameters", "_buffers")
 
@@ -69,9 +69,9 @@ def add_implicit_variables(graph: fx.Graph) -> None:
             path, _, name = plain_path(compat.argument_source(node)).rpartition(".")
             own += [] if name.startswith("___") else [Variable(path, name, 1, -1)]
         node.meta["assignments"] = [(node, variable) for variable in own]
-        if (edited := edited_by(node)) is not None:
+        if edited := edited_storages(node):
             others = (pair for key, pair in current.items() if key not in [variable[:2] for variable in own])
-            shared = (pair for pair in others if compat.storage(example(pair[0])) == compat.storage(edited))
+            shared = (pair for pair in others if compat.storage(example(pair[0])) in edited)
             node.meta["assignments"] += [(holder, variable._replace(serial=latest)) for holder, variable in shared]
         current |= {variable[:2]: (node, variable) for variable in own if isinstance(example(node), torch.Tensor)}
         latest = max(latest, own[0].serial) if own and node.op != "placeholder" else latest
