@@ -10,6 +10,7 @@ from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
 from programs import PROGRAMS, Shape
 
 import softfuse
+from softfuse.frontend.call import RegionCall
 from softfuse.observe.measure import peak_bytes
 from softfuse.plan.batches import RowBatches
 from softfuse.plan.schedule import schedule
@@ -136,6 +137,38 @@ def kernel_sum(a, b):
 @pytest.mark.parametrize("function", [chamfer, kernel_sum])
 def test_points(function, coordinates):
     assert_fuses(function, (torch.randn(2, 150, coordinates), torch.randn(2, 170, coordinates)))
+
+
+def expanded_pairs(a, b):
+    gaps = a[:, None].expand(-1, len(b), -1) - b.repeat(len(a), 1, 1)
+    return (-gaps.square().sum(2) / 80).exp().mean()
+
+
+OTHER_SPELLINGS = {
+    "cosines": lambda a, b: F.cosine_similarity(a[:, None], b * (torch.arange(len(b)) > 0)[:, None], 2).logsumexp(-1),
+    "distances": lambda a, b: F.pairwise_distance(a[:, None, :4], b[:, :4]).amin(1),
+    "expanded": expanded_pairs,
+    "no normaliser": lambda a, b: F.logsigmoid((2 * torch.eye(len(a), len(b)) - 1) * (a @ b.T)).sum(),
+    "two products": lambda a, b: (a @ b.T - a.tanh() @ b.tanh().T).square().mean(),
+    "sets at risk": lambda a, b: (b[:, 0].exp() * (a[:, 1, None] <= b[:, 1])).sum(1).log1p(),
+    "pairs in order": lambda a, b: ((a[:, 0, None] < b[:, 0]) & (a[:, 1, None] < b[:, 1])).sum(0),
+}
+
+
+@pytest.mark.parametrize("function", OTHER_SPELLINGS.values(), ids=OTHER_SPELLINGS)
+def test_pairs_in_other_spellings(function):
+    with running_on(tile_interpreter(block=128)):
+        assert_fuses(function, (torch.randn(250, 40), torch.randn(270, 40)))
+
+
+def test_a_product_is_fused_once_it_outgrows_its_operands():
+    fused, words = softfuse.fuse(lambda x, w: F.linear(x, w).sigmoid().sum(1), strict=True), torch.randn(400, 200)
+    words, calls = torch.nn.Parameter(words), []
+    with running_on(Chunks):
+        for x in (torch.randn(rows, 200) for rows in (50, 60, 401)):
+            torch.testing.assert_close(fused(x, words), (x @ words.T).sigmoid().sum(1))
+            calls.append(RegionCall.calls)
+    assert calls[0] == calls[1] == calls[2] - 1
 
 
 def test_sinkhorns_factors_stay_together():

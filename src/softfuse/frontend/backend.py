@@ -17,6 +17,7 @@ from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, capture
 from softfuse.frontend.checkpoints import runnable, without_checkpoints
 from softfuse.frontend.edits import aliases_an_argument, example
+from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
@@ -111,7 +112,11 @@ class CompiledGraph:
         whole = without_checkpoints(self.original)
         captured = capture(whole)
         graph = captured.module.graph
-        if not product_seeds(graph, _parameters(whole, graph)) and not broadcast_seeds(graph, (), ()):
+        if not (
+            product_seeds(graph, _parameters(whole, graph))
+            or broadcast_seeds(graph, (), ())
+            or enclosed_seeds(graph, ())
+        ):
             guard_growth(graph)
             return
         captured, lowered = self.analyse(whole, captured)

@@ -46,6 +46,20 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input.copy_(dropped) if inplace else dropped
 
 
+def _cosines_of_pairs(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Callable[[Any], Tensor] | None:
+    """PyTorch's `cosine_similarity` broadcasts first, and then finds each norm again for every pair."""
+    along = dim if dim < 0 else dim - max(x1.ndim, x2.ndim)
+    first, second = ([compat.hint(size) == 1 for size in x.shape] for x in (x1, x2))
+    if first == second or min(x1.ndim, x2.ndim) < -along or first[along] or second[along]:
+        return None
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=along, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)  # its gradient ignores the bound
+
+    return lambda example: (unit(x1.to(example.dtype)) * unit(x2.to(example.dtype))).sum(along)
+
+
 def _fill_diagonal(x: Tensor, fill: Any) -> Tensor:
     return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), fill)
 
@@ -67,6 +81,8 @@ def respelling(target: Any, args: tuple, kwargs: dict) -> Callable[[Any], Tensor
         return lambda example: dropout(*args, **kwargs)
     if target == "fill_diagonal_" and len(args) == 2 and not kwargs and args[0].ndim == 2:
         return lambda example: _fill_diagonal(*args)
+    if target is torch.cosine_similarity:
+        return _cosines_of_pairs(*args, **kwargs)
     if target is not compat.SDPA:
         return None
     given = {name: _autocast(x) for name, x in inspect.signature(attention).bind(*args, **kwargs).arguments.items()}

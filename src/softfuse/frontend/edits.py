@@ -50,8 +50,8 @@ def _edited_arguments(node: fx.Node) -> Any:
     if getattr(target, "__module__", "") == "_operator":  # where `and_` and `or_` edit nothing
         edits = name == "setitem" or (name[0] == "i" and hasattr(operator, name[1:]))
     else:
-        edits = (name.endswith("_") and not name.endswith("__")) or given.get("inplace")
-    return given.get("out") or [*node.args, *given.values()][: bool(edits)]
+        edits = (name.endswith("_") and not name.endswith("__")) or bool(given.get("inplace"))
+    return given.get("out") or [*node.args, *given.values()][:edits]
 
 
 def _by_name(node: fx.Node) -> dict[str, Any]:

@@ -180,12 +180,22 @@ class _Lowerer:
         args, kwargs = _mapped((node.args, node.kwargs), fetch)
         if is_seed:
             args = list(args)
-            for at, dim in long_dims(node):
-                value, among = args[at], args[at].dims[dim]
+            paired = long_dims(node)
+            for (at, dim), (_, other) in zip(paired, reversed(paired), strict=True):
+                value = self.unrepeated(args[at], other) if kind(node) == "pointwise" else args[at]
+                among = value.dims[dim]
                 args[at] = lengthened(value, among) if among else self.one_row(node, value, args[at + 1])
         if "seeds" in node.meta:
             kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs
+
+    def unrepeated(self, value: Value, dim: int) -> Value:
+        """Without a dimension along which it is expanded, so that the other operand gives that its axes."""
+        if len(value.dims) < -dim or not value.dims[dim]:
+            return value
+        if not value.expr.axes.isdisjoint(value.dims[dim]):
+            raise Unsupported("")
+        return value.with_dims(replaced(value, value.wrapped(dim), ()))
 
     def one_row(self, product: fx.Node, a: Value, b: Value) -> Value:
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
+from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import broadcast_seeds, guard_growth, matrices, op_name, product_seeds
+from softfuse.frontend.seeds import Seed, broadcast_seeds, guard_growth, matrices, op_name, product_seeds
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
@@ -71,7 +72,12 @@ def find_regions(
     seeds = dict(
         x for x in product_seeds(graph, parameters) if x.node not in outside and not inlining.maps_pairs(x.node)
     )
-    broadcasts_tried = False
+    # Each is asked once the seeds before it have settled, for what those have left.
+    searches: list[Callable[[Lowered], list[Seed]]] = [
+        lambda found: enclosed_seeds(graph, {*tried, *found.tracked, *found.inlined}),
+        lambda found: broadcast_seeds(graph, found.tracked, found.inlined),
+    ]
+    tried = set(seeds)
     while True:
         lowered = lower(graph, seeds, Shapes(hints, shape_env))
         dropped: set[fx.Node] = set()
@@ -92,11 +98,12 @@ def find_regions(
                 is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
                 unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
             dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
-        if not dropped and not broadcasts_tried:
-            broadcasts_tried, more = True, broadcast_seeds(graph, lowered.tracked, lowered.inlined)
-            if more := [seed for seed in more if seed.node not in outside]:
-                seeds |= dict(more)
-                continue
+        more: list[Seed] = []
+        while searches and not dropped and not more:
+            more = [seed for seed in searches.pop(0)(lowered) if seed.node not in outside]
+        if more:
+            seeds |= dict(more)
+            continue
         if not dropped:
             unfused += _half_fused(lowered)
             guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})

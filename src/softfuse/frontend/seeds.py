@@ -7,7 +7,7 @@ import math
 import operator
 from collections import deque
 from collections.abc import Container, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -27,7 +27,7 @@ _FEWEST_PAIRED = 32
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
 _LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
-_FARTHEST = 200
+FARTHEST = 200
 
 
 class Seed(NamedTuple):
@@ -60,7 +60,7 @@ def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
         return [(0, -2), (0, -1)]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
-    shapes = [[1] * len(hinted_shape(seed)) + grown(seed.args[n], length) for n in at]
+    shapes = [[1] * len(hinted_shape(seed)) + _varying(seed.args[n], length) for n in at]
     if len(shapes) < 2 or None in shapes[0] + shapes[1]:
         return []
     found = []
@@ -70,11 +70,20 @@ def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
     return found if len(found) == 2 else []
 
 
+def _varying(node: Any, length: int) -> list[Any]:
+    """Its shape, with 1 where it is only repeated."""
+    shape = grown(node, length)
+    if op_name(node) not in ("expand", "repeat") or None in shape:
+        return shape
+    before = [1] * len(shape) + _varying(node.args[0], length)
+    return [1 if old == 1 else new for old, new in zip(before[-len(shape) :], shape, strict=True)]
+
+
 def _pair(seed: fx.Node, length: int = 0) -> list[int]:
     return [grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, length)]
 
 
-def _paired_from(node: fx.Node) -> int | None:
+def paired_from(node: fx.Node) -> int | None:
     """The length from which a broadcast, or a mask that is counted, has enough rows and columns."""
     return next((x for x in (0, _FEWEST_PAIRED) if min(_pair(node, x), default=0) >= _FEWEST_PAIRED), None)
 
@@ -84,7 +93,7 @@ def reached(seed: fx.Node) -> list[fx.Node]:
     least = numel(seed) / 2 if kind(seed) in ("product", "lookup") else math.prod(_pair(seed))
     found: dict[fx.Node, None] = {}
     waiting = deque([seed])
-    while waiting and len(found) < _FARTHEST:
+    while waiting and len(found) < FARTHEST:
         source = waiting.popleft()
         for user in source.users:
             if user not in found and not _is_table(source, user):
@@ -149,7 +158,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
             or not depth
             or not numel(node)
-            or not node.meta["val"].is_floating_point()
+            or not is_float(node)
         ):
             continue
         users = users_of[node] = reached(node)
@@ -233,12 +242,12 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
     seeds = []
     for node in graph.nodes:
         is_count = op_name(node) in _OF_MASKS and node.args[0] in inlined and len(hinted_shape(node.args[0])) > 1
-        length = _paired_from(node) if is_count else None
+        length = paired_from(node) if is_count else None
         if length is not None and now_or_guarded(length, example_of(node.args[0]).shape):
             seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
-        if not getattr(node.meta["val"], "is_floating_point", bool)() or (length := _paired_from(node)) is None:
+        if not is_float(node) or (length := paired_from(node)) is None:
             continue
         users = reached(node)
         is_operand = any(user in tracked for user in users)
@@ -246,6 +255,10 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         if not is_operand and is_reduced and now_or_guarded(length, example_of(node).shape):
             seeds.append(Seed(node, _is_normalised(users)))
     return seeds
+
+
+def is_float(node: fx.Node) -> bool:
+    return getattr(node.meta["val"], "is_floating_point", bool)()
 
 
 def _is_normalised(users: list[fx.Node]) -> bool:

@@ -186,7 +186,7 @@ def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias
     return y, None, None
 
 
-@lowers("reduction", "linalg_vector_norm")
+@lowers("reduction", "linalg_vector_norm", "norm.ScalarOpt_dim")
 def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
