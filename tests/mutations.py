@@ -16,6 +16,7 @@ MUTATIONS = [
     ("binomial weights", "algebra/online.py", "math.comb(moment.degree, degree)", "1", ALGEBRA),
     ("merging", "algebra/online.py", "states.rebased(node, states.theirs, moved)", "states.theirs[node]", ALGEBRA),
     ("row factors", "algebra/sums.py", "* numerator / denominator", "* numerator * denominator", ALGEBRA),
+    ("zeroed rows", "algebra/zeroing.py", "shows_any.where(below, 1)", "below", "test_zeroing.py"),
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),

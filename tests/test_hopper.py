@@ -297,6 +297,14 @@ def test_the_scales_inside_a_soft_cap_are_one_product():
     assert {line.count(" * ") for line in forward.splitlines() if "= rough_tanh(" in line} == {1}
 
 
+def test_a_mask_of_blocks_as_long_as_a_running_sums_keeps_the_pipeline():
+    def function(q, k, v):
+        i, j = positions(s := q @ k.mT)
+        return s.masked_fill(j // 64 > i // 64, -torch.inf).softmax(-1) @ v
+
+    assert len(simulated(function, Shape(1, 1, 200, 32, torch.bfloat16).qkv())) == 2
+
+
 def test_more_axes_than_tma_has_take_portable_triton():
     assert simulated(PROGRAMS["causal"].fn, torch.randn(3, 2, 2, 2, 2, 40, 16).bfloat16().unbind()) == []
 

@@ -150,6 +150,7 @@ OTHER_SPELLINGS = {
     "expanded": expanded_pairs,
     "no normaliser": lambda a, b: F.logsigmoid((2 * torch.eye(len(a), len(b)) - 1) * (a @ b.T)).sum(),
     "two products": lambda a, b: (a @ b.T - a.tanh() @ b.tanh().T).square().mean(),
+    "a bias of distances": lambda a, b: (a @ b.T - (a[:, None, :3] - b[:, :3]).norm(dim=-1)).softmax(-1) @ b,
     "sets at risk": lambda a, b: (b[:, 0].exp() * (a[:, 1, None] <= b[:, 1])).sum(1).log1p(),
     "pairs in order": lambda a, b: ((a[:, 0, None] < b[:, 0]) & (a[:, 1, None] < b[:, 1])).sum(0),
 }

@@ -13,7 +13,7 @@ from unittest import mock
 
 import hypothesis
 import torch
-from backends import Chunks, gluon_simulator, running_on, tile_interpreter, triton_interpreter
+from backends import Chunks, gluon_simulator, in_slices, running_on, tile_interpreter, triton_interpreter
 from oracle import is_float, step
 
 import softfuse
@@ -122,7 +122,8 @@ def check(case, backend):
         exact, *nearby = (_step(function, x, torch.float64) for x in (args, _nudged(args, 0), _nudged(args, 1)))
     kind = BACKENDS[backend]()
     running = running_on(kind) if backend == "cpp" else _quickly_on(kind)
-    with warnings.catch_warnings(), running, _card_for(backend, case):
+    slicing = in_slices() if case.seed % 3 == 0 else contextlib.nullcontext()
+    with warnings.catch_warnings(), running, slicing, _card_for(backend, case):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*(failed to build|could not|gave up on /)")
         got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args)

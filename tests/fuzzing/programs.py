@@ -53,6 +53,7 @@ WEIGHTS = [
     "s.softmax(-1)", "s.softmax(-2)", "s.sigmoid()", "s.relu().square()", "(s - s.logsumexp(-1, keepdim=True)).exp()",
     "(e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)", "s.softmax(-1).square()",
     "torch.cat([s, head.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]", "s.softmax(-1) * column",
+    "s.softmax(-1).masked_fill(~({mask}), 0)", "s.softmax({axis}).nan_to_num()",
 ]  # fmt: skip
 RESULTS = [
     "p @ v", "(p @ v).transpose(1, 2).flatten(2)", "p.mT @ q", "p.sum({axis})", "(p * t).mean({axis})", "(p * t).sum()",
@@ -116,7 +117,7 @@ def case_by(pick):
     lines += [
         "u = s",
         f"s = {filled(pick(HIDINGS))}",
-        f"p = {pick(WEIGHTS)}",
+        f"p = {filled(pick(WEIGHTS))}",
         f"return {', '.join(several(RESULTS, [1, 2]))}",
     ]
     few, features = [1, 2], [4, 2, 3, 8, 16, 17, 1]

@@ -250,10 +250,12 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         if not is_float(node) or (length := paired_from(node)) is None:
             continue
         users = reached(node)
-        is_operand = any(user in tracked for user in users)
+        # If it joins the scores instead, it is a bias that cannot be inlined, such as a distance.
+        joined = next((user for user in users if user in tracked), None)
+        is_operand = joined is not None and kind(joined) != "pointwise"
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
         if not is_operand and is_reduced and now_or_guarded(length, example_of(node).shape):
-            seeds.append(Seed(node, _is_normalised(users)))
+            seeds.append(Seed(node, joined is None and _is_normalised(users)))
     return seeds
 
 

@@ -206,7 +206,8 @@ class Shapes:
                 positions.update(digits(position(wanted), apart))
         if any(x.long and not y.long for x, y in names.items()) and any(x.is_large for x in walk([value.expr])):
             raise Unsupported("pairs the rows of a large value with a batch axis, as a table for each row does")
-        expr = rename(value.expr, names)
+        # An axis along which it is only expanded would swap places with that of a statistic's sum.
+        expr = rename(value.expr, {old: new for old, new in names.items() if old in value.expr.axes})
         return substitute(expr, positions) if positions else expr
 
     def broadcast(self, values: Sequence[Value]) -> tuple[list[Node], tuple[Dim, ...]]:

@@ -10,7 +10,7 @@ from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, Size
-from softfuse.ir.nodes import INT, Buffer, Node, index
+from softfuse.ir.nodes import INT, Buffer, Node, const, index, make
 from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
 
@@ -119,7 +119,7 @@ class Sweep:
     @cached_property
     def block_numbers(self) -> dict[Axis, Node]:
         """The long axes that are cut into blocks of SCAN_BLOCK, with the node that numbers those."""
-        numbers = {axis: index(axis).apply("floordiv", SCAN_BLOCK) for axis in (self.rows, self.columns)}
+        numbers = {axis: block_number(axis) for axis in (self.rows, self.columns)}
         scanned = {node.attr.axis for node in self.nodes if node.op == "scan" and node.attr.block}
         return {axis: number for axis, number in numbers.items() if number in self.nodes or axis in scanned}
 
@@ -139,6 +139,11 @@ class Sweep:
         return tuple(
             dict.fromkeys([*(product.feature for product in self.products), *reduced, *merged, *(self.lanes or ())])
         )
+
+
+def block_number(axis: Axis) -> Node:
+    """Marked, so that a mask's `j // 64` is not taken for it, and fixes no tile."""
+    return make("floordiv", (index(axis), const(SCAN_BLOCK)), INT, "block")
 
 
 def are_few(rows: Axis) -> bool:

@@ -1,0 +1,81 @@
+"""Rules for weights that are set to 0 after their normaliser, which would otherwise need a sweep before them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Container
+
+from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import FALSE, HALVES, TRUE, Node, const, reduce, sum_over
+from softfuse.ir.program import Program
+from softfuse.ir.transform import walk
+
+
+def with_normalisers_outside_masks(program: Program) -> Program:
+    """Only for the weights of products. A sum that picks one score out must keep its bits."""
+    program = program.rewritten(_ask_the_denominator)
+    products = (as_matrix_product(x) for x in walk(program.values) if x.op == "sum" and x.reduces_large)
+    masked = {x for product in products if product for x in factors(product.left) if x.op == "where"}
+    return program.rewritten(functools.partial(_lift_out_of_mask, masked)) if masked else program
+
+
+def _ask_the_denominator(node: Node) -> Node | None:
+    """A softmax is never infinite, and is NaN just where its denominator is not positive."""
+    if node.op not in ("eq", "ne") or (weight := _unrounded(node.args[0])).op != "div" or not weight.is_large:
+        return None
+    term, total = weight.args
+    if total.op != "sum" or total.args[0] is not term or not _is_at_most_one(term, total.over):
+        return None
+    if node.op == "eq" and node.args[1].number in (math.inf, -math.inf):
+        return FALSE
+    return None if node.args[0] is not node.args[1] else total > 0 if node.op == "eq" else ~(total > 0)
+
+
+def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
+    """sum_j(where(c, e * w / l, 0) * v) = where(a, sum_j(e * where(c, w, 0) * v) / where(a, l, 1), 0), a = any_j(c).
+
+    `e` is an exponential about its pivot, which is NaN only in a row where all are.
+    """
+    for weights in (x for x in factors(node.args[0]) if x in masked) if node.op == "sum" and node.reduces_large else ():
+        rest, taken, divisor = split(node.args[0], functools.partial(operator.is_, weights))
+        shown, inner = _without_masks(weights, node.over)
+        kept, above, below = split(inner, lambda x: x.axes.isdisjoint(node.over) and _waits(x))
+        if taken is not weights or divisor.number != 1 or shown is TRUE or kept is inner:
+            continue
+        others, exponentials, under = split(kept, lambda x: _is_at_most_one(x, node.over))
+        if under.number != 1:
+            continue
+        along = shown.axes & node.over
+        shows_any = reduce("max", shown, along) if along else shown
+        gate = others if others.number == 1 and not along else shown.where(others, const(0, node.dtype))
+        total = sum_over(exponentials * gate * rest, node.over)
+        return shows_any.where(total * shows_any.where(above, 1) / shows_any.where(below, 1), 0)
+    return None
+
+
+def _without_masks(weights: Node, over: frozenset[Axis]) -> tuple[Node, Node]:
+    """(c, x), such that the weights are where(c, x, 0)."""
+    shown = TRUE
+    while (weights := _unrounded(weights)).op == "where":
+        condition, yes, no = weights.args
+        if 0 not in (yes.number, no.number) or (_waits(condition) and not condition.axes.isdisjoint(over)):
+            break
+        shown, weights = (shown & condition, yes) if no.number == 0 else (shown & ~condition, no)
+    return shown, weights
+
+
+def _unrounded(node: Node) -> Node:
+    return node.args[0] if node.op == "narrow" and node.attr in HALVES and node.inexact else node
+
+
+def _waits(node: Node) -> bool:
+    return any(x.reduces_large for x in walk([node]))
+
+
+def _is_at_most_one(node: Node, over: frozenset[Axis]) -> bool:
+    """Whether it is exp(s - pivot(s)) along these axes."""
+    scores, shift = node.args[0].args if node.op == "exp" and node.args[0].op == "sub" else (node, node)
+    return shift.op == "pivot" and shift.args[0] is scores and shift.over == over
