@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on, tile_interpreter
 from oracle import assert_agrees, leaves, qkv, regions_of
-from programs import hide_future, positions, scores
+from programs import hide_future, positions, scores, widen
 
 import softfuse
 
@@ -27,7 +27,7 @@ def renormalised(s, padding):
 
 def by_testing_for_nan(s, padding):
     p = s.masked_fill(padding, -math.inf).softmax(-1)
-    return torch.where(p == p, p, 0)
+    return torch.where(p.isfinite(), p, 0)
 
 
 def emptied(fill):
@@ -38,6 +38,11 @@ def emptied(fill):
     return weights
 
 
+def handwritten(s, padding):
+    e = (s - s.amax(-1, keepdim=True)).exp().tril()
+    return e / e.sum(-1, keepdim=True)
+
+
 WEIGHTS = {
     "under -inf": emptied(lambda s: -math.inf),
     "under the lowest number": emptied(lambda s: torch.finfo(s.dtype).min),
@@ -46,6 +51,7 @@ WEIGHTS = {
     "by testing for NaN": by_testing_for_nan,
     "whole rows": lambda s, padding: s.softmax(-1).masked_fill(padding.mT, 0),
     "renormalised": renormalised,
+    "before the sum": handwritten,
     "with a gain": lambda s, padding: (s.softmax(-1) * s.sigmoid()).tril(),
     "without a softmax": lambda s, padding: F.normalize(s.exp(), p=1, dim=-1).masked_fill(padding, 0),
 }
@@ -88,3 +94,23 @@ def test_a_score_that_is_not_finite_spoils_the_rows_that_it_does_in_eager(name, 
         torch.testing.assert_close(
             softfuse.fuse(function, strict=True)(q, *others), function(q, *others), equal_nan=True
         )
+
+
+def test_an_empty_row_that_is_divided_by_its_sum_is_nan():
+    def function(q, k, v):
+        p = scores(q, k).softmax(-1).tril(-1)
+        return p / p.sum(-1, keepdim=True) @ v
+
+    args = qkv(2, LENGTH, 16)
+    with running_on(tile_interpreter(block=64)):
+        torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_float16_weights_keep_a_normaliser_that_brings_them_in_range():
+    def function(q, k, v):
+        e = (widen(scores(q, k)) + 12).exp()
+        return (e / e.sum(-1, keepdim=True)).tril().to(v.dtype) @ v
+
+    with running_on(gluon_simulator()):
+        assert_agrees(function, qkv(2, LENGTH, 16, dtype=torch.float16))

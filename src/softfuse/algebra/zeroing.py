@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Container
 
+from softfuse.algebra.detaching import detached
 from softfuse.algebra.factors import as_matrix_product, factors, split
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FALSE, HALVES, TRUE, Node, const, reduce, sum_over
@@ -24,35 +25,36 @@ def with_normalisers_outside_masks(program: Program) -> Program:
 
 def _ask_the_denominator(node: Node) -> Node | None:
     """A softmax is never infinite, and is NaN just where its denominator is not positive."""
-    if node.op not in ("eq", "ne") or (weight := _unrounded(node.args[0])).op != "div" or not weight.is_large:
+    if node.op not in ("eq", "ne"):
         return None
-    term, total = weight.args
+    tested, other = node.args
+    weight = _unrounded(tested.args[0] if tested.op == "abs" else tested)
+    term, total = weight.args if weight.op == "div" and weight.is_large else (weight, weight)
     if total.op != "sum" or total.args[0] is not term or not _is_at_most_one(term, total.over):
         return None
-    if node.op == "eq" and node.args[1].number in (math.inf, -math.inf):
-        return FALSE
-    return None if node.args[0] is not node.args[1] else total > 0 if node.op == "eq" else ~(total > 0)
+    is_equal = total > 0 if other is tested else FALSE if other.number in (math.inf, -math.inf) else None
+    return is_equal and (is_equal if node.op == "eq" else ~is_equal)
 
 
 def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
-    """sum_j(where(c, e * w / l, 0) * v) = where(a, sum_j(e * where(c, w, 0) * v) / where(a, l, 1), 0), a = any_j(c).
+    """sum_j(where(c, e * w / l, 0) * v) = where(a, sum_j(e * where(c, w, 0) / where(a, l, 1) * v), 0), a = any_j(c).
 
-    `e` is an exponential about its pivot, which is NaN only in a row where all are.
+    `e` is an exponential about its pivot, which is NaN only in a row where all are. The last 0 is NaN if a factor of
+    the row makes it so.
     """
     for weights in (x for x in factors(node.args[0]) if x in masked) if node.op == "sum" and node.reduces_large else ():
         rest, taken, divisor = split(node.args[0], functools.partial(operator.is_, weights))
         shown, inner = _without_masks(weights, node.over)
         kept, above, below = split(inner, lambda x: x.axes.isdisjoint(node.over) and _waits(x))
-        if taken is not weights or divisor.number != 1 or shown is TRUE or kept is inner:
-            continue
         others, exponentials, under = split(kept, lambda x: _is_at_most_one(x, node.over))
-        if under.number != 1:
+        if taken is not weights or (divisor.number, under.number) != (1, 1) or shown is TRUE or others is inner:
             continue
         along = shown.axes & node.over
         shows_any = reduce("max", shown, along) if along else shown
         gate = others if others.number == 1 and not along else shown.where(others, const(0, node.dtype))
-        total = sum_over(exponentials * gate * rest, node.over)
-        return shows_any.where(total * shows_any.where(above, 1) / shows_any.where(below, 1), 0)
+        term = exponentials * gate * shows_any.where(above, 1) / shows_any.where(below, 1) * rest
+        _, numerator, denominator = split(rest, lambda x: x.axes.isdisjoint(node.over))
+        return shows_any.where(sum_over(term, node.over), detached(numerator * 0 / denominator))
     return None
 
 
