@@ -105,6 +105,18 @@ def learned_offsets(rows=150, columns=270, step=1):
     return function, (*matrices, torch.randint(-1, 2, (abs(step) * (rows + columns - 2) + 1,)).float())
 
 
+def chosen_blocks():
+    """One table has an entry for each pair of blocks, and one for each query and block of keys."""
+
+    def function(q, k, v, pairs, own):
+        i, j = positions(s := scores(q, k))
+        return s.masked_fill(~(pairs[:, i // 64, j // 64] | own[:, j // 128] | (i == j)), -torch.inf).softmax(-1) @ v
+
+    pairs, own = torch.rand(2, 5, 5) > 0.8, torch.zeros(300, 3, dtype=torch.bool)
+    pairs[0, 2:4, :2], own[290, 1] = True, True
+    return function, (*Shape(1, 2, 300, 32, torch.bfloat16).qkv(), pairs, own)
+
+
 def routines(dim=64):
     """A quotient and a function that no instruction gives, with values that several ops read."""
 
@@ -157,6 +169,7 @@ CASES = {
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,
     "routines": routines,
+    "chosen_blocks": chosen_blocks,
     "decaying": decaying,
     "learned_temperature": learned_temperature,
 }

@@ -39,6 +39,28 @@ def live_shares(function, args):
     return [float((kinds != 0).float().mean()) for kinds in sweep_tiles(*call, backward=True).values()]
 
 
+BY_BLOCKS = {
+    "looked up": lambda table, i, j: table[:, i // 32, j // 32],
+    "repeated": lambda table, i, j: table.repeat_interleave(32, 1).repeat_interleave(32, 2),
+    "out of step": lambda table, i, j: table.float()[:, i // 40, (j + 9) // 50] > 0,
+    "for each row": lambda table, i, j: table.repeat_interleave(32, 1).contiguous().flip(1).cumsum(0)[..., j // 32] > 0,
+    "backwards, in a ring": lambda table, i, j: table[:, -1 - i // 32, (j // 32 + 3) % 10],
+    "by floats": lambda table, i, j: (j / 96).long() == (i / 96).long(),
+}
+
+
+@pytest.mark.parametrize("mask", BY_BLOCKS.values(), ids=BY_BLOCKS)
+def test_a_mask_of_blocks_skips_tiles(mask):
+    def function(q, k, v, table):
+        i, j = positions(s := scores(q, k))
+        return s.masked_fill(~mask(table, i, j) & (i != j), -math.inf).softmax(-1) @ v
+
+    args = *qkv(2, 320, 16), torch.rand(2, 10, 10) > 0.9
+    with running_on(tile_interpreter(block=64)):
+        assert max(live_shares(function, args)) < 0.8
+        assert_agrees(function, args)
+
+
 @pytest.mark.parametrize("hide", HIDE)
 def test_any_spelling_of_a_band_skips_the_same_tiles(hide):
     def function(q, k, v):

@@ -11,7 +11,7 @@ from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.moments import SHIFTS
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import DOUBLE, HALVES, Node, const
+from softfuse.ir.nodes import BOOL, DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
 from softfuse.plan.biases import Biases, adds_by_offset, by_tma, is_bias, is_by_offset
 from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
@@ -88,7 +88,7 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = N
 
 def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
     first_rows_first, in_ring = _first_rows_are_longest(sweep), dict(biases)
-    others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring]
+    others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring and not _is_table_of_flags(x)]
     can_slice = not any(x.op in SHIFTS for x in sweep.recurrence.finish)  # which would move within a product
     for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
         needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
@@ -109,6 +109,11 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         if can_slice:
             sliced = f"{reason}, with {_SLICE} columns worked on at a time"
             yield from (x._replace(reason=sliced, slices=columns // _SLICE) for x in whole)
+
+
+def _is_table_of_flags(bias: Node) -> bool:
+    """Mostly a mask of blocks, of which a thread reads few entries."""
+    return bias.dtype == BOOL and not all(map(affine, bias.args))
 
 
 def _operands(product: MatrixProduct) -> list[Node]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from softfuse.algebra.bounds import Interval, intervals
+from softfuse.algebra.bounds import Interval, intervals, of_all
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, long_axes, ordered
-from softfuse.ir.nodes import Buffer, Node, index, load, reduce, size_of
+from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, index, load, lowest, reduce, size_of
 from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep
 
 # Covers the rounding of a product and of its bound, in half precision too.
 _SLACK = 1.02
+# Of a mask in a table. A tile reads each of its entries to find its own kind.
+SMALLEST_BLOCK, _MOST_ENTRIES = 16, 81
 
 
 class Summary(NamedTuple):
@@ -34,8 +38,11 @@ class Summary(NamedTuple):
 
 
 def least(node: Node, axis: Axis) -> Node:
-    flip = Node.__neg__ if node.dtype.is_floating_point else Node.__invert__
-    return flip(reduce("max", flip(node), [axis]))
+    return _flipped(reduce("max", _flipped(node), [axis]))
+
+
+def _flipped(node: Node) -> Node:
+    return -node if node.dtype.is_floating_point else ~node
 
 
 def block_count(axis: Axis, block: int) -> Axis:
@@ -52,6 +59,7 @@ class Ranges:
         self.sweep, self.blocks, self.tiles = sweep, blocks, tiles
         self.floors: dict[Node, Node] = {}
         self.summaries: dict[Buffer, Summary] = {}
+        self.entries: dict[tuple[Node, int], Axis] = {}  # along a table's dimension, for its summary
         self._summarised: dict[tuple[Node, Axis | None], Interval] = {}
 
     def of(self, node: Node) -> Interval:
@@ -75,7 +83,7 @@ class Ranges:
         if not node.is_large:
             return self._summary(node) if any(x.op == "load" and columns in x.axes for x in below) else None
         if node.op == "load":
-            return self._summary(node) if self._pays_to_summarise(node) else None
+            return self._summary(node) if self._pays_to_summarise(node) else self._of_blocks(node)
         product = as_matrix_product(node)
         if product is None or node.over != {product.depth}:
             return None
@@ -83,6 +91,36 @@ class Ranges:
         a, b = (self._greatest_norm(side, product.depth) for side in (product.left, product.right))
         bound = a and b and a * b * _SLACK
         return Interval(bound and -bound, bound)
+
+    def _of_blocks(self, lookup: Node) -> Interval | None:
+        """For a table with an entry for each block, as in `table[i // 64, j // 64]` or `table[i, j // 64]`."""
+        places, choices, covered = list(lookup.args), {}, TRUE
+        for at, subscript in enumerate(lookup.args):
+            count = self._blocks_in_tile(subscript)
+            low, high = self.of(subscript) if count else (None, None)
+            if low and high:
+                axis = self.entries.setdefault((lookup, at), Axis(lookup.attr.shape[at], count))
+                later = ((low + n).apply("minimum", high) for n in range(1, 1 if low is high else count))
+                places[at], choices[axis], covered = index(axis), [low, *later], covered & (high - low < count)
+        entry = load(lookup.attr, places)
+        if lookup.inexact or entry.is_large or math.prod(map(len, choices.values())) > _MOST_ENTRIES:
+            return None
+        wanted = [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
+        ends = self._summary(entry) if long_axes(entry.axes) else (entry, entry)
+        lows, highs = ([end and substitute(end, at) for at in wanted] for end in ends)
+        if lookup.dtype == BOOL:
+            return Interval(of_all("and", covered, *lows), of_all("or", ~covered, *highs))
+        low, high, bottom = of_all("minimum", *lows), of_all("maximum", *highs), lowest(lookup.dtype)
+        return Interval(low and covered.where(low, bottom), high and covered.where(high, _flipped(bottom)))
+
+    def _blocks_in_tile(self, subscript: Node) -> int:
+        """How many values it is likely to have there, or 0 if it does not number blocks."""
+        axes, quotients = long_axes(subscript.axes), [x for x in walk([subscript]) if x.op == "floordiv" and x.axes]
+        if (len(axes), len(quotients)) != (1, 1) or (size := quotients[0].args[1].number or 0) < SMALLEST_BLOCK:
+            return 0
+        tile = self.blocks[axes[0]]
+        is_aligned = quotients[0].args[0] is index(axes[0]) and 0 in (tile % size, size % tile)
+        return -(-tile // size) + (not is_aligned)
 
     def _greatest_norm(self, side: Node, depth: Axis) -> Node | None:
         if side.op == "load" and not side.is_large and self.sweep.columns in side.axes:
@@ -124,7 +162,7 @@ class StripRanges(Ranges):
     def __init__(self, coarse: Ranges, strips: Axis, height: int) -> None:
         sweep, blocks = coarse.sweep, coarse.blocks
         super().__init__(sweep, blocks, sweep.columns)
-        self.coarse = coarse
+        self.coarse, self.entries = coarse, coarse.entries
         self.inside = (
             index(sweep.rows).apply("mod", blocks[sweep.rows]).apply("floordiv", height).apply("eq", index(strips))
         )
