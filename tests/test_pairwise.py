@@ -144,6 +144,10 @@ def expanded_pairs(a, b):
     return (-gaps.square().sum(2) / 80).exp().mean()
 
 
+def steps(a, b):
+    return (a[:, None] - b).abs().sum(-1)
+
+
 OTHER_SPELLINGS = {
     "cosines": lambda a, b: F.cosine_similarity(a[:, None], b * (torch.arange(len(b)) > 0)[:, None], 2).logsumexp(-1),
     "distances": lambda a, b: F.pairwise_distance(a[:, None, :4], b[:, :4]).amin(1),
@@ -151,6 +155,7 @@ OTHER_SPELLINGS = {
     "no normaliser": lambda a, b: F.logsigmoid((2 * torch.eye(len(a), len(b)) - 1) * (a @ b.T)).sum(),
     "two products": lambda a, b: (a @ b.T - a.tanh() @ b.tanh().T).square().mean(),
     "a bias of distances": lambda a, b: (a @ b.T - (a[:, None, :3] - b[:, :3]).norm(dim=-1)).softmax(-1) @ b,
+    "a mask of distances": lambda a, b: (a @ b.T * (steps(a[:, :2].long(), b[:, :2].long()) < 2)).softmax(-1) @ b,
     "sets at risk": lambda a, b: (b[:, 0].exp() * (a[:, 1, None] <= b[:, 1])).sum(1).log1p(),
     "pairs in order": lambda a, b: ((a[:, 0, None] < b[:, 0]) & (a[:, 1, None] < b[:, 1])).sum(0),
 }

@@ -61,6 +61,19 @@ def test_a_mask_of_blocks_skips_tiles(mask):
         assert_agrees(function, args)
 
 
+def test_a_mask_on_a_grid_leaves_the_rows_whole():
+    def function(q, k, v):
+        y, x = (x.flatten() for x in torch.meshgrid(torch.arange(16), torch.arange(20), indexing="ij"))
+        return scores(q, k).masked_fill(((y[:, None] - y).abs() > 1) | (x[:, None] < x), -math.inf).softmax(-1) @ v
+
+    args = qkv(2, 320, 16)
+    with running_on(tile_interpreter(block=64)):
+        assert_agrees(function, args)
+        (call,) = calls_of(function, *args)
+        ((sweep, kinds),) = sweep_tiles(*call).items()
+    assert (sweep.rows.size, sweep.columns.size, int(kinds[0].count_nonzero())) == (320, 320, 13)
+
+
 @pytest.mark.parametrize("hide", HIDE)
 def test_any_spelling_of_a_band_skips_the_same_tiles(hide):
     def function(q, k, v):

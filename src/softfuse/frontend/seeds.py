@@ -247,14 +247,14 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
             seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
-        if not is_float(node) or (length := paired_from(node)) is None:
+        if (length := paired_from(node)) is None:
             continue
         users = reached(node)
         # If it joins the scores instead, it is a bias that cannot be inlined, such as a distance.
         joined = next((user for user in users if user in tracked), None)
-        is_operand = joined is not None and kind(joined) != "pointwise"
+        may_seed = kind(joined) == "pointwise" if joined else is_float(node)
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
-        if not is_operand and is_reduced and now_or_guarded(length, example_of(node).shape):
+        if may_seed and is_reduced and now_or_guarded(length, example_of(node).shape):
             seeds.append(Seed(node, joined is None and _is_normalised(users)))
     return seeds
 

@@ -219,7 +219,9 @@ class Shapes:
         for at in range(rank):
             present = [value.dims[at] for value in ranked if value.dims[at]]
             for other in present[1:]:
-                self.unify(present[0], other)
+                # The factors of a mask or bias, such as a grid's two sides, would cut the tiles down to their size.
+                if any(x.long for x in other) or [x.long for x in self.factors(present[0])] != [True]:
+                    self.unify(present[0], other)
             dim = self.factors(present[0]) if present else ()
             own = ranked[0].dims[at] or set(dim).isdisjoint(self.factors((*ranked[0].axes, *flatten(dims))))
             dims.append(dim if own else tuple(axis.fresh() for axis in dim))

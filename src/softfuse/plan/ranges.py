@@ -18,7 +18,7 @@ from softfuse.plan.sweep import Sweep
 # Covers the rounding of a product and of its bound, in half precision too.
 _SLACK = 1.02
 # Of a mask in a table. A tile reads each of its entries to find its own kind.
-SMALLEST_BLOCK, _MOST_ENTRIES = 16, 81
+_SMALLEST_BLOCK, _MOST_ENTRIES = 16, 81
 
 
 class Summary(NamedTuple):
@@ -116,7 +116,7 @@ class Ranges:
     def _blocks_in_tile(self, subscript: Node) -> int:
         """How many values it is likely to have there, or 0 if it does not number blocks."""
         axes, quotients = long_axes(subscript.axes), [x for x in walk([subscript]) if x.op == "floordiv" and x.axes]
-        if (len(axes), len(quotients)) != (1, 1) or (size := quotients[0].args[1].number or 0) < SMALLEST_BLOCK:
+        if (len(axes), len(quotients)) != (1, 1) or (size := quotients[0].args[1].number or 0) < _SMALLEST_BLOCK:
             return 0
         tile = self.blocks[axes[0]]
         is_aligned = quotients[0].args[0] is index(axes[0]) and 0 in (tile % size, size % tile)

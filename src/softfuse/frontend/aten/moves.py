@@ -16,7 +16,6 @@ from softfuse.frontend.values import Value, stays_large
 from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
 from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, clamped, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, replace, walk
-from softfuse.plan.ranges import SMALLEST_BLOCK
 
 
 def created(call: Call, number: Any) -> Value:
@@ -59,18 +58,7 @@ def detach(call: Call, x: Value) -> Value:
 
 @lowers("view", "view.default", "_unsafe_view", "unsqueeze", "squeeze")
 def reshape(call: Call, x: Value, *_: Any) -> Value:
-    x = call.shapes.reshape(x, call.result.shape)
-    return x if x.dtype.is_floating_point or x.is_large else _by_blocks(call, x)
-
-
-def _by_blocks(call: Call, mask: Value) -> Value:
-    """A mask that is repeated over blocks is looked up. Its factors would cut the scores' axes, and their tiles."""
-    for at, dim in list(enumerate(mask.dims))[-2:]:
-        is_repeated = len(dim) > 1 and dim[-1] not in mask.expr.axes and not is_long(dim)
-        if is_repeated and isinstance(dim[-1].size, int) and dim[-1].size >= SMALLEST_BLOCK:
-            whole = call.shapes.dim(extent(dim))
-            mask = Value(call.shapes.at(mask, {at: position(whole)}), replaced(mask, at, whole), mask.dtype)
-    return mask
+    return call.shapes.reshape(x, call.result.shape)
 
 
 @lowers("view", "permute")
