@@ -91,9 +91,9 @@ def test_an_argument_that_was_cloned_may_be_edited_before_the_backward_pass(comp
     def function(q, queue):
         return (q @ queue.clone().detach().T).logsumexp(-1)
 
-    q, queue = torch.randn(70, 8, requires_grad=True), torch.randn(200, 8)
+    q, queue = torch.randn(70, 8, requires_grad=True), torch.randn(200, 8, requires_grad=True)
     losses = [f(q, queue).sum() for f in (compiler(function), function)]
-    queue.zero_()
+    queue.detach().zero_()
     torch.testing.assert_close(*(torch.autograd.grad(x, q) for x in losses))
 
 

@@ -167,11 +167,16 @@ def test_pairs_in_other_spellings(function):
         assert_fuses(function, (torch.randn(250, 40), torch.randn(270, 40)))
 
 
+def test_a_router_is_not_worth_chunks():
+    router = lambda x, w: (x @ w.T).sigmoid().topk(8).values  # noqa: E731
+    assert_fuses(router, (torch.randn(600, 64), torch.randn(256, 64)), regions=0)
+
+
 def test_a_product_is_fused_once_it_outgrows_its_operands():
-    fused, words = softfuse.fuse(lambda x, w: F.linear(x, w).sigmoid().sum(1), strict=True), torch.randn(400, 200)
+    fused, words = softfuse.fuse(lambda x, w: F.linear(x, w).sigmoid().sum(1), strict=True), torch.randn(400, 100)
     words, calls = torch.nn.Parameter(words), []
     with running_on(Chunks):
-        for x in (torch.randn(rows, 200) for rows in (50, 60, 401)):
+        for x in (torch.randn(rows, 100) for rows in (50, 60, 170)):
             torch.testing.assert_close(fused(x, words), (x @ words.T).sigmoid().sum(1))
             calls.append(RegionCall.calls)
     assert calls[0] == calls[1] == calls[2] - 1

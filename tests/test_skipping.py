@@ -61,6 +61,15 @@ def test_a_mask_of_blocks_skips_tiles(mask):
         assert_agrees(function, args)
 
 
+@pytest.mark.parametrize("across", [lambda s: s.softmax(0), lambda s: s - s.mean(0), lambda s: s.cumsum(0) + s])
+def test_a_tile_that_is_full_for_one_head_keeps_the_masks_of_the_others(across):
+    def function(q, k, v, padding):
+        return across(scores(q, k).masked_fill(padding, -9.0)) @ v
+
+    with running_on(tile_interpreter(block=64)):
+        assert_agrees(function, (*qkv(3, 130, 8), torch.arange(130) < torch.tensor([0, 70, 130]).view(3, 1, 1)))
+
+
 def test_a_mask_on_a_grid_leaves_the_rows_whole():
     def function(q, k, v):
         y, x = (x.flatten() for x in torch.meshgrid(torch.arange(16), torch.arange(20), indexing="ij"))

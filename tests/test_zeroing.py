@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on, tile_interpreter
-from oracle import assert_agrees, leaves, qkv, regions_of
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import hide_future, positions, scores, widen
 
 import softfuse
@@ -103,7 +103,8 @@ def test_an_empty_row_that_is_divided_by_its_sum_is_nan():
 
     args = qkv(2, LENGTH, 16)
     with running_on(tile_interpreter(block=64)):
-        torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args), equal_nan=True)
+        got, wanted = (step(f, leaves(args)) for f in (softfuse.fuse(function, strict=True), function))
+    torch.testing.assert_close((got[0], got[1][:2]), (wanted[0], wanted[1][:2]), equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -39,8 +39,8 @@ def _ask_the_denominator(node: Node) -> Node | None:
 def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
     """sum_j(where(c, e * w / l, 0) * v) = where(a, sum_j(e * where(c, w, 0) / where(a, l, 1) * v), 0), a = any_j(c).
 
-    `e` is an exponential about its pivot, which is NaN only in a row where all are. The last 0 is NaN if a factor of
-    the row makes it so.
+    `e`, if there is one, is an exponential about its pivot, which is NaN only in a row where all are. The last 0 is
+    NaN if a factor of the row makes it so. Whether `l` may then leave the sum is for `sums.py` to say.
     """
     for weights in (x for x in factors(node.args[0]) if x in masked) if node.op == "sum" and node.reduces_large else ():
         rest, taken, divisor = split(node.args[0], functools.partial(operator.is_, weights))
@@ -52,8 +52,10 @@ def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
         along = shown.axes & node.over
         shows_any = reduce("max", shown, along) if along else shown
         gate = others if others.number == 1 and not along else shown.where(others, const(0, node.dtype))
-        term = exponentials * gate * shows_any.where(above, 1) / shows_any.where(below, 1) * rest
-        _, numerator, denominator = split(rest, lambda x: x.axes.isdisjoint(node.over))
+        rest, numerator, denominator = split(rest, lambda x: bool(x.axes) and x.axes.isdisjoint(node.over))
+        term = exponentials * gate * rest
+        for times, by in ((above, below), (numerator, denominator)):
+            term = term * shows_any.where(times, 1) / shows_any.where(by, 1)
         return shows_any.where(sum_over(term, node.over), detached(numerator * 0 / denominator))
     return None
 

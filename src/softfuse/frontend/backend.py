@@ -17,12 +17,11 @@ from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, capture
 from softfuse.frontend.checkpoints import runnable, without_checkpoints
 from softfuse.frontend.edits import aliases_an_argument, example
-from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
-from softfuse.frontend.regions import Unfused, find_regions
-from softfuse.frontend.seeds import broadcast_seeds, guard_growth, kind, op_name, origin, product_seeds
+from softfuse.frontend.regions import Unfused, find_regions, has_seeds
+from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
 from softfuse.frontend.splice import Splicer
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -112,11 +111,7 @@ class CompiledGraph:
         whole = without_checkpoints(self.original)
         captured = capture(whole)
         graph = captured.module.graph
-        if not (
-            product_seeds(graph, _parameters(whole, graph))
-            or broadcast_seeds(graph, (), ())
-            or enclosed_seeds(graph, ())
-        ):
+        if not has_seeds(graph, _parameters(whole, graph)):
             guard_growth(graph)
             return
         captured, lowered = self.analyse(whole, captured)

@@ -5,22 +5,22 @@ They are such as a sigmoid loss over all pairs, a search for neighbours, or a co
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Container
 
+import torch
 from torch import fx
 
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import FARTHEST, Seed, is_float, kind, matrices, op_name, paired_from, reached
-from softfuse.frontend.sizes import FULL_GROWN, example_of, grown, hinted_shape, now_or_guarded, numel
+from softfuse.frontend.seeds import FARTHEST, WIDEST_HEAD, Seed, is_float, kind, matrices, op_name, paired_from, reached
+from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel
 
 _FEWEST_SCORES = 2**16  # fewer are not worth a kernel's build
-_FOR_DISTANCES = 4  # they are found in float64, at twice eager's time, so they must spare more memory
+# Distances and deep products train in up to twice eager's time, so they must be this much larger than their operands.
+_FOR_SLOW_PRODUCTS = 3
 
 
 def enclosed_seeds(graph: fx.Graph, taken: Container[fx.Node]) -> list[Seed]:
-    lengths = {x: length for x in graph.nodes if x not in taken and (length := _large_from(x)) is not None}
-    users_of = {node: reached(node) for node in lengths}
+    users_of = {node: reached(node) for node in graph.nodes if node not in taken and _may_expand(node)}
     users_of = {node: users for node, users in users_of.items() if _only_reduce(users)}
     born, inlining = {*users_of}.union(*users_of.values()), Inlining()
 
@@ -28,23 +28,24 @@ def enclosed_seeds(graph: fx.Graph, taken: Container[fx.Node]) -> list[Seed]:
         others = (x for user in users_of[node] for x in user.all_input_nodes if x not in born)
         return all(inlining.stored(x) * 8 < numel(node) for x in others)
 
-    found = (x for x in users_of if reads_nothing_large(x))
-    return [Seed(x, False) for x in found if now_or_guarded(lengths[x], example_of(x).shape)]
+    return [Seed(node, False) for node in users_of if reads_nothing_large(node) and _is_large(node)]
 
 
-def _large_from(node: fx.Node) -> int | None:
-    """The least length of its dynamic sizes for which an op expands enough, and 0 if it does now."""
-    if kind(node) == "pointwise" and numel(node) and not is_float(node):
-        return paired_from(node)
-    if kind(node) != "product" or len(hinted_shape(node)) < 2 or not numel(node) or not is_float(node):
-        return None
+def _may_expand(node: fx.Node) -> bool:
+    if kind(node) == "pointwise":
+        return bool(numel(node)) and not is_float(node) and paired_from(node) is not None
+    return kind(node) == "product" and len(hinted_shape(node)) > 1 and bool(numel(matrices(node)[0])) and is_float(node)
 
-    def expands(length: int) -> bool:
-        (rows, columns), depth = grown(node, length)[-2:], grown(matrices(node)[0], length)[-1]
-        operands = (rows + columns) * depth * (_FOR_DISTANCES if "dist" in op_name(node) else 1)
-        return bool(depth) and rows * columns > max(operands, _FEWEST_SCORES)
 
-    return bisect.bisect_left(range(FULL_GROWN), True, key=expands) if expands(FULL_GROWN) else None
+def _is_large(node: fx.Node) -> bool:
+    """Dynamo traces again if the answer changes."""
+    shape = example_of(node).shape
+    if kind(node) == "pointwise":
+        return is_less(_FEWEST_SCORES, shape.numel()) and now_or_guarded(paired_from(node) or 0, shape)
+    (rows, columns), left = shape[-2:], matrices(node)[0]
+    is_slow = "dist" in op_name(node) or hinted_shape(left)[-1] > WIDEST_HEAD
+    operands = (rows + columns) * example_of(left).shape[-1] * (_FOR_SLOW_PRODUCTS if is_slow else 1)
+    return bool(numel(node)) and is_less(torch.sym_max(operands, _FEWEST_SCORES), rows * columns)
 
 
 def _only_reduce(users: list[fx.Node]) -> bool:

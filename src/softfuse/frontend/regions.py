@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
-from softfuse.ir.transform import walk
+from softfuse.ir.transform import dependents, walk
 from softfuse.plan.sweep import BY_PYTORCH
 from softfuse.plan.wide import WIDE
 
@@ -59,6 +59,10 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
     return found
 
 
+def has_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> bool:
+    return bool(product_seeds(graph, parameters) or broadcast_seeds(graph, (), ()) or enclosed_seeds(graph, ()))
+
+
 def find_regions(
     graph: fx.Graph, parameters: Container[fx.Node], outside: Collection[fx.Node], graph_break: str | None
 ) -> tuple[Lowered, list[Unfused]]:
@@ -73,11 +77,7 @@ def find_regions(
         x for x in product_seeds(graph, parameters) if x.node not in outside and not inlining.maps_pairs(x.node)
     )
     # Each is asked once the seeds before it have settled, for what those have left.
-    searches: list[Callable[[Lowered], list[Seed]]] = [
-        lambda found: enclosed_seeds(graph, {*tried, *found.tracked, *found.inlined}),
-        lambda found: broadcast_seeds(graph, found.tracked, found.inlined),
-    ]
-    tried = set(seeds)
+    searches, tried, enclosed = ["enclosed", "broadcast"], set(seeds), list[Seed]()
     while True:
         lowered = lower(graph, seeds, Shapes(hints, shape_env))
         dropped: set[fx.Node] = set()
@@ -98,9 +98,14 @@ def find_regions(
                 is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
                 unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
             dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
+            dropped |= _without_a_kernel(lowered).intersection(seed.node for seed in enclosed)
         more: list[Seed] = []
         while searches and not dropped and not more:
-            more = [seed for seed in searches.pop(0)(lowered) if seed.node not in outside]
+            if searches.pop(0) == "enclosed":
+                more = enclosed = enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined})
+            else:
+                more = broadcast_seeds(graph, lowered.tracked, lowered.inlined)
+            more = [seed for seed in more if seed.node not in outside]
         if more:
             seeds |= dict(more)
             continue
@@ -120,6 +125,13 @@ def _never_reduced(lowered: Lowered) -> set[fx.Node]:
         if isinstance(tracked.value, Value) and not tracked.is_large:
             reduced |= tracked.seeds
     return every - reduced
+
+
+def _without_a_kernel(lowered: Lowered) -> set[fx.Node]:
+    """The seeds of what would run in chunks, which saves memory but no time."""
+    values = [x for x in lowered.tracked.values() if isinstance(x.value, Value)]
+    in_chunks = dependents([x.value.expr for x in values], lambda node: node.op in BY_PYTORCH)
+    return {seed for x in values if x.value.expr in in_chunks for seed in x.seeds}
 
 
 def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:

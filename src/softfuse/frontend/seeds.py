@@ -21,7 +21,7 @@ _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max",
 _OF_MASKS = ("any", "all", "sum", "amax", "amin")
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
-_WIDEST_HEAD, _WIDEST_BATCHED_HEAD = 128, 256
+WIDEST_HEAD, _WIDEST_BATCHED_HEAD = 128, 256
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
@@ -195,7 +195,7 @@ def _grows_both_ways(product: fx.Node) -> bool:
 
 def _may_be_a_head(product: fx.Node, length: int = 0) -> bool:
     """A deeper product is likelier to be a layer of an MLP, or of a batch of experts."""
-    widest = _WIDEST_BATCHED_HEAD if len(hinted_shape(product)) == 3 else _WIDEST_HEAD
+    widest = _WIDEST_BATCHED_HEAD if len(hinted_shape(product)) == 3 else WIDEST_HEAD
     return grown(matrices(product)[0], length)[-1] <= widest
 
 

@@ -17,11 +17,12 @@ from softfuse.frontend.sizes import numel
 _library = torch.library.Library("softfuse", "FRAGMENT")
 _library.define("snapshot(Tensor x) -> Tensor")
 _library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("softfuse::snapshot", lambda context, gradient: gradient, lib=_library)
 
 
 def snapshot(x: Tensor) -> Tensor:
     """AOTAutograd would save the original, and make a plain `clone` again from that."""
-    return torch.ops.softfuse.snapshot(x) if compat.is_tracing() and not x.requires_grad else x.clone()
+    return torch.ops.softfuse.snapshot(x) if compat.is_tracing() else x.clone()
 
 
 def keep_snapshots(graph: fx.Graph, edited: Container[Any]) -> None:
@@ -29,7 +30,9 @@ def keep_snapshots(graph: fx.Graph, edited: Container[Any]) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         source, argument = node.meta["source"], origin(node)
         is_users = (
-            target_name(source) == "clone" and not source.kwargs and compat.storage(example(source)) not in edited
+            target_name(source) == "clone"
+            and "memory_format" not in source.kwargs
+            and compat.storage(example(source)) not in edited
         )
         if is_users and argument.op == "placeholder" and numel(node) <= numel(argument):
             node.target = snapshot

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import derive_recurrence
-from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import BOOL, FALSE, TRUE, Node, const, index, size_of
+from softfuse.ir.axes import Axis, Dim, long_axes
+from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
@@ -127,6 +127,16 @@ def _wraps_around(node: Node) -> bool:
     return node.op == "where" and all(map(is_banded, node.args[1:]))
 
 
+def _read_in_other_heads(sweep: Sweep) -> set[Node]:
+    """What a tile also evaluates at other positions of a batch axis, where it need not be full."""
+    found: set[Node] = set()
+    for node in set(sweep.nodes).difference(x.value for x in sweep.shared):
+        along = {node.attr.axis} if node.op in ALONG_AN_AXIS else node.over
+        if along and not long_axes(along):
+            found.update(x for x in walk(node.args) if not x.axes.isdisjoint(along))
+    return found
+
+
 def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
     """Each mask, with the value under which it lets the scores through."""
     # What a shift wraps around is mostly masked, and has masks of its own that never hold together with the others.
@@ -139,8 +149,8 @@ def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
             wishes.setdefault(node.args[0], set()).add(TRUE if node.args[1].axes else FALSE)
         for arg in node.args if node.op in ("add", "sub", "mul") else ():
             wishes.setdefault(arg, set()).add(const(node.op == "mul", arg.dtype))
-    scalars = {*sweep.batch, *sweep.streamed, sweep.rows}
+    scalars, elsewhere = {*sweep.batch, *sweep.streamed, sweep.rows}, _read_in_other_heads(sweep)
     for mask, (value, *others) in wishes.items():
         applies = not others and not mask.inexact and sweep.columns in mask.axes and mask.axes <= scalars
-        if applies and constants.when(mask, value.number) is not FALSE:
+        if applies and mask not in elsewhere and constants.when(mask, value.number) is not FALSE:
             yield mask, value

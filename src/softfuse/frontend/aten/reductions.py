@@ -187,10 +187,10 @@ def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias
 
 
 @lowers("reduction", "linalg_vector_norm", "norm.ScalarOpt_dim")
-def norm(call: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def norm(call: Call, x: Value, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
-    if order == 2:
+    if order in (2, None):
         result = _root(sum_over(y * y, over))
     elif order in (1, math.inf):
         result = (sum_over if order == 1 else max_over)(y.apply("abs"), over)
