@@ -126,3 +126,25 @@ def test_many_heads_with_ties_run_in_chunks_of_all_heads():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_many_heads_on_a_gpu(dtype):
     assert_agrees(talking_heads, PROGRAMS["talking_heads"].inputs(Shape(2, 16, 333, 64, dtype)), device="cuda")
+
+
+def additive(q, k, v):
+    s = (q[..., None, :] + k[..., None, :, :]).tanh().sum(-1)
+    return s.masked_fill(torch.ones(s.shape[-2:], dtype=torch.bool).triu(1), -torch.inf).softmax(-1) @ v
+
+
+SPREAD = {
+    "additive scores": additive,
+    "a norm of each pair": lambda q, k, v: torch.layer_norm(q[:, :, None] + k[:, None], q.shape[-1:]).mean(2) * v,
+    "distances by L1": lambda q, k, v: (-torch.cdist(q, k, p=1)).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize(("name", "target"), [*zip(SPREAD, [GPU, CPU, CPU], strict=True)])
+def test_a_sum_over_features_is_not_repeated_for_each(name, target):
+    """The rows take two batches."""
+    args = [x / 4 for x in qkv(2, 150, 20)]
+    with running_on(tile_interpreter(target, 128)):
+        assert_agrees(SPREAD[name], args)
+        (variant,) = regions_of(SPREAD[name], *leaves(args))
+        assert any(isinstance(x, RowBatches) for x in variant.backward().executable.steps)

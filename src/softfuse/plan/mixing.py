@@ -1,6 +1,7 @@
 """Plans the mixing of many heads on batches of rows, where each mixing is a GEMM of stored scores.
 
-In a kernel, each head that comes out would compute the scores of all that go in.
+In a kernel, each head that comes out would compute the scores of all that go in. So would each feature of a gradient
+that needs a sum over the features; that sum is stored too.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from softfuse.plan.target import Target
 # Written out, 16 heads take a C++ compiler minutes. On a GPU, by an estimate, 64 products for each score take about as
 # long as its trips through memory.
 _MOST_IN_A_TILE = 8
+_MOST_REPEATS = 16  # of a sum without a product, before it is stored instead
 
 
 def large_factors(total: Node) -> list[Node]:
@@ -49,11 +51,30 @@ def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
     return extent(max(chains.values(), key=hinted_extent, default=()))
 
 
+def _spread_again(nodes: Sequence[Node]) -> list[Node]:
+    """The large values that reduce a wide axis and then meet it again, as the gradient of an additive score does.
+
+    With that axis on the grid, each of its positions would do the whole reduction.
+    """
+    terms = {x.args[0] for x in nodes if as_matrix_product(x)}
+    reduced: dict[Node, frozenset[Axis]] = {}
+    found = []
+    for node in (x for x in nodes if x.is_large):
+        below = [x for x in node.args if x.is_large]
+        own = node.over if below and not as_matrix_product(node) else frozenset()
+        reduced[node] = own.union(*(reduced[x] for x in below))
+        found += [
+            x for x in below if node not in terms and hinted_extent(reduced[x] & (node.axes - x.axes)) > _MOST_REPEATS
+        ]
+    return list(dict.fromkeys(found))
+
+
 def with_stored_mixings(program: Program, target: Target) -> list[Program | RowBatches] | None:
     """The heads that go in count too, since they come out in the backward pass."""
-    found = mixings(walk(program.values))
-    sides = [axes for node, new in found.items() for axes in (node.over, new)]
-    if target.keeps_ties or not any(hinted_extent(axes) > _MOST_IN_A_TILE for axes in sides):
+    nodes = walk(program.values)
+    sides = [axes for node, new in mixings(nodes).items() for axes in (node.over, new)]
+    sides = sides if any(hinted_extent(axes) > _MOST_IN_A_TILE for axes in sides) else []
+    if target.keeps_ties or not (sides or _spread_again(nodes)):
         return None
     if (rows := separable_rows(ends := ends_of(program))) is None:
         return None
@@ -66,7 +87,10 @@ def with_stored_mixings(program: Program, target: Target) -> list[Program | RowB
 
 
 class _Stager:
-    """Cuts a program at each sum that pairs two `heads`: a mixing, or the gradient of its weights."""
+    """Cuts a program at each sum that pairs two `heads`: a mixing, or the gradient of its weights.
+
+    What remains is cut where a reduction is spread over its own axis again.
+    """
 
     def __init__(self, program: Program, heads: frozenset[Axis], rows: Axis, rows_last: bool) -> None:
         self.rest, self.heads, self.rows, self.rows_last = program, heads, rows, rows_last
@@ -80,6 +104,12 @@ class _Stager:
             gemms = {node: self.gemm(node, *sides) for node, sides in ready.items()}
             self.store_operands(gemms)
             self.stages += gemms.values()
+        while spread := _spread_again(walk(self.rest.values)):
+            for x in (x for x in spread if set(spread).isdisjoint(walk(x.args))):
+                axes = sorted(ordered(x.axes), key=lambda axis: (axis.long, (axis is self.rows) == self.rows_last))
+                output = output_of(x, x.name_or("scores"), ((axis,) for axis in axes))
+                self.unwritten[x] = as_scores(output) if x.inexact else output
+            self.store_operands({})
         return [*self.stages, self.rest]
 
     def sides(self, node: Node) -> tuple[Node, Node] | None:
