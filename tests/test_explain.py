@@ -13,7 +13,7 @@ import pytest
 import torch
 from blocks import Block
 from oracle import leaves, qkv
-from programs import causal
+from programs import causal, stick_breaking
 from torch import nn
 
 import softfuse
@@ -185,3 +185,7 @@ def test_a_statistic_of_each_column_that_is_kept_in_passing():
         return ((s := q @ k.mT).softmax(-1) * s.softmax(-2)).sum(-1)
 
     assert "Forward sweep 2 of 2" in str(softfuse.explain(both_ways, torch.randn(2, 70, 16), torch.randn(2, 70, 16)))
+
+
+def test_a_running_sum(no_kernels):
+    assert len(softfuse.explain(stick_breaking, *qkv(2, 256, 16)).kernels) == 2

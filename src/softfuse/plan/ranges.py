@@ -13,7 +13,7 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, long_axes, ordered
 from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, index, load, lowest, reduce, size_of
 from softfuse.ir.transform import substitute, walk
-from softfuse.plan.sweep import Sweep
+from softfuse.plan.sweep import Sweep, block_number
 
 # Covers the rounding of a product and of its bound, in half precision too.
 _SLACK = 1.02
@@ -116,7 +116,9 @@ class Ranges:
     def _blocks_in_tile(self, subscript: Node) -> int:
         """How many values it is likely to have there, or 0 if it does not number blocks."""
         axes, quotients = long_axes(subscript.axes), [x for x in walk([subscript]) if x.op == "floordiv" and x.axes]
-        if (len(axes), len(quotients)) != (1, 1) or (size := quotients[0].args[1].number or 0) < _SMALLEST_BLOCK:
+        if (len(axes), len(quotients)) != (1, 1) or quotients[0] is block_number(axes[0]):  # as in a running sum
+            return 0
+        if (size := quotients[0].args[1].number or 0) < _SMALLEST_BLOCK:
             return 0
         tile = self.blocks[axes[0]]
         is_aligned = quotients[0].args[0] is index(axes[0]) and 0 in (tile % size, size % tile)
