@@ -70,6 +70,15 @@ def test_a_tile_that_is_full_for_one_head_keeps_the_masks_of_the_others(across):
         assert_agrees(function, (*qkv(3, 130, 8), torch.arange(130) < torch.tensor([0, 70, 130]).view(3, 1, 1)))
 
 
+def test_a_repeated_bias_may_hold_a_running_sum():
+    def function(q, k, v):
+        steps = (torch.arange(16)[:, None] < torch.arange(16)).to(q.dtype).cumsum(-1)
+        return (scores(q, k) - steps.repeat_interleave(8, 0).repeat_interleave(8, 1)).softmax(-1) @ v
+
+    with running_on(tile_interpreter(block=64)):
+        assert_agrees(function, qkv(2, 128, 8))
+
+
 def test_a_mask_on_a_grid_leaves_the_rows_whole():
     def function(q, k, v):
         y, x = (x.flatten() for x in torch.meshgrid(torch.arange(16), torch.arange(20), indexing="ij"))

@@ -15,7 +15,7 @@ from softfuse.algebra.indices import simplified_at
 from softfuse.errors import Unsupported
 from softfuse.frontend.shears import unsheared
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
-from softfuse.ir.nodes import INT, Node, const, make, position, spans_large
+from softfuse.ir.nodes import ALONG_AN_AXIS, INT, Node, const, make, position, spans_large
 from softfuse.ir.transform import expand_axes, rename, rewrite, substitute, walk
 
 # A single query is no dimension, yet it makes the scores large. Only expressions have this axis.
@@ -217,18 +217,26 @@ class Shapes:
         ranked = sorted(values, key=lambda value: -sum(axis.long for axis in value.axes))
         dims: list[Dim] = []
         for at in range(rank):
-            present = [value.dims[at] for value in ranked if value.dims[at]]
+            present = [value for value in ranked if value.dims[at]]
             for other in present[1:]:
-                # The factors of a mask or bias, such as a grid's two sides, would cut the tiles down to their size.
-                if any(x.long for x in other) or [x.long for x in self.factors(present[0])] != [True]:
-                    self.unify(present[0], other)
-            dim = self.factors(present[0]) if present else ()
+                if self._may_split(present[0].dims[at], other, at):
+                    self.unify(present[0].dims[at], other.dims[at])
+            dim = self.factors(present[0].dims[at]) if present else ()
             own = ranked[0].dims[at] or set(dim).isdisjoint(self.factors((*ranked[0].axes, *flatten(dims))))
             dims.append(dim if own else tuple(axis.fresh() for axis in dim))
         result = tuple(map(self.factors, dims))
         if sum(axis.long for axis in flatten(result)) > 2:
             raise Unsupported("makes a value with three long axes")
         return [self.onto(value, result) for value in values], result
+
+    def _may_split(self, dim: Dim, other: Value, at: int) -> bool:
+        """The factors of a mask or bias, such as a grid's two sides, would cut the tiles down to their size.
+
+        It is looked up instead, unless it holds a running sum.
+        """
+        if [x.long for x in self.factors(dim)] != [True] or any(x.long for x in other.dims[at]):
+            return True
+        return len(self.factors(other.dims[at])) < 2 or any(x.op in ALONG_AN_AXIS for x in walk([other.expr]))
 
     def at(self, value: Value, places: dict[int, Node]) -> Node:
         """The expression at these positions along some dimensions."""
