@@ -28,13 +28,13 @@ def _rebalances(product: Node, over: frozenset[Axis]) -> bool:
     The two are in range only together.
     """
     staying = [x for x in product.args if not x.is_large and not x.axes.isdisjoint(over)]
-    if not product.is_large or not (theirs := _reductions_behind(staying)):
+    if not product.is_large or not (theirs := reductions_behind(staying)):
         return False
     others = (x for x in product.args if x not in staying)
-    return not theirs.isdisjoint(_reductions_behind(x for y in others for x in factors(y) if x.axes.isdisjoint(over)))
+    return not theirs.isdisjoint(reductions_behind(x for y in others for x in factors(y) if x.axes.isdisjoint(over)))
 
 
-def _reductions_behind(values: Iterable[Node]) -> set[Node]:
+def reductions_behind(values: Iterable[Node]) -> set[Node]:
     return {x for x in walk(values) if x.reduces_large}
 
 

@@ -8,9 +8,10 @@ import operator
 from collections.abc import Container
 
 from softfuse.algebra.detaching import detached
-from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.algebra.factors import as_matrix_product, factors, split, unrounded
+from softfuse.algebra.sums import reductions_behind
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import FALSE, HALVES, TRUE, Node, const, reduce, sum_over
+from softfuse.ir.nodes import FALSE, TRUE, Node, const, reduce, sum_over
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
@@ -28,7 +29,7 @@ def _ask_the_denominator(node: Node) -> Node | None:
     if node.op not in ("eq", "ne"):
         return None
     tested, other = node.args
-    weight = _unrounded(tested.args[0] if tested.op == "abs" else tested)
+    weight = unrounded(tested.args[0] if tested.op == "abs" else tested)
     term, total = weight.args if weight.op == "div" and weight.is_large else (weight, weight)
     if total.op != "sum" or total.args[0] is not term or not _is_at_most_one(term, total.over):
         return None
@@ -45,7 +46,7 @@ def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
     for weights in (x for x in factors(node.args[0]) if x in masked) if node.op == "sum" and node.reduces_large else ():
         rest, taken, divisor = split(node.args[0], functools.partial(operator.is_, weights))
         shown, inner = _without_masks(weights, node.over)
-        kept, above, below = split(inner, lambda x: x.axes.isdisjoint(node.over) and _waits(x))
+        kept, above, below = split(inner, lambda x: x.axes.isdisjoint(node.over) and bool(reductions_behind([x])))
         others, exponentials, under = split(kept, lambda x: _is_at_most_one(x, node.over))
         if taken is not weights or (divisor.number, under.number) != (1, 1) or shown is TRUE or others is inner:
             continue
@@ -63,20 +64,12 @@ def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
 def _without_masks(weights: Node, over: frozenset[Axis]) -> tuple[Node, Node]:
     """(c, x), such that the weights are where(c, x, 0)."""
     shown = TRUE
-    while (weights := _unrounded(weights)).op == "where":
+    while (weights := unrounded(weights)).op == "where":
         condition, yes, no = weights.args
-        if 0 not in (yes.number, no.number) or (_waits(condition) and not condition.axes.isdisjoint(over)):
+        if 0 not in (yes.number, no.number) or (reductions_behind([condition]) and not condition.axes.isdisjoint(over)):
             break
         shown, weights = (shown & condition, yes) if no.number == 0 else (shown & ~condition, no)
     return shown, weights
-
-
-def _unrounded(node: Node) -> Node:
-    return node.args[0] if node.op == "narrow" and node.attr in HALVES and node.inexact else node
-
-
-def _waits(node: Node) -> bool:
-    return any(x.reduces_large for x in walk([node]))
 
 
 def _is_at_most_one(node: Node, over: frozenset[Axis]) -> bool:

@@ -187,8 +187,11 @@ class _Tracer(fx.Interpreter):
             return None
         if layer := self.layers.get(node):
             return self.stand_in(layer, node) if node is layer.nodes[0] else None
-        self.check(node)
-        result = self.call(node) if node.op in ("call_function", "call_method") else super().run_node(node)
+        edited = edited_by(node)
+        self.check(node, edited)
+        result = (
+            self.call(node, bool(edited)) if node.op in ("call_function", "call_method") else super().run_node(node)
+        )
         self.tag(node)
         for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
             self.mark(node, at, result if holder is node else self.env[holder])
@@ -211,7 +214,7 @@ class _Tracer(fx.Interpreter):
         self.tag(first)
         return self.env.get(first)
 
-    def check(self, node: fx.Node) -> None:
+    def check(self, node: fx.Node, edited: list[Tensor]) -> None:
         name = target_name(node)
         origin = f"{getattr(node.target, '__module__', '')}.{name}"
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
@@ -219,17 +222,17 @@ class _Tracer(fx.Interpreter):
                 f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
                 "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
-        unseen = (x for x in edited_by(node) if not (self.recording and x.requires_grad))
+        unseen = (x for x in edited if not (self.recording and x.requires_grad))
         if self.ever_recording and not self.learning.isdisjoint(map(compat.storage, unseen)):
             raise Unsupported(
                 f"edits a tensor behind autograd's back at {label_of(node).place}",
                 "Make that edit outside the fused code.",
             )
 
-    def call(self, node: fx.Node) -> Any:
+    def call(self, node: fx.Node, edits: bool) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
         learns = not self.is_transformed and any(x.requires_grad for x in given_to(node))
-        if learns and not self.recording and edited_by(node):
+        if learns and not self.recording and edits:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
@@ -239,7 +242,7 @@ class _Tracer(fx.Interpreter):
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:
             result = getattr(self, node.op)(node.target, args, kwargs)
-        if edited_by(node):
+        if edits:
             return result
         return self.with_stops(node, result, arguments) if learns else result
 

@@ -98,7 +98,8 @@ def find_regions(
                 is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
                 unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
             dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
-            dropped |= _without_a_kernel(lowered).intersection(seed.node for seed in enclosed)
+            if enclosed:
+                dropped |= _without_a_kernel(lowered).intersection(seed.node for seed in enclosed)
         more: list[Seed] = []
         while searches and not dropped and not more:
             if searches.pop(0) == "enclosed":

@@ -307,6 +307,11 @@ def lowest(dtype: torch.dtype) -> Node:
     return const(-math.inf if dtype.is_floating_point else torch.iinfo(dtype).min, dtype)
 
 
+def opposite(x: Node) -> Node:
+    """Reverses the order of values, and never overflows."""
+    return -x if x.dtype.is_floating_point else ~x
+
+
 def sum_over(x: Node, over: Iterable[Axis]) -> Node:
     over = frozenset(over)
     total = reduce("sum", x, over & x.axes) if over & x.axes else x

@@ -11,7 +11,7 @@ from softfuse.algebra.bounds import Interval, intervals, of_all
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, long_axes, ordered
-from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, index, load, lowest, reduce, size_of
+from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, index, load, lowest, opposite, reduce, size_of
 from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep, block_number
 
@@ -38,11 +38,7 @@ class Summary(NamedTuple):
 
 
 def least(node: Node, axis: Axis) -> Node:
-    return _flipped(reduce("max", _flipped(node), [axis]))
-
-
-def _flipped(node: Node) -> Node:
-    return -node if node.dtype.is_floating_point else ~node
+    return opposite(reduce("max", opposite(node), [axis]))
 
 
 def block_count(axis: Axis, block: int) -> Axis:
@@ -111,7 +107,7 @@ class Ranges:
         if lookup.dtype == BOOL:
             return Interval(of_all("and", covered, *lows), of_all("or", ~covered, *highs))
         low, high, bottom = of_all("minimum", *lows), of_all("maximum", *highs), lowest(lookup.dtype)
-        return Interval(low and covered.where(low, bottom), high and covered.where(high, _flipped(bottom)))
+        return Interval(low and covered.where(low, bottom), high and covered.where(high, opposite(bottom)))
 
     def _blocks_in_tile(self, subscript: Node) -> int:
         """How many values it is likely to have there, or 0 if it does not number blocks."""

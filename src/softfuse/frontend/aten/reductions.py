@@ -17,7 +17,7 @@ from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, extent, flatten
-from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, compute_dtype, const, position, reduce, sum_over
+from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, compute_dtype, const, opposite, position, reduce, sum_over
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
@@ -52,11 +52,6 @@ def mean_over(x: Node, over: Dim) -> Node:
 
 def max_over(x: Node, over: Dim) -> Node:
     return reduce("max", x, x.axes.intersection(over)) if x.axes.intersection(over) else x
-
-
-def _opposite(x: Node) -> Node:
-    """Reverses the order of values, and never overflows."""
-    return -x if x.dtype.is_floating_point else ~x
 
 
 def _shifted(x: Node, over: Dim) -> tuple[Node, Node, Node]:
@@ -94,7 +89,7 @@ def product_by_sums(x: Node, total: Callable[[Node], Node]) -> Node:
 _reduction("sum", sum_over, adds=True)
 _reduction("mean", mean_over, adds=True)
 _reduction("amax max.default", max_over)
-_reduction("amin min.default", lambda x, over: _opposite(max_over(_opposite(x), over)))
+_reduction("amin min.default", lambda x, over: opposite(max_over(opposite(x), over)))
 _reduction("logsumexp", _logsumexp)
 _reduction("nansum", lambda x, over: sum_over(x.apply("ne", x).where(0, x), over))
 _reduction("prod", lambda x, over: product_by_sums(x, lambda terms: sum_over(terms, over)))
@@ -133,9 +128,9 @@ def _extremum(orient: Callable[[Node], Node], with_values: bool) -> Callable[...
 
 
 lowers("reduction", "max.dim")(_extremum(lambda x: x, True))
-lowers("reduction", "min.dim")(_extremum(_opposite, True))
+lowers("reduction", "min.dim")(_extremum(opposite, True))
 lowers("reduction", "argmax")(_extremum(lambda x: x, False))
-lowers("reduction", "argmin")(_extremum(_opposite, False))
+lowers("reduction", "argmin")(_extremum(opposite, False))
 
 
 def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
