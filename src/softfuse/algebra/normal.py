@@ -20,6 +20,7 @@ from softfuse.algebra.sums import (
     pull_out_divisor,
     split_scattered_products,
 )
+from softfuse.algebra.terms import sweeps_in_turn, term_by_term
 from softfuse.algebra.zeroing import with_normalisers_outside_masks
 from softfuse.ir.program import Program
 from softfuse.ir.transform import Rule
@@ -33,9 +34,11 @@ def _of_sums(multiplies_halves: bool) -> tuple[Rule, ...]:
 def normalise(program: Program, multiplies_halves: bool) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
     program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product, fold_rough_scales)
-    program = with_normalisers_outside_masks(program)
-    program = program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
-    return keep_cancellations(widen_compared_copies(program))
+    rules = (*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
+    forms = [
+        with_normalisers_outside_masks(x).rewritten(*rules) for x in dict.fromkeys([program, term_by_term(program)])
+    ]
+    return keep_cancellations(widen_compared_copies(min(forms, key=sweeps_in_turn) if forms[1:] else forms[0]))
 
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:

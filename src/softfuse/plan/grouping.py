@@ -13,7 +13,8 @@ from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
-from softfuse.plan.sweep import whole_axes
+from softfuse.plan.strands import first_strand
+from softfuse.plan.sweep import are_few, whole_axes
 from softfuse.plan.target import CPU, Target
 
 # Below this many elements the choice is left to the program, so that new lengths keep their kernel.
@@ -73,6 +74,8 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     target = CPU if whole else target  # chunks run one after another, so they can add to anything
 
     first, second = long_axes(space)
+    if not target.keeps_partials and not any(map(are_few, (first, second))):  # few rows wait for memory
+        ready = first_strand(ready, _next_in_line(outputs, ready), target)
     choices = [
         _group(space, rows, columns, ready, large, target) for rows, columns in ((first, second), (second, first))
     ]
@@ -94,6 +97,11 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
             if moment and moment[0] is awaited[0]:
                 shifts.append(node)
     return group
+
+
+def _next_in_line(outputs: list[Output], ready: list[Node]) -> list[Node]:
+    waiting = (node for node in walk(o.value for o in outputs) if needs_sweep(node) and node not in ready)
+    return [node for node in waiting if not set(_awaited(node.args)).isdisjoint(ready)]
 
 
 def _can_cross(node: Node, group: Group) -> bool:

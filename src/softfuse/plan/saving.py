@@ -41,11 +41,18 @@ def choose_saved(forward: Program, backward: Program) -> Passes:
     wide = dependents(forward.values, lambda node: not node.is_large and as_matrix_product(node) is not None) - compared
     usable = (x for x in forward.outputs if x.buffer.dtype == x.value.dtype or x.value in wide)
     results = {output.value: output for output in usable if output.value.axes == set(output.axes)}
+    kept = [x for x in kept if x in results or x not in wide or not _follows_from(x, {*kept}, costly)]
     terms = {
         node: _terms(results[node]) if node in results else (output_of(node, node.name_or(node.op)),) for node in kept
     }
     added = [output for output in itertools.chain(*terms.values()) if output not in forward.outputs]
     return Passes(Program((*forward.outputs, *added)), terms)
+
+
+def _follows_from(node: Node, kept: set[Node], costly: set[Node]) -> bool:
+    """Whether elementwise work on other values that are kept gives it back."""
+    reached = walk(node.args, lambda x: x in costly and x not in kept)
+    return node.is_elementwise and all(x in kept or x not in costly or x.is_elementwise for x in reached)
 
 
 def _terms(result: Output) -> tuple[Output, ...]:

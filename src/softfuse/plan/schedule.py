@@ -25,6 +25,7 @@ from softfuse.plan.offsets import WIDEST_BAND, Diagonals, any_by_offset
 from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.rankings import taken_at_ranks
 from softfuse.plan.scans import scan_by_blocks
+from softfuse.plan.strands import with_joined_products
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
 from softfuse.plan.unrolling import unroll_mixed_axes
@@ -37,10 +38,11 @@ def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target) or with_stored_mixings(program, target):
         return [*steps]
     program = program.rewritten(scores_of_halves)  # not earlier, since a GEMM would round them
-    unrolled = unroll_mixed_axes(program)
+    joined = with_joined_products(program, target)
+    unrolled = unroll_mixed_axes(joined)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
-    if unrolled is not program and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
-        planned = _Scheduler(program.rewritten(scan_by_blocks), target).finish()
+    if unrolled is not joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
+        planned = _Scheduler(joined.rewritten(scan_by_blocks), target).finish()
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))
     planned = rounded_alike(planned) if target.keeps_ties else planned

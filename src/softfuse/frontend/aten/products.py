@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from softfuse.algebra.factors import as_matrix_product, factors, unrounded
+from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.terms import without_casts
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
 from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import ONE_ROW, Shapes, Value
 from softfuse.ir.axes import Dim, largest, long_axes
 from softfuse.ir.nodes import Node, index, load, sum_over
-from softfuse.ir.transform import rename, replace, walk
+from softfuse.ir.transform import rename, walk
 
 
 def with_rows(shapes: Shapes, a: Value, b: Value) -> Value:
@@ -36,12 +37,6 @@ def lengthened(value: Value, among: Dim) -> Value:
     return Value(rename(value.expr, {axis: long}), tuple(dims), value.dtype)
 
 
-def _without_casts(x: Node) -> Node:
-    """Moves the casts of its factors out of the way of the sum."""
-    casts = {part: bare for part in factors(x) if (bare := unrounded(part)) is not part}
-    return replace([x], casts)[0] if x.op in ("narrow", "mul", "div") else x
-
-
 @lowers("product", "mm.default", "bmm.default")
 def matmul(call: Call, a: Value, b: Value) -> Value:
     if not a.dtype.is_floating_point:
@@ -51,8 +46,8 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
             "multiplies two large matrices", "Multiply by the small operand first: `a @ (b @ v)`, not `(a @ b) @ v`."
         )
     *batch, rows, depth = a.dims
-    left = Value(_without_casts(a.expr), (*batch, rows, (), depth), a.dtype)
-    right = Value(_without_casts(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
+    left = Value(without_casts(a.expr), (*batch, rows, (), depth), a.dtype)
+    right = Value(without_casts(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
     (x, y), dims = call.shapes.broadcast([left, right])
     total = sum_over(as_terms(x * y, dims[-1], a.dtype), dims[-1])
     return Value(rounded(total, a.dtype), dims[:-1], a.dtype)  # one of depth 1 is exact, like a bias
