@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import sympy
 
 from softfuse.algebra.online import derive_recurrence
 from softfuse.ir.axes import Axis, Dim, largest, long_axes, ordered
-from softfuse.ir.nodes import Node, const
+from softfuse.ir.nodes import Node, const, sum_over
 from softfuse.ir.ops import OPS
-from softfuse.ir.program import Output, Program, reads_a_cotangent
-from softfuse.ir.transform import substitute, walk
+from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
+from softfuse.ir.transform import replace, substitute, walk
 from softfuse.plan.sweep import Sweep, is_row_reduction
 
 _FORMULAS = (*OPS, "const", "index", "size", "load", "cast", "narrow")
 
 
 def as_line_sweeps(
-    step: Program, wanted: Callable[[Output], bool], features: Collection[Axis] = (), parts: Collection[Axis] = ()
+    step: Program, wanted: Callable[[Output], bool], features: Collection[Axis] = ()
 ) -> list[Sweep | Program]:
-    """For the `wanted` outputs that are made line by line. Each of `parts` has one position."""
-
-    def only_part(node: Node) -> Node | None:
-        is_total = node.op == "sum" and all(axis in parts for axis in node.over)
-        return substitute(node.args[0], dict.fromkeys(node.over, const(0))) if is_total else None
-
-    step = step.rewritten(only_part)
+    """For the `wanted` outputs that are made line by line."""
     by_grid: dict[frozenset[Axis], list[Output]] = defaultdict(list)
     rest: list[Output] = []
     for output in step.outputs:
@@ -62,8 +56,49 @@ def with_line_sweeps(steps: Sequence[Sweep | Program], keeps_ties: bool) -> list
     def is_wanted(output: Output) -> bool:
         return not features.issuperset(output.axes) and (not keeps_ties or reads_a_cotangent(output.value))
 
-    divided = (as_line_sweeps(x, is_wanted, features, parts) if isinstance(x, Program) else [x] for x in steps)
-    return list(itertools.chain(*divided))
+    def divided(step: Program) -> Iterator[Sweep | Program]:
+        step = step.rewritten(functools.partial(_only_part, parts))
+        for stage in [step] if keeps_ties else _stages(step, features):
+            yield from as_line_sweeps(stage, is_wanted, features)
+
+    return [x for step in steps for x in (divided(step) if isinstance(step, Program) else [step])]
+
+
+def _only_part(parts: Collection[Axis], node: Node) -> Node | None:
+    """On a GPU, each of these axes has one position."""
+    is_total = node.op == "sum" and all(axis in parts for axis in node.over)
+    return substitute(node.args[0], dict.fromkeys(node.over, const(0))) if is_total else None
+
+
+def _stages(step: Program, features: Collection[Axis]) -> Iterator[Program]:
+    """Parts work on lines from the reductions that only PyTorch can take, as in the gradient of a head's gain."""
+
+    def has_lines(node: Node) -> bool:
+        return _count(node.axes, features) == 1 == len(long_axes(node.axes))
+
+    def lines_first(node: Node) -> Node | None:
+        inner = node.over.intersection(features)
+        is_mixed = node.op == "sum" and inner and inner < node.over and has_lines(node.args[0])
+        return sum_over(sum_over(node.args[0], inner), node.over - inner) if is_mixed else None
+
+    step = step.rewritten(lines_first)
+    while True:
+        reductions = [x for x in walk(step.values) if x.over and not x.is_large]
+        by_lines = [x for x in reductions if _is_line_reduction(x, features) and has_lines(x.args[0])]
+        others = [x for x in reductions if not _is_line_reduction(x, features) and not has_lines(x)]
+        on_lines = [x for x in walk(step.values) if has_lines(x) and is_formula(x)]
+        cuts = {*by_lines}.intersection(walk(others)) | {*others}.intersection(walk(on_lines))
+        first = [x for x in reductions if x in cuts and cuts.isdisjoint(walk(x.args))]
+        if not first:
+            break
+        outputs = {x: output_of(x, x.name_or(x.op)) for x in first}
+        yield Program(tuple(outputs.values()))
+        step = step.with_values(replace(step.values, {x: output.read() for x, output in outputs.items()}))
+    yield step
+
+
+def _is_line_reduction(node: Node, features: Collection[Axis]) -> bool:
+    return is_row_reduction(node) and _count(node.over, features) == 1
 
 
 def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
@@ -72,7 +107,7 @@ def _is_by_lines(output: Output, features: Collection[Axis]) -> bool:
     def fits(node: Node) -> bool:
         if node.op == "load" and _count(node.axes, features) and any(x.op == "load" for x in walk(node.args)):
             return False
-        is_local = is_formula(node) or (is_row_reduction(node) and _count(node.over, features) == 1)
+        is_local = is_formula(node) or _is_line_reduction(node, features)
         return is_local and {*long_axes(node.axes)} <= {*rows} and _count(node.axes, features) < 2
 
     return len(rows) < 2 and _count(output.axes, features) < 2 and all(map(fits, nodes))

@@ -77,7 +77,7 @@ class _Scheduler:
                 self.substitute(ranked)
             elif self.store_taken(group) or self.use_bands(group) or self.use_diagonals(group):
                 continue
-            elif operands := self.operands(group):
+            elif operands := self.operands(group) or self.operands_of_epilogue(group):
                 self.store_operands(operands)
             else:
                 self.steps.append(self.sweep(group))
@@ -158,6 +158,15 @@ class _Scheduler:
 
         walk(group.members, enter)
         return found
+
+    def operands_of_epilogue(self, group: Group) -> dict[Node, torch.dtype]:
+        """Small reductions that meet a product's result. Found later, they would cost another pass over it."""
+        roots = [output.value for output in self.pending]
+        results = dependents(roots, lambda x: x in group.owned and as_matrix_product(x) is not None)
+        waiting = dependents(roots, needs_sweep)
+        met = (x for node in walk(roots) if node in results and node.is_elementwise for x in node.args)
+        beside = frontier((x for x in met if x not in waiting), lambda x: not x.is_elementwise)
+        return {x: x.dtype for x in beside if not long_axes(x.axes)}
 
     def may_be_compared(self, node: Node) -> bool:
         """Such a value comes from PyTorch for rows too, as it does for columns."""
