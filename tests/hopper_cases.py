@@ -148,6 +148,7 @@ def learned_temperature(dim=128):
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
+    "gaussian": program("gaussian"),
     **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
     "alibi_96": program("alibi", 96),
     "gated": gated,

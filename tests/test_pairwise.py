@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import Chunks, running_on, tile_interpreter
+from backends import Chunks, gluon_simulator, running_on, tile_interpreter
 from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
-from programs import PROGRAMS, Shape
+from programs import PROGRAMS, Shape, widen
 
 import softfuse
 from softfuse.frontend.call import RegionCall
@@ -137,6 +137,29 @@ def kernel_sum(a, b):
 @pytest.mark.parametrize("function", [chamfer, kernel_sum])
 def test_points(function, coordinates):
     assert_fuses(function, (torch.randn(2, 150, coordinates), torch.randn(2, 170, coordinates)))
+
+
+def squared_distances(a, b):
+    return (a[:, None] - b).square().sum(-1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("function", "mean", "is_pipelined"),
+    [
+        (lambda a, b: (-squared_distances(a, b) / 10).softmax(-1) @ b, 0, True),
+        (lambda a, b: (-squared_distances(a, a) / 10).exp() @ b, 50, True),  # a point's pull on itself must cancel
+        (lambda a, b: (-squared_distances(a, a) * 1e5).exp() @ b, 0, True),
+        (lambda a, b: (-(torch.cdist(a, b) ** 2) / 10).softmax(-1) @ b, 0, True),
+        (lambda a, b: (-squared_distances(a, b).sqrt()).softmax(-1) @ b, 50, False),
+        (lambda a, b: (-squared_distances(widen(a), b) / 10).softmax(-1).to(b.dtype) @ b, 50, False),
+    ],
+)
+def test_bfloat16_distances_take_tensor_cores_where_they_end_in_an_exponent(function, mean, is_pipelined):
+    launches = []
+    with running_on(gluon_simulator(launches)):
+        assert_agrees(function, [(torch.randn(140, 32) + mean).bfloat16() for _ in "ab"])
+    assert bool(launches) == is_pipelined
 
 
 def expanded_pairs(a, b):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from softfuse.algebra.copies import widen_compared_copies
-from softfuse.algebra.detaching import drop_detach
-from softfuse.algebra.distances import distance_as_product
+from softfuse.algebra.detaching import drop_gradient_marks
+from softfuse.algebra.distances import with_distances_as_products
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.float16 import keep_weights_in_range
@@ -33,7 +33,8 @@ def _of_sums(multiplies_halves: bool) -> tuple[Rule, ...]:
 
 def normalise(program: Program, multiplies_halves: bool) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
-    program = drop_ignored_maxima(program).rewritten(split_concatenation, distance_as_product, fold_rough_scales)
+    program = drop_ignored_maxima(program).rewritten(split_concatenation, fold_rough_scales)
+    program = with_distances_as_products(program)
     rules = (*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
     forms = [
         with_normalisers_outside_masks(x).rewritten(*rules) for x in dict.fromkeys([program, term_by_term(program)])
@@ -43,7 +44,7 @@ def normalise(program: Program, multiplies_halves: bool) -> Program:
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
-    program = program.rewritten(drop_detach, split_scattered_products, write_out_inverse)
+    program = program.rewritten(drop_gradient_marks, split_scattered_products, write_out_inverse)
     program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product)
     program = program if keeps_ratios else program.rewritten(multiply_by_reciprocal, pull_out_divisor)
     return program.rewritten(quicken) if is_quick else program

@@ -11,6 +11,7 @@ import torch
 
 from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.detaching import attached, detached
+from softfuse.algebra.distances import norm_from_square
 from softfuse.algebra.factors import as_matrix_product, widened
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import one_position
@@ -146,12 +147,6 @@ _normaliser("_log_softmax", lambda u, total: u - total.apply("log"))
 _normaliser("_safe_softmax", lambda u, total: u.apply("exp") / total.apply("eq", 0).where(1, total))
 
 
-def _root(x: Node) -> Node:
-    """A square root whose gradient at 0 is 0, as that of a norm is."""
-    zero = x.apply("eq", 0)
-    return zero.where(0, zero.where(1, x).apply("sqrt"))
-
-
 def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., Any]:
     def lower(call: Call, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
         over, dims = _along(x, dim, keepdim)
@@ -164,9 +159,9 @@ def _spread(finish: Callable[[Node], Node], with_mean: bool) -> Callable[..., An
 
 
 lowers("reduction", "var.correction")(_spread(lambda x: x, False))
-lowers("reduction", "std.correction")(_spread(_root, False))
+lowers("reduction", "std.correction")(_spread(norm_from_square, False))
 lowers("reduction", "var_mean.correction")(_spread(lambda x: x, True))
-lowers("reduction", "std_mean.correction")(_spread(_root, True))
+lowers("reduction", "std_mean.correction")(_spread(norm_from_square, True))
 
 
 @lowers("reduction", "native_layer_norm")
@@ -186,7 +181,7 @@ def norm(call: Call, x: Value, order: Any = 2, dim: Any = None, keepdim: bool = 
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
     if order in (2, None):
-        result = _root(sum_over(y * y, over))
+        result = norm_from_square(sum_over(y * y, over))
     elif order in (1, math.inf):
         result = (sum_over if order == 1 else max_over)(y.apply("abs"), over)
     elif 1 < order < math.inf:
