@@ -145,6 +145,17 @@ def learned_temperature(dim=128):
     return function, (*Shape(1, 2, 150, dim, torch.bfloat16).qkv(), torch.rand(2, 1, 1))
 
 
+def viewed_as_grid(height=5, width=40):
+    """A bias for each line and each column of an image."""
+
+    def function(q, k, v, by_line, by_column):
+        s = scores(q, k).unflatten(-1, (height, width)) + by_line[..., None] + by_column[..., None, :]
+        return s.flatten(-2).softmax(-1) @ v
+
+    shape = Shape(1, 2, height * width, 64, torch.bfloat16)
+    return function, (*shape.qkv(), *(shape.randn(1, 2, height * width, size) for size in (height, width)))
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -170,6 +181,7 @@ CASES = {
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,
     "routines": routines,
+    "viewed_as_grid": viewed_as_grid,
     "chosen_blocks": chosen_blocks,
     "decaying": decaying,
     "learned_temperature": learned_temperature,

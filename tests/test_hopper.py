@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import CARDS, Chunks, gluon_simulator, in_slices, running_on, tile_interpreter
-from hopper_cases import CASES, SLICED, given_mask, learned_offsets, program
+from hopper_cases import CASES, SLICED, given_mask, learned_offsets, program, viewed_as_grid
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape, positions
 
@@ -44,6 +44,11 @@ def test_later_choices(name, choice):
 def test_work_on_slices(name):
     with in_slices():
         assert any(pipeline.slices > 1 for pipeline, _ in simulated(*CASES[name]()))
+
+
+def test_a_tile_is_no_longer_than_the_line_of_a_grid():
+    (forward, _), *_ = simulated(*viewed_as_grid(7, 20))
+    assert sorted(forward.blocks.values()) == [32, 64, 64, 128]
 
 
 def test_more_tiles_than_one_survey_holds():

@@ -76,6 +76,7 @@ def tilings(sweep: Sweep, sizes: Mapping[Axis, int], element_bytes: int) -> list
         shapes = [(128, 32, 8, 2), (128, 16, 8, 2), (64, 32, 8, 2), (32, 32, 8, 1)]
     else:
         shapes = [*_large_shapes(sweep, sizes), (128, 16, 8, 2), (128, 32, 8, 1), (64, 16, 8, 1), (32, 16, 8, 1)]
+    shapes = [(rows, min(columns, sweep.longest_tile), *others) for rows, columns, *others in shapes]
     choices = [x for x in (tiling(*shape) for shape in shapes) if _instructions(sweep, x) <= MOST_INSTRUCTIONS]
     choices += tiling(32, 16, 8, 1, 32), tiling(16, 16, 8, 1, 16)
     return [x for at, x in enumerate(choices) if x not in choices[:at]]

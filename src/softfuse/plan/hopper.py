@@ -99,7 +99,7 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         shortest = 64 if skeleton == ATOMIC else 32
         # So much elementwise work hides the cost of a shorter tile.
         is_too_long = columns > shortest and columns // 2 * instructions_for_a_score(sweep) > MOST_INSTRUCTIONS
-        if stages < 2 or columns < shortest or is_too_long:
+        if stages < 2 or not shortest <= columns <= max(shortest, sweep.longest_tile) or is_too_long:
             continue
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}

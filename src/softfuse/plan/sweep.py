@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from softfuse.ir.transform import walk
 # A running sum restarts in each block of this length, so tiles must have that length too.
 SCAN_BLOCK = 64
 FEW_ROWS = 8
+_SHORTEST_TILE = 16
 BY_ROWS = ("rowwise", "ranking")
 BY_PYTORCH = (*BY_ROWS, "foreign")
 
@@ -70,6 +72,12 @@ class Sweep:
     def has_few_rows(self) -> bool:
         """As in decoding. Every other operand is then read only once."""
         return are_few(self.rows) and not self.has_numbered_blocks
+
+    @property
+    def longest_tile(self) -> int:
+        """That is of use. Scores that the user views as a grid have only one line of it in a tile."""
+        is_line = len(self.streamed) > 1 and isinstance(self.columns.size, int)
+        return max(_SHORTEST_TILE, 1 << (self.columns.size - 1).bit_length()) if is_line else sys.maxsize
 
     @property
     def has_numbered_blocks(self) -> bool:
