@@ -25,7 +25,7 @@ MUTATIONS = [
     ("diagonals", "emit/gluon/fragments.py", "column + 1 < line", "column < line", "test_hopper.py -k diagonal"),
     ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
-    ("differences", "algebra/bounds.py", 'of_all("sub", a.low, b.high)', 'of_all("sub", a.low, b.low)', SKIPPING),
+    ("differences", "algebra/bounds.py", 'of_bounds("sub", a.low, b.high)', 'of_bounds("sub", a.low, b.low)', SKIPPING),
     ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),
     ("the second pass", "plan/skipping.py", "~looks_dead | is_dead)", "TRUE)", SKIPPING),
     ("bounds on scores", "plan/ranges.py", "_SLACK = 1.02", "_SLACK = 0.1", SKIPPING),

@@ -79,14 +79,14 @@ def _unless_wrapped(node: Node, args: list[Interval], bound: Interval) -> Interv
     return Interval(bound.low and fits.where(bound.low, -(2**63)), bound.high and fits.where(bound.high, 2**63 - 1))
 
 
-def of_all(op: str, *ends: Node | None) -> Node | None:
-    """Joins bounds, unless one is missing."""
+def of_bounds(op: str, *ends: Node | None) -> Node | None:
+    """An op of several bounds, unless one is missing."""
     known = [end for end in ends if end is not None]
     return functools.reduce(lambda a, b: a.apply(op, b), known) if len(known) == len(ends) else None
 
 
 def _either(op: str, a: Node | None, b: Node | None) -> Node | None:
-    return of_all(op, a, b) or a or b
+    return of_bounds(op, a, b) or a or b
 
 
 def _bound(node: Node, args: list[Interval]) -> Interval:
@@ -103,45 +103,49 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
             return _choice(*args)
         case "lt" | "le":
             return Interval(
-                of_all(node.op, a.high, b.low) or FALSE, ~(of_all(_CONVERSE[node.op], b.high, a.low) or FALSE)
+                of_bounds(node.op, a.high, b.low) or FALSE, ~(of_bounds(_CONVERSE[node.op], b.high, a.low) or FALSE)
             )
         case "eq" | "ne":
             return _equality(node.op, a, b)
         case "and" | "or" if node.dtype == BOOL:
-            return Interval(of_all(node.op, a.low, b.low), of_all(node.op, a.high, b.high))
+            return Interval(of_bounds(node.op, a.low, b.low), of_bounds(node.op, a.high, b.high))
         case "maximum" | "at_least":
-            return Interval(_either("maximum", a.low, b.low), of_all("maximum", a.high, b.high))
+            return Interval(_either("maximum", a.low, b.low), of_bounds("maximum", a.high, b.high))
         case "minimum" | "at_most":
-            return Interval(of_all("minimum", a.low, b.low), _either("minimum", a.high, b.high))
+            return Interval(of_bounds("minimum", a.low, b.low), _either("minimum", a.high, b.high))
         case "add":
-            return Interval(of_all("add", a.low, b.low), of_all("add", a.high, b.high))
+            return Interval(of_bounds("add", a.low, b.low), of_bounds("add", a.high, b.high))
         case "sub":
-            return Interval(of_all("sub", a.low, b.high), of_all("sub", a.high, b.low))
+            return Interval(of_bounds("sub", a.low, b.high), of_bounds("sub", a.high, b.low))
         case "mul" if node.args[1].number or node.args[0].number:
             x, factor = (a, node.args[1]) if node.args[1].number else (b, node.args[0])
-            low, high = (of_all("mul", end, factor) for end in x)
+            low, high = (of_bounds("mul", end, factor) for end in x)
             return Interval(low, high) if factor.number > 0 else Interval(high, low)
         case "mul":
-            corners = [of_all("mul", x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
-            return Interval(of_all("minimum", *corners), of_all("maximum", *corners))
+            corners = [of_bounds("mul", x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
+            return Interval(of_bounds("minimum", *corners), of_bounds("maximum", *corners))
         case "abs" if a.low and a.high:
             return Interval(a.low.apply("maximum", -a.high).apply("maximum", 0), a.high.apply("maximum", -a.low))
         case "div" if b.low and b.high and b.low is not b.high:
-            corners = [of_all("div", x, y) for x in dict.fromkeys(a) for y in b]
-            low, high, one_sign = of_all("minimum", *corners), of_all("maximum", *corners), (b.low > 0) | (b.high < 0)
+            corners = [of_bounds("div", x, y) for x in dict.fromkeys(a) for y in b]
+            low, high, one_sign = (
+                of_bounds("minimum", *corners),
+                of_bounds("maximum", *corners),
+                (b.low > 0) | (b.high < 0),
+            )
             return Interval(low and one_sign.where(low, -math.inf), high and one_sign.where(high, math.inf))
         case "div" | "floordiv" if b.low is b.high and b.low:
-            ends = [of_all(node.op, end, b.low) for end in a]
-            return Interval(of_all("minimum", *ends), of_all("maximum", *ends))
+            ends = [of_bounds(node.op, end, b.low) for end in a]
+            return Interval(of_bounds("minimum", *ends), of_bounds("maximum", *ends))
         case "mod" if b.low is b.high and b.low:
             return _remainder(a, b.low)
         case "shift_right" if (node.args[1].number or 0) > 0:
-            return Interval(*(of_all("shift_right", end, b.low) for end in a))
+            return Interval(*(of_bounds("shift_right", end, b.low) for end in a))
         case "xor" if node.dtype == BOOL:
             return _equality("ne", a, b)
         case "narrow" if node.dtype == INT:
             least, most = const(torch.iinfo(node.attr).min), const(torch.iinfo(node.attr).max)
-            fits = (of_all("le", least, a.low) or FALSE) & (of_all("le", a.high, most) or FALSE)
+            fits = (of_bounds("le", least, a.low) or FALSE) & (of_bounds("le", a.high, most) or FALSE)
             return Interval(fits.where(a.low or least, least), fits.where(a.high or most, most))
         case "cast" if node.dtype == BOOL:
             zero = const(0, node.args[0].dtype)
@@ -173,7 +177,7 @@ def _truncated(a: Interval) -> Interval:
 
 def _choice(condition: Interval, yes: Interval, no: Interval) -> Interval:
     def end(join: str, a: Node | None, b: Node | None) -> Node | None:
-        either = of_all(join, a, b)
+        either = of_bounds(join, a, b)
         if not (a and b and either and condition.low and condition.high):
             return a if condition.low is TRUE else b if condition.high is FALSE else None
         return condition.low.where(a, condition.high.where(either, b))
@@ -182,8 +186,8 @@ def _choice(condition: Interval, yes: Interval, no: Interval) -> Interval:
 
 
 def _equality(op: str, a: Interval, b: Interval) -> Interval:
-    overlap = ~((of_all("lt", b.high, a.low) or FALSE) | (of_all("lt", a.high, b.low) or FALSE))
-    pinned = (of_all("le", a.high, b.low) or FALSE) & (of_all("le", b.high, a.low) or FALSE)
+    overlap = ~((of_bounds("lt", b.high, a.low) or FALSE) | (of_bounds("lt", a.high, b.low) or FALSE))
+    pinned = (of_bounds("le", a.high, b.low) or FALSE) & (of_bounds("le", b.high, a.low) or FALSE)
     return Interval(pinned, overlap) if op == "eq" else Interval(~overlap, ~pinned)
 
 

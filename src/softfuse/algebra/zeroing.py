@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Container
 
 from softfuse.algebra.detaching import detached
@@ -43,22 +42,30 @@ def _lift_out_of_mask(masked: Container[Node], node: Node) -> Node | None:
     `e`, if there is one, is an exponential about its pivot, which is NaN only in a row where all are. The last 0 is
     NaN if a factor of the row makes it so. Whether `l` may then leave the sum is for `sums.py` to say.
     """
-    for weights in (x for x in factors(node.args[0]) if x in masked) if node.op == "sum" and node.reduces_large else ():
-        rest, taken, divisor = split(node.args[0], functools.partial(operator.is_, weights))
-        shown, inner = _without_masks(weights, node.over)
-        kept, above, below = split(inner, lambda x: x.axes.isdisjoint(node.over) and bool(reductions_behind([x])))
-        others, exponentials, under = split(kept, lambda x: _is_at_most_one(x, node.over))
-        if taken is not weights or (divisor.number, under.number) != (1, 1) or shown is TRUE or others is inner:
-            continue
-        along = shown.axes & node.over
-        shows_any = reduce("max", shown, along) if along else shown
-        gate = others if others.number == 1 and not along else shown.where(others, const(0, node.dtype))
-        rest, numerator, denominator = split(rest, lambda x: bool(x.axes) and x.axes.isdisjoint(node.over))
-        term = exponentials * gate * rest
-        for times, by in ((above, below), (numerator, denominator)):
-            term = term * shows_any.where(times, 1) / shows_any.where(by, 1)
-        return shows_any.where(sum_over(term, node.over), detached(numerator * 0 / denominator))
-    return None
+    candidates = factors(node.args[0]) if node.op == "sum" and node.reduces_large else ()
+    return next(filter(None, (_lifted(node, x) for x in candidates if x in masked)), None)
+
+
+def _lifted(total: Node, weights: Node) -> Node | None:
+    def is_of_row(node: Node) -> bool:
+        return bool(node.axes) and node.axes.isdisjoint(total.over)
+
+    outside = split(total.args[0], lambda x: x is weights)
+    shown, inner = _without_masks(weights, total.over)
+    normaliser = split(inner, lambda x: x.axes.isdisjoint(total.over) and bool(reductions_behind([x])))
+    exponentials = split(normaliser.kept, lambda x: _is_at_most_one(x, total.over))
+    only_multiply = outside.numerator is weights and outside.denominator.number == exponentials.denominator.number == 1
+    if not only_multiply or shown is TRUE or exponentials.kept is inner:
+        return None
+
+    along, others = shown.axes & total.over, exponentials.kept
+    shows_any = reduce("max", shown, along) if along else shown
+    gate = others if others.number == 1 and not along else shown.where(others, const(0, total.dtype))
+    of_row = split(outside.kept, is_of_row)
+    term = exponentials.numerator * gate * of_row.kept
+    for _, times, by in (normaliser, of_row):
+        term = term * shows_any.where(times, 1) / shows_any.where(by, 1)
+    return shows_any.where(sum_over(term, total.over), detached(of_row.numerator * 0 / of_row.denominator))
 
 
 def _without_masks(weights: Node, over: frozenset[Axis]) -> tuple[Node, Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +59,16 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
     return found
 
 
+# Each is asked once the seeds before it have settled, with what those have taken and the products already tried.
+_LATER_SEARCHES: tuple[Callable[[fx.Graph, Lowered, Set[fx.Node]], list[Seed]], ...] = (
+    lambda graph, lowered, tried: enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined}),
+    lambda graph, lowered, tried: broadcast_seeds(graph, lowered.tracked, lowered.inlined),
+)
+
+
 def has_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> bool:
-    return bool(product_seeds(graph, parameters) or broadcast_seeds(graph, (), ()) or enclosed_seeds(graph, ()))
+    nothing = Lowered(Shapes({}, None), ())
+    return bool(product_seeds(graph, parameters)) or any(search(graph, nothing, set()) for search in _LATER_SEARCHES)
 
 
 def find_regions(
@@ -72,49 +80,58 @@ def find_regions(
     }
     shape_env = next((number.node.shape_env for number in numbers.values()), None)
     hints = {symbol: compat.hint(number) for symbol, number in numbers.items()}
-    inlining, unfused = Inlining(), []
-    seeds = dict(
-        x for x in product_seeds(graph, parameters) if x.node not in outside and not inlining.maps_pairs(x.node)
-    )
-    # Each is asked once the seeds before it have settled, for what those have left.
-    searches, tried, enclosed = ["enclosed", "broadcast"], set(seeds), list[Seed]()
-    while True:
-        lowered = lower(graph, seeds, Shapes(hints, shape_env))
-        dropped: set[fx.Node] = set()
-        for obstacle in lowered.obstacles:
-            if obstacle.node.users and dropped.isdisjoint(obstacle.seeds):
-                doubtful = {seed for seed in obstacle.seeds if not seeds[seed]}
-                dropped |= doubtful or obstacle.seeds  # the others may be fused without those
-                if obstacle.cause and obstacle.seeds <= dropped:
-                    message = (
-                        f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
-                    )
-                    is_evident, frame = any(seeds[seed] for seed in obstacle.seeds), frames_of(obstacle.node)[-1]
-                    unfused.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frame))
-        if not dropped:
-            returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]
-            for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
-                message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
-                is_evident = any(seeds[seed] for seed in lowered.tracked[node].seeds)
-                unfused.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
-            dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
-            if enclosed:
-                dropped |= _without_a_kernel(lowered).intersection(seed.node for seed in enclosed)
-        more: list[Seed] = []
-        while searches and not dropped and not more:
-            if searches.pop(0) == "enclosed":
-                more = enclosed = enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined})
-            else:
-                more = broadcast_seeds(graph, lowered.tracked, lowered.inlined)
-            more = [seed for seed in more if seed.node not in outside]
-        if more:
-            seeds |= dict(more)
-            continue
-        if not dropped:
-            unfused += _half_fused(lowered)
-            guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})
-            return lowered, list(dict.fromkeys(unfused))
-        seeds = {seed: evident for seed, evident in seeds.items() if seed not in dropped}
+    inlining, unfused = Inlining(), list[Unfused]()
+
+    def settled() -> Lowered:
+        """Drops seeds until the rest can be fused."""
+        while True:
+            lowered = lower(graph, seeds, Shapes(hints, shape_env))
+            dropped, reasons = _obstructed(lowered, seeds)
+            if not dropped:
+                dropped, reasons = _not_worth_fusing(graph, lowered, seeds, graph_break)
+            unfused.extend(reasons)
+            if not dropped:
+                return lowered
+            for node in dropped:
+                del seeds[node]
+
+    products = product_seeds(graph, parameters)
+    seeds = {x.node: x for x in products if x.node not in outside and not inlining.maps_pairs(x.node)}
+    tried, lowered = set(seeds), settled()
+    for search in _LATER_SEARCHES:
+        if more := {x.node: x for x in search(graph, lowered, tried) if x.node not in outside}:
+            seeds |= more
+            lowered = settled()
+    unfused += _half_fused(lowered)
+    guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})
+    return lowered, list(dict.fromkeys(unfused))
+
+
+def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx.Node], list[Unfused]]:
+    dropped, reasons = set[fx.Node](), []
+    for obstacle in lowered.obstacles:
+        if obstacle.node.users and dropped.isdisjoint(obstacle.seeds):
+            doubtful = {seed for seed in obstacle.seeds if not seeds[seed].evident}
+            dropped |= doubtful or obstacle.seeds  # the others may be fused without those
+            if obstacle.cause and obstacle.seeds <= dropped:
+                message = f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
+                is_evident, frame = doubtful != obstacle.seeds, frames_of(obstacle.node)[-1]
+                reasons.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frame))
+    return dropped, reasons
+
+
+def _not_worth_fusing(
+    graph: fx.Graph, lowered: Lowered, seeds: Mapping[fx.Node, Seed], graph_break: str | None
+) -> tuple[set[fx.Node], list[Unfused]]:
+    returned, reasons = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked], []
+    for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
+        message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
+        is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)
+        reasons.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
+    dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
+    if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
+        dropped |= choosy & _without_a_kernel(lowered)
+    return dropped, reasons
 
 
 def _never_reduced(lowered: Lowered) -> set[fx.Node]:

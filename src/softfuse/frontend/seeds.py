@@ -31,10 +31,14 @@ FARTHEST = 200
 
 
 class Seed(NamedTuple):
-    """`evident` seeds are worth a warning if they cannot be fused. The others are only worth a try."""
+    """`evident` seeds are worth a warning if they cannot be fused. The others are only worth a try.
+
+    One that `needs_kernel` is not even worth running in chunks.
+    """
 
     node: fx.Node
     evident: bool
+    needs_kernel: bool = False
 
 
 def kind(node: fx.Node) -> str | None:

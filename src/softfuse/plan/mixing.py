@@ -6,7 +6,7 @@ that needs a sum over the features; that sum is stored too.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from softfuse.algebra.factors import as_matrix_product, factors, split
 from softfuse.algebra.sums import multiply_by_reciprocal
@@ -106,9 +106,7 @@ class _Stager:
             self.stages += gemms.values()
         while spread := _spread_again(walk(self.rest.values)):
             for x in (x for x in spread if set(spread).isdisjoint(walk(x.args))):
-                axes = sorted(ordered(x.axes), key=lambda axis: (axis.long, (axis is self.rows) == self.rows_last))
-                output = output_of(x, x.name_or("scores"), ((axis,) for axis in axes))
-                self.unwritten[x] = as_scores(output) if x.inexact else output
+                self.unwritten[x] = self.laid_out(x, ordered(x.axes))
             self.store_operands({})
         return [*self.stages, self.rest]
 
@@ -123,21 +121,24 @@ class _Stager:
     def gemm(self, node: Node, left: Node, right: Node) -> Gemm:
         kept = left.axes & right.axes & node.axes
 
-        def rank(axis: Axis) -> tuple[bool, ...]:
-            """In this order a GEMM needs no copy, and a kernel reads whole vectors."""
-            return axis not in kept, axis not in self.heads, axis.long, (axis is self.rows) == self.rows_last
-
-        def laid_out(value: Node, axes: Dim) -> Output:
-            dims = ((axis,) for axis in sorted(axes, key=rank))
-            output = output_of(value, value.name_or("scores" if value.is_large else "weights"), dims)
-            return as_scores(output) if value.is_large else output
-
         def operand(side: Node) -> Node | Output:
             if self.rows not in side.axes:
                 return side
-            return self.stored.get(side) or self.unwritten.setdefault(side, laid_out(side, ordered(side.axes)))
+            output = self.stored.get(side)
+            return output or self.unwritten.setdefault(side, self.laid_out(side, ordered(side.axes), kept))
 
-        return Gemm(operand(left), operand(right), laid_out(node, product_axes(left, right, node)), node.dtype)
+        result = self.laid_out(node, product_axes(left, right, node), kept)
+        return Gemm(operand(left), operand(right), result, node.dtype)
+
+    def laid_out(self, value: Node, axes: Dim, batch: Container[Axis] = ()) -> Output:
+        """In this order a GEMM over the `batch` needs no copy, and a kernel reads whole vectors."""
+
+        def rank(axis: Axis) -> tuple[bool, ...]:
+            return axis not in batch, axis not in self.heads, axis.long, (axis is self.rows) == self.rows_last
+
+        dims = ((axis,) for axis in sorted(axes, key=rank))
+        output = output_of(value, value.name_or("scores" if value.is_large else "weights"), dims)
+        return as_scores(output) if value.is_large and value.inexact else output
 
     def store_operands(self, gemms: dict[Node, Gemm]) -> None:
         """With them go the statistics that they need, for which a later stage would have to sweep again."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from softfuse.algebra.bounds import Interval, intervals, of_all
+from softfuse.algebra.bounds import Interval, intervals, of_bounds
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, long_axes, ordered
@@ -105,8 +105,8 @@ class Ranges:
         ends = self._summary(entry) if long_axes(entry.axes) else (entry, entry)
         lows, highs = ([end and substitute(end, at) for at in wanted] for end in ends)
         if lookup.dtype == BOOL:
-            return Interval(of_all("and", covered, *lows), of_all("or", ~covered, *highs))
-        low, high, bottom = of_all("minimum", *lows), of_all("maximum", *highs), lowest(lookup.dtype)
+            return Interval(of_bounds("and", covered, *lows), of_bounds("or", ~covered, *highs))
+        low, high, bottom = of_bounds("minimum", *lows), of_bounds("maximum", *highs), lowest(lookup.dtype)
         return Interval(low and covered.where(low, bottom), high and covered.where(high, opposite(bottom)))
 
     def _blocks_in_tile(self, subscript: Node) -> int:
