@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import string
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
@@ -20,6 +21,7 @@ from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import walk
 
 _META = torch.device("meta")
+_SHORTEST_SLICE = 256  # a CPU takes about a microsecond to start on each
 
 
 class Named(NamedTuple):
@@ -212,22 +214,25 @@ class Interpreter:
         return Named(result, (*others, *new))
 
     def _scatter(self, node: Node, args: list[Named]) -> Named:
+        """Axes that no bin depends on go in whole slices. A GPU sorts every position that it is given."""
         targets = node.attr.targets
-        kept = ordered(node.axes.difference(targets))
-        axes = (*kept, *ordered(node.over))
-        sizes = self.shape((*kept, *targets))
+        sliced = ordered(node.axes.difference(targets, *(at.axes for at in node.args[1:])))
+        sliced = sliced if math.prod(self.shape(sliced)) >= _SHORTEST_SLICE else ()
+        kept = ordered(node.axes.difference(targets, sliced))
+        axes, results = (*kept, *ordered(node.over)), (*kept, *targets, *sliced)
         places = [Named(torch.arange(len(self.window(axis)), device=self.device), (axis,)) for axis in kept]
+        sizes = self.shape((*kept, *targets))
         at = [x.along(axes).clamp(0, size - 1) for x, size in zip([*places, *args[1:]], sizes, strict=True)]
-        total = torch.zeros(sizes, dtype=node.dtype, device=self.device)
-        if not axes:
-            return Named(total.index_put_(tuple(at), args[0].tensor), targets)
-        values = args[0].along(axes).expand(self.shape(axes))
-        if self.device.type != "cpu":
-            return Named(total.index_put_(tuple(x.expand(values.shape) for x in at), values, True), (*kept, *targets))
-        # On a CPU, `index_put_` would add in an order that varies between runs.
-        flat = functools.reduce(torch.add, (x * step for x, step in zip(at, total.stride(), strict=True)))
-        total = total.view(-1).index_add(0, flat.expand(values.shape).flatten(), values.flatten()).view(sizes)
-        return Named(total, (*kept, *targets))
+        flat = functools.reduce(torch.add, (x * math.prod(sizes[n + 1 :]) for n, x in enumerate(at)))
+        flat = flat.expand(self.shape(axes)).reshape(-1)
+        values = args[0].along((*axes, *sliced)).expand(self.shape((*axes, *sliced)))
+        values = values.reshape(len(flat), *self.shape(sliced))
+        total = torch.zeros(math.prod(sizes), *self.shape(sliced), dtype=node.dtype, device=self.device)
+        # On the other device, either would add in an order that varies between runs.
+        total = (
+            total.index_add_(0, flat, values) if self.device.type == "cpu" else total.index_put_((flat,), values, True)
+        )
+        return Named(total.view(self.shape(results)), results)
 
 
 def _evenly(x: Tensor) -> Tensor:
