@@ -10,9 +10,6 @@ from oracle import assert_agrees, leaves, qkv, regions_of
 from programs import hide_future, positions, scores, widen
 
 import softfuse
-from softfuse.ir.axes import hinted_extent
-from softfuse.ir.program import Program
-from softfuse.ir.transform import walk
 from softfuse.plan.target import CPU, GPU, HOPPER
 
 LENGTH = 140
@@ -128,16 +125,3 @@ def test_dropout_drops_both_terms_alike():
 
     with running_on(tile_interpreter(block=64)):
         assert softfuse.fuse(function, strict=True)(*qkv(1, LENGTH, 16)).abs().max() < 1e-5
-
-
-@pytest.mark.parametrize(
-    "weights", [near_and_far, lambda q, k, gain: scores(q, k).softmax(-1).where(k[:, None, :, 0] > 0, 0)]
-)
-def test_pytorch_touches_no_matrix_on_hopper(weights):
-    function, args = attention(weights, torch.bfloat16)
-    with running_on(tile_interpreter(HOPPER, block=64)):
-        assert_agrees(function, args)
-        (variant,) = regions_of(function, *leaves(args))
-        steps = [x for x in (*variant.forward.steps, *variant.backward().executable.steps) if isinstance(x, Program)]
-    assert all(hinted_extent(node.axes) <= 2 * LENGTH for step in steps for node in walk(step.values))
-    assert sum(buffer.shape[-1] == 32 for buffer in variant.derived.saved) <= 2

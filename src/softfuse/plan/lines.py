@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import sympy
 
 from softfuse.algebra.online import derive_recurrence
+from softfuse.ir.affine import Affine, affine
 from softfuse.ir.axes import Axis, Dim, largest, long_axes, ordered
-from softfuse.ir.nodes import Node, const, sum_over
+from softfuse.ir.nodes import Node, clamped, const, index, sum_over
 from softfuse.ir.ops import OPS
 from softfuse.ir.program import Output, Program, output_of, reads_a_cotangent
 from softfuse.ir.transform import replace, substitute, walk
@@ -52,12 +53,14 @@ def with_line_sweeps(steps: Sequence[Sweep | Program], keeps_ties: bool) -> list
     sweeps = [step for step in steps if isinstance(step, Sweep) and not step.needs_pytorch]
     features = {x.feature for sweep in sweeps for x in sweep.products}.difference(*(x.batch for x in sweeps))
     parts = {sweep.part for sweep in sweeps}
+    small = walk(value for step in steps if isinstance(step, Program) for value in step.values)
+    features |= {x.attr.targets[0] for x in small if _unslices(x) and x.over <= features}
 
     def is_wanted(output: Output) -> bool:
         return not features.issuperset(output.axes) and (not keeps_ties or reads_a_cotangent(output.value))
 
     def divided(step: Program) -> Iterator[Sweep | Program]:
-        step = step.rewritten(functools.partial(_only_part, parts))
+        step = step.rewritten(functools.partial(_only_part, parts), functools.partial(_as_lookup, features))
         for stage in [step] if keeps_ties else _stages(step, features):
             yield from as_line_sweeps(stage, is_wanted, features)
 
@@ -68,6 +71,24 @@ def _only_part(parts: Collection[Axis], node: Node) -> Node | None:
     """On a GPU, each of these axes has one position."""
     is_total = node.op == "sum" and all(axis in parts for axis in node.over)
     return substitute(node.args[0], dict.fromkeys(node.over, const(0))) if is_total else None
+
+
+def _unslices(node: Node) -> Affine | None:
+    """Where it puts its terms, if this is the gradient of a slice."""
+    form = affine(node.args[1]) if node.op == "scatter" and len(node.args) == 2 else None
+    if form is None or len(node.over) != 1 or form.steps.keys() != node.over:
+        return None
+    return form if all(isinstance(step, int) and step > 0 for step in form.steps.values()) else None
+
+
+def _as_lookup(features: Collection[Axis], node: Node) -> Node | None:
+    """Each element of a matrix has one source in the slice, or none."""
+    if not (form := _unslices(node)) or _count(node.axes, features) != 1 or not all(map(is_formula, walk(node.args))):
+        return None
+    ((axis, step),), (target,) = form.steps.items(), node.attr.targets
+    place = index(target) - const(form.offset)
+    source = clamped(place.apply("floordiv", step), axis.size)
+    return (source * step).apply("eq", place).where(substitute(node.args[0], {axis: source}), 0)
 
 
 def _stages(step: Program, features: Collection[Axis]) -> Iterator[Program]:
