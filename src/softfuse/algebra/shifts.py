@@ -1,12 +1,16 @@
-"""Proves that a program ignores the maximum that it subtracts for stability."""
+"""Proves that a program, or a softmax, ignores a maximum that is subtracted for stability."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from softfuse.algebra.detaching import detached
-from softfuse.ir.nodes import Node, labelled, reduce
+from softfuse.algebra.detaching import attached, detached
+from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.quick import multiplies_only_halves
+from softfuse.ir.axes import Dim
+from softfuse.ir.nodes import FLOAT, Node, labelled, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import replace, walk
 
@@ -19,6 +23,9 @@ class Response(NamedTuple):
 
 
 _STEADY = Response()
+_ABSORBING = -1e30  # no shift of real scores brings them near such a mask
+# Beside a sum that is at least 1, these are below the last bit of float32, and far below that of a half.
+_NEGLIGIBLE, _NEGLIGIBLE_IN_HALVES = 1.2e-7, 3e-5
 
 
 def responses(program: Program, maximum: Node) -> dict[Node, Response | None]:
@@ -74,7 +81,10 @@ def _absorbs(node: Node, shifts: bool) -> bool:
 
 
 def drop_ignored_maxima(program: Program) -> Program:
-    """A result that ignores a maximum gives it no gradient, and any pivot serves in its place."""
+    """A result that ignores a maximum gives it no gradient, and any pivot serves in its place.
+
+    One that depends on it only through a negligible epsilon keeps it, but gives it no gradient either.
+    """
     maxima = [node for node in walk(program.values) if node.op == "max" and node.dtype.is_floating_point]
     for maximum in reversed(maxima):
         found = responses(program, maximum)
@@ -83,6 +93,81 @@ def drop_ignored_maxima(program: Program) -> Program:
             stand_in = detached(maximum)
         else:
             stand_in = labelled(reduce("pivot", maximum.args[0], maximum.over), maximum.label)
-        pairs = zip(program.values, replace(program.values, {maximum: stand_in}), strict=True)
-        program = program.with_values(new if found[old] == _STEADY else old for old, new in pairs)
+        exact = _without_epsilons(program)
+        exact = exact if maximum in walk(exact.values) else program  # it may come after an epsilon
+        nearly = found if exact == program else responses(exact, maximum)
+        ignoring, detaching = (replace(program.values, {maximum: x}) for x in (stand_in, detached(maximum)))
+        program = program.with_values(
+            ignoring[at] if found[old] == _STEADY else detaching[at] if nearly[exact.values[at]] == _STEADY else old
+            for at, old in enumerate(program.values)
+        )
     return program
+
+
+def _without_epsilons(program: Program) -> Program:
+    limit = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
+
+    def bare(node: Node) -> Node | None:
+        pairs = (
+            (node.args, node.args[::-1]) if node.op in ("add", "at_least", "maximum") and node.dtype == FLOAT else ()
+        )
+        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and _is_denominator(x)), None)
+
+    return program.rewritten(bare)
+
+
+def unshifted(scores: Node, over: Dim) -> Node:
+    """A softmax subtracts its own maximum, so one that was subtracted earlier can go, and its sweep with it.
+
+    Unless only masks of -inf have followed, it must be that of bare scores. It may have taken a finite mask off a row.
+    """
+
+    def is_shift(node: Node) -> bool:
+        return node.op == "sub" and _is_stabiliser(node.args[1], node.args[0], over)
+
+    def hardly_changes(node: Node) -> list[int]:
+        return [0] if is_shift(node) else _unmasked(node, -math.inf)
+
+    def without(root: Node, passes: Callable[[Node], list[int]], may_go: Callable[[Node], bool]) -> Node:
+        new: dict[Node, Node] = {}
+        for node in walk([root], lambda x: bool(passes(x))):
+            places = passes(node)
+            args = [new[x] if at in places else x for at, x in enumerate(node.args)]
+            new[node] = args[0] if is_shift(node) and may_go(args[0]) else rebuild(node, args)
+        return new[root]
+
+    return without(without(scores, hardly_changes, lambda x: True), lambda x: _passing_a_shift(x, over), _is_bare)
+
+
+def _passing_a_shift(node: Node, over: Dim) -> list[int]:
+    """The arguments that move a whole row of the result by one amount when they move so themselves."""
+    varying = [at for at, x in enumerate(node.args) if not x.axes.isdisjoint(over)]
+    is_scale = (node.op == "mul" and len(varying) == 1) or (node.op == "div" and varying == [0])
+    return varying if is_scale or node.op in ("add", "sub", "neg") else _unmasked(node, _ABSORBING)
+
+
+def _unmasked(node: Node, highest: float) -> list[int]:
+    return [at for at in (1, 2) if node.op == "where" and (node.args[3 - at].number or 0) <= highest]
+
+
+def _is_bare(scores: Node) -> bool:
+    """Whether they are a scaled product, which has been rounded at its own size."""
+    large = [x for x in factors(scores) if x.is_large]
+    return len(large) == 1 and as_matrix_product(large[0]) is not None
+
+
+def _is_stabiliser(shift: Node, scores: Node, over: Dim) -> bool:
+    """Whether it is their maximum, or what a log-softmax subtracts after that."""
+    shift, scores = attached(shift), attached(scores)
+    if not shift.axes.isdisjoint(over):
+        return False
+    if shift.op == "log":
+        return _is_denominator(total := shift.args[0]) and total.args[0].args[0] is scores
+    return shift.op in ("max", "pivot") and shift.args[0] is scores
+
+
+def _is_denominator(node: Node) -> bool:
+    """Whether it is sum(exp(s - max(s))), and so at least 1."""
+    term = node.args[0] if node.op == "sum" else node
+    scores, shift = term.args[0].args if term.op == "exp" and term.args[0].op == "sub" else (node, node)
+    return shift.op in ("max", "pivot") and shift.args[0] is scores and shift.over == node.over

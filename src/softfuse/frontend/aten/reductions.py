@@ -10,9 +10,10 @@ import sympy
 import torch
 
 from softfuse.algebra.bounds import intervals, positions_in_range
-from softfuse.algebra.detaching import attached, detached
+from softfuse.algebra.detaching import detached
 from softfuse.algebra.distances import norm_from_square
 from softfuse.algebra.factors import as_matrix_product, widened
+from softfuse.algebra.shifts import unshifted
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
@@ -59,12 +60,6 @@ def _shifted(x: Node, over: Dim) -> tuple[Node, Node, Node]:
     """The pivot, x less the pivot, and the sum of its exponentials."""
     pivot = reduce("pivot", x, x.axes.intersection(over)) if x.axes.intersection(over) else detached(x)
     return pivot, x - pivot, sum_over((x - pivot).apply("exp"), over)
-
-
-def _unshifted(x: Node, over: Dim) -> Node:
-    """A softmax subtracts the maximum itself, so one that the user has subtracted before can go."""
-    top = attached(x.args[1]) if x.op == "sub" else x
-    return x.args[0] if top.op == "max" and top.over == {*over} and top.args[0] is attached(x.args[0]) else x
 
 
 def _logsumexp(x: Node, over: Dim) -> Node:
@@ -138,7 +133,7 @@ def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
     @lowers("reduction", name)
     def lower(call: Call, x: Value, dim: int, *options: Any) -> Value:
         over = _along(x, dim, True)[0]
-        _, u, total = _shifted(cast(_unshifted(x.expr, over), compute_dtype(call.dtype)), over)
+        _, u, total = _shifted(cast(unshifted(x.expr, over), compute_dtype(call.dtype)), over)
         return Value(formula(u, total), x.dims, call.dtype)
 
 

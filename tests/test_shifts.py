@@ -1,0 +1,86 @@
+"""Maxima that the user subtracts for stability."""
+
+import math
+
+import pytest
+import torch
+from backends import running_on, tile_interpreter
+from oracle import assert_agrees, leaves, qkv, regions_of
+from programs import hide_future, positions, scores
+
+from softfuse.plan.target import HOPPER
+
+LENGTH = 100
+LOWEST = torch.finfo(torch.float32).min
+
+
+def lowered(s):
+    return s - s.amax(-1, keepdim=True)
+
+
+def future(s):
+    i, j = positions(s)
+    return j > i
+
+
+def first_rows(s):
+    return positions(s)[0] < 5
+
+
+def normalised(s, denominator):
+    e = lowered(s).exp()
+    return e / denominator(e.sum(-1, keepdim=True))
+
+
+def sweeps(weights, dtype=torch.float32):
+    """Those with products in each pass, once the values have been checked."""
+
+    def function(q, k, v):
+        return weights(scores(q, k)) @ v
+
+    args = qkv(2, LENGTH, 16, dtype=dtype)
+    with running_on(tile_interpreter(*[HOPPER] * (dtype != torch.float32), block=64)):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *leaves(args))
+        return [sum(bool(x.products) for x in y.sweeps) for y in (variant.forward, variant.backward().executable)]
+
+
+IGNORED = {
+    "before a finite mask": lambda s: lowered(s).masked_fill(future(s), LOWEST).softmax(-1),
+    "before a bias": lambda s: (lowered(s) - positions(s)[1] / 10).softmax(-1),
+    "before a scale": lambda s: (lowered(s / 32) * -32).softmax(-1),
+    "between two masks": lambda s: hide_future(lowered(s.masked_fill(first_rows(s), LOWEST))).softmax(-1),
+    "of a log-softmax": lambda s: (s.log_softmax(-1) + positions(s)[1].sin()).softmax(-1),
+    "of all scores": lambda s: (s - s.max()).softmax(-1),
+    "with an epsilon": lambda s: normalised(s, lambda total: total + 1e-8),
+    "with a floor": lambda s: normalised(s, lambda total: total.clamp(min=1e-8)),
+}
+
+
+@pytest.mark.parametrize("name", IGNORED)
+def test_one_that_changes_nothing_costs_no_sweep(name):
+    assert sweeps(IGNORED[name]) == [1, 1]
+
+
+def test_half_precision_neglects_a_larger_epsilon():
+    assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5), torch.bfloat16) == [1, 1]
+    assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5)) == [1, 2]
+
+
+NEEDED = {
+    "before a mild mask": lambda s: lowered(s).masked_fill(future(s), -3).softmax(-1),
+    "before a scale for each key": lambda s: (lowered(s) * positions(s)[1].cos()).softmax(-1),
+    "of each column": lambda s: (s - s.amax(-2, keepdim=True)).softmax(-1),
+    "as a threshold": lambda s: torch.where(lowered(s) > -1, lowered(s), -math.inf).softmax(-1),
+    "after a finite mask": lambda s: (lowered(s.masked_fill(first_rows(s), -1e9)) + s).softmax(-1),
+    "between finite masks": lambda s: (
+        lowered(s.masked_fill(first_rows(s), LOWEST)).masked_fill(future(s), LOWEST).softmax(-1)
+    ),
+    "after an epsilon": lambda s: lowered(normalised(s, lambda total: total + 1e-8) * 9).exp(),
+    "with an epsilon beside a mask": lambda s: (e := lowered(s * 9).exp().tril()) / (e.sum(-1, keepdim=True) + 1e-8),
+}
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_one_that_changes_the_result_stays(name):
+    assert sweeps(NEEDED[name]) != [1, 1]
