@@ -117,10 +117,14 @@ def _bins(node: Node) -> frozenset[Axis]:
 
 
 def _passed_to(node: Node, cotangent: Cotangent) -> Cotangent:
-    """A large bias that is shared by a batch takes its sum last, with the one that makes it small."""
-    if cotangent.value.is_large and node.is_large and not node.inexact:
-        return cotangent
-    return Cotangent(sum_over(*cotangent), frozenset())
+    """A large bias that is shared by a batch takes its sum last, with the one that makes it small.
+
+    Weights that no product has made look like such a bias, but their sum is a matrix product, and is taken at once.
+    """
+    total = sum_over(*cotangent)
+    is_bias = cotangent.value.is_large and node.is_large and not node.inexact
+    is_product = any(as_matrix_product(x) for x in factors(total) if x.args[:1] == (cotangent.value,))
+    return cotangent if is_bias and not is_product else Cotangent(total, frozenset())
 
 
 def _combined(node: Node, cotangents: list[Cotangent]) -> Iterator[Cotangent]:
