@@ -225,10 +225,9 @@ def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, li
     """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
     if seed.evident and _is_normalised(users):
         return False
-    pairs = math.prod(hinted_shape(seed.node)[-2:])
     for scores, theirs in likely.items():
-        if scores in users and any(size % pairs == 0 for size in hinted_shape(scores)):
-            continue  # that product keeps every row and column of this one, and mixes its heads
+        if scores in users and _mixes_heads(scores, seed.node):
+            continue
         shared = {*users}.intersection(theirs)
         meets = scores is not seed.node and (scores in users or shared)
         if meets and all(kind(x) == "product" for x in shared):  # or else it is a bias
@@ -236,6 +235,12 @@ def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, li
             if is_plain or is_less(example_of(seed.node).numel(), example_of(scores).numel()):
                 return True
     return False
+
+
+def _mixes_heads(product: fx.Node, scores: fx.Node) -> bool:
+    """Whether it keeps every row and column of the scores, and sums over neither."""
+    pair, depth = hinted_shape(scores)[-2:], hinted_shape(matrices(product)[0])[-1]
+    return depth not in pair and any(size % math.prod(pair) == 0 for size in hinted_shape(product))
 
 
 def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
