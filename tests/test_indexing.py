@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from backends import Chunks, gluon_simulator, running_on
-from oracle import assert_agrees, assert_fuses, qkv
+from oracle import assert_agrees, assert_fuses, leaves, qkv, regions_of
 
 import softfuse
 
@@ -60,6 +60,30 @@ WRITES = {
     "members": lambda s, y: s * torch.isin(every(s)[:, None] - every(s), FEW, invert=True),
     "mask": lambda s, y: s + put(put(s.new_zeros(N, N), (every(s), y[0]), -9), FEW, 0),
 }
+
+
+def edited(x, index, edit):
+    return put(x, index, edit(x[index]))
+
+
+LATER = slice(1, None)
+EDITS = {
+    "past the first token": lambda s: edited(s, (..., LATER, LATER), lambda x: x + every(x).sin()),
+    "of the last row": lambda s: edited(s, (..., -1, slice(5, 50)), lambda x: x.abs() * 0.5 + x),
+    "of every third key": lambda s: edited(s, (..., slice(2, None, 3)), lambda x: x * x / 9),
+    "that is NaN outside": lambda s: edited(s.square() - (every(s) == 0) * 99, (..., LATER), lambda x: (x + 1).sqrt()),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_of_a_slice_finds_no_scores_of_its_own(name):
+    def function(q, k, v):
+        return EDITS[name](q @ k.mT).softmax(-1) @ v
+
+    with running_on(Chunks):
+        assert_agrees(function, args := qkv(2, N, 8))
+        (variant,) = regions_of(function, *leaves(args))
+    assert [len(x.products) for x in (*variant.forward.sweeps, *variant.backward().executable.sweeps)] == [2, 5]
 
 
 def program(name):

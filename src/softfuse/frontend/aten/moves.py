@@ -14,7 +14,7 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers
 from softfuse.frontend.values import Value, stays_large
 from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
-from softfuse.ir.nodes import BOOL, DOUBLE, INT, TRUE, Node, cast, clamped, const, position, reduce, sum_over
+from softfuse.ir.nodes import BOOL, DOUBLE, INT, Node, cast, clamped, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
 
@@ -97,7 +97,7 @@ def replaced(x: Value, at: int, dim: Dim) -> tuple[Dim, ...]:
     return (*x.dims[:at], dim, *x.dims[at + 1 :])
 
 
-def _from_start(call: Call, index: Size | None, size: Size) -> Size:
+def from_start(call: Call, index: Size | None, size: Size) -> Size:
     """A slice's first position, as Python counts it."""
     if index is None or not call.shapes.holds(sympy.Lt, index, 0):
         return index or 0
@@ -147,7 +147,7 @@ def window(call: Call, x: Value, dim: int, start: Size, size: Size, step: Size =
 def slice_(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
     dim = x.wrapped(dim)
     size = compat.expression(call.result.shape[dim])
-    return window(call, x, dim, _from_start(call, start, extent(x.dims[dim])), size, step)
+    return window(call, x, dim, from_start(call, start, extent(x.dims[dim])), size, step)
 
 
 @lowers("move", "split", "split_with_sizes")
@@ -160,7 +160,7 @@ def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
 @lowers("move", "select")
 def select(call: Call, x: Value, dim: int, index: Size) -> Value:
     dim = x.wrapped(dim)
-    expr = one_position(call, x, dim, const(_from_start(call, index, extent(x.dims[dim]))))
+    expr = one_position(call, x, dim, const(from_start(call, index, extent(x.dims[dim]))))
     return Value(expr, x.dims[:dim] + x.dims[dim + 1 :], x.dtype)
 
 
@@ -182,42 +182,6 @@ def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> V
     dim = x.dims[a]
     expr = one_position(call, x, b, position(dim) + max(offset, 0))
     return Value(expr, (*(other for at, other in enumerate(x.dims) if at not in (a, b)), dim), x.dtype)
-
-
-@lowers("move", "slice_scatter")
-def slice_scatter(
-    call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
-) -> Value:
-    dim = x.wrapped(dim)
-    first, size = _from_start(call, start, extent(x.dims[dim])), extent(part.dims[dim])
-    offset = position(x.dims[dim]) - const(first)
-    inside = (
-        (offset >= 0)
-        & (offset < const(size * step))
-        & (offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE)
-    )
-    new = _edit_of(call, as_dtype(part, x.dtype), x, dim, first, step)
-    (inside, edited, old), dims = call.shapes.broadcast([Value(inside, x.dims, x.dtype), new, x])
-    return Value(inside.where(edited, old), dims, x.dtype)
-
-
-def _edit_of(call: Call, part: Value, whole: Value, dim: int, first: Size, step: Size) -> Value:
-    """The part, at the positions that it takes in the whole. Elsewhere it is anything that is safe to read."""
-    own, along = part.dims[dim], whole.dims[dim]
-    outside = tuple(axis.fresh() for axis in along) if set(along) & set(part.axes) - set(own) else along
-    if len(own) == 1 and own[0] not in along:
-        # An edit of a slice of the whole is simplest over the whole's own axes: the two then share their nodes.
-        moved = replace([part.expr], {position(own) * const(step) + const(first): position(outside)})[0]
-        if own[0] not in moved.axes:
-            return Value(moved, replaced(part, dim, outside), part.dtype)
-    place = clamped((position(outside) - const(first)).apply("floordiv", const(step)), extent(own))
-    return Value(call.shapes.at(part, {dim: place}), replaced(part, dim, outside), part.dtype)
-
-
-@lowers("move", "select_scatter")
-def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
-    dim = x.wrapped(dim)
-    return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)
 
 
 @lowers("move", "cat")

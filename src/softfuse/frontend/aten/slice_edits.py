@@ -1,0 +1,71 @@
+"""ATen ops that write to a slice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from softfuse.algebra.indices import simplified_at
+from softfuse.frontend.aten.moves import from_start, is_long, pick, replaced
+from softfuse.frontend.aten.table import Call, as_dtype, lowers
+from softfuse.frontend.values import Value, digits
+from softfuse.ir.axes import Size, extent
+from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, position, rebuild
+from softfuse.ir.transform import dependents, replace, walk
+
+_LINEAR = ("add", "sub", "neg", "cast", "narrow")
+
+
+@lowers("move", "slice_scatter")
+def slice_scatter(
+    call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Value:
+    dim, part = x.wrapped(dim), as_dtype(part, x.dtype)
+    own, along, first = part.dims[dim], x.dims[dim], from_start(call, start, extent(x.dims[dim]))
+    outside = tuple(axis.fresh() for axis in along) if set(along) & set(part.axes) - set(own) else along
+    offset = position(outside) - const(first)
+    is_step = offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE
+    inside = (offset >= 0) & (offset < const(extent(own) * step)) & is_step
+    place = clamped(offset.apply("floordiv", const(step)), extent(own))
+    source = simplified_at(position(own) * const(step) + const(first), digits(place, own))
+    edit = Value(call.shapes.at(part, {dim: place}), replaced(part, dim, outside), x.dtype)
+    lines = (Value(y, replaced(x, dim, outside), INT) for y in (inside, source, position(outside)))
+    (inside, source, here, new, old), dims = call.shapes.broadcast([*lines, edit, x])
+    if source.axes:
+        moved = zip(nodes := walk([new]), replace(nodes, {source: here}), strict=True)
+        shared = {y for y in walk([old]) if y.dtype != INT}
+        same = {node: y for node, y in moved if y is not node and y in shared}
+    else:
+        same = {pick(old, dims[dim], source): old} if old.is_large and is_long(dims[dim]) else {}
+    return Value(inside.where(_sharing(new, same, inside), old), dims, x.dtype)
+
+
+def _sharing(edit: Node, same: Mapping[Node, Node], inside: Node) -> Node:
+    """An edit of a slice of the whole can read the whole's own nodes, which are the `same` inside the slice.
+
+    Its functions must not see what lies outside, which could make their gradients NaN.
+    """
+    above = dependents([edit], same.__contains__).difference(same)
+    new: dict[Node, Node] = {}
+    for node in walk([edit], above.__contains__):
+        if node not in above:
+            new[node] = same.get(node, node)
+        elif not node.is_elementwise:
+            return edit
+        else:
+            args = (new[x] if _is_tame(node) or new[x] is x else inside.where(new[x], 0.5) for x in node.args)
+            new[node] = rebuild(node, args)
+    return new[edit]
+
+
+def _is_tame(node: Node) -> bool:
+    """Whether a gradient of 0 stays 0 in it."""
+    is_scale = node.op in ("mul", "div") and 0 < abs(node.args[1].number or 0) < math.inf
+    return is_scale or node.op in _LINEAR or not all(x.dtype.is_floating_point for x in (node, *node.args))
+
+
+@lowers("move", "select_scatter")
+def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
+    dim = x.wrapped(dim)
+    return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)
