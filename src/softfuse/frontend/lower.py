@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,6 +15,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.algebra.copies import require_equal_copies
+from softfuse.algebra.factors import as_matrix_product
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
@@ -22,7 +24,7 @@ from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
-from softfuse.ir.axes import Dim, extent, hinted_extent, is_symbolic, long_axes
+from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import FEW_ROWS
@@ -123,7 +125,9 @@ class _Lowerer:
         try:
             self.count_op(seeds if large else ())
             inlined = len(self.result.inlined)
-            value = self.apply(node, self.operands(node, sources, is_seed))
+            operands = self.operands(node, sources, is_seed)
+            with contextlib.nullcontext() if is_seed or large else self.shapes.keeping(_tile_axes(operands)):
+                value = self.apply(node, operands)
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
                 require_matrices(value.expr)
             self.check_new_nodes(value)
@@ -299,6 +303,13 @@ class _Lowerer:
         value = lowering.function(call, *args, **kwargs)
         self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
         return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)
+
+
+def _tile_axes(operands: Any) -> set[Axis]:
+    """A small value that split one, as a result that is viewed as an image would, would cut every tile down."""
+    values = [x for x in compat.tree_leaves(operands) if isinstance(x, Value)]
+    products = filter(None, map(as_matrix_product, walk(x.expr for x in values)))
+    return {*(axis for x in values for axis in x.axes if axis.long), *(product.feature for product in products)}
 
 
 def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:

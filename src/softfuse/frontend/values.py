@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +72,16 @@ class Shapes:
     def __init__(self, hints: dict[Any, int], shape_env: Any) -> None:
         self.hints, self.shape_env = hints, shape_env
         self.splits: dict[Axis, Dim] = {}
+        self._kept: Container[Axis] = ()
+
+    @contextlib.contextmanager
+    def keeping(self, axes: Container[Axis]) -> Iterator[None]:
+        """An op that would split one of these is refused."""
+        self._kept = axes
+        try:
+            yield
+        finally:
+            self._kept = ()
 
     def hint(self, size: Size) -> int:
         if isinstance(size, sympy.Basic) and not size.free_symbols <= self.hints.keys():
@@ -115,6 +126,8 @@ class Shapes:
         return Value(expr, tuple(map(self.factors, value.dims)), value.dtype)
 
     def split(self, axis: Axis, sizes: Sequence[Size]) -> Dim:
+        if axis in self._kept:
+            raise Unsupported("")
         parts = [Axis(size, self.hint(size)) for size in sizes]
         main = largest(parts)
         self.splits[axis] = tuple(part.fresh(axis.long and part is main) for part in parts)
