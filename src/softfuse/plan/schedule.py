@@ -28,7 +28,7 @@ from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.strands import with_joined_products
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
-from softfuse.plan.unrolling import unroll_mixed_axes
+from softfuse.plan.unrolling import unroll_mixed_axes, write_out_short_reduction
 from softfuse.plan.wide import in_row_batches
 
 Step: TypeAlias = Sweep | Program | RowBatches
@@ -39,9 +39,9 @@ def schedule(program: Program, target: Target) -> list[Step]:
         return [*steps]
     program = program.rewritten(scores_of_halves)  # not earlier, since a GEMM would round them
     joined = with_joined_products(program, target)
-    unrolled = unroll_mixed_axes(joined)
+    unrolled = unroll_mixed_axes(joined).rewritten(write_out_short_reduction)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
-    if unrolled is not joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
+    if unrolled != joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
         planned = _Scheduler(joined.rewritten(scan_by_blocks), target).finish()
     if target.shares_products and not all(map(_shares_well, planned)):
         return schedule(program, dataclasses.replace(target, shares_products=False))

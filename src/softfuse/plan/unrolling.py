@@ -6,10 +6,11 @@ With such an axis on the grid, each position would compute the scores of all the
 from __future__ import annotations
 
 import functools
+import itertools
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.ir.axes import Axis, long_axes, ordered
-from softfuse.ir.nodes import Node, const, index, rebuild, reduce
+from softfuse.ir.axes import Axis, extent, long_axes, ordered
+from softfuse.ir.nodes import BOOL, Node, const, index, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import rewrite, substitute, walk
 from softfuse.plan.mixing import large_factors, mixings, new_axes
@@ -17,6 +18,7 @@ from softfuse.plan.mixing import large_factors, mixings, new_axes
 # Mixing grows the kernel with the square of this.
 _LONGEST = 16
 _LONGEST_IN_A_BIAS = 64
+_MOST_NODES = 256
 
 
 def _mixed_axes(program: Program) -> set[Axis]:
@@ -54,3 +56,19 @@ def unroll_mixed_axes(program: Program) -> Program:
         return None
 
     return program.with_values(rewrite(program.values, unroll)) if mixed else program
+
+
+def write_out_short_reduction(node: Node) -> Node | None:
+    """Of a mask or bias, as over the coordinates of a window. A loop in each tile would hide it from the bounds."""
+    if node.op not in ("sum", "max") or not node.is_large or len(node.args) > 1 or node.args[0].inexact:
+        return None
+    (term,), axes = node.args, ordered(node.over)
+    repeated = [x for x in walk([term]) if not x.axes.isdisjoint(axes)]
+    if _no_longer_than(_LONGEST, node.over) != node.over or extent(axes) * len(repeated) > _MOST_NODES:
+        return None
+    if as_matrix_product(node) or not all(x.is_elementwise for x in repeated):
+        return None
+    places = itertools.product(*(map(const, range(axis.size)) for axis in axes))
+    join = "add" if node.op == "sum" else "or" if node.dtype == BOOL else "maximum"
+    terms = (substitute(term, dict(zip(axes, at, strict=True))) for at in places)
+    return functools.reduce(lambda a, b: a.apply(join, b), terms)
