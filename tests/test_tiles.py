@@ -1,11 +1,18 @@
 """Programs that should keep the whole tiles and the few products of plain attention."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import Chunks, running_on
-from oracle import assert_agrees, leaves, qkv, regions_of
+from backends import Chunks, gluon_simulator, running_on, tile_interpreter
+from oracle import assert_agrees, calls_of, leaves, qkv, regions_of, sweep_tiles
 from programs import scores
+
+import softfuse
+from softfuse.plan.skipping import DEAD
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 SIDE = 12
 N = SIDE * SIDE
@@ -34,6 +41,69 @@ def test_a_view_of_a_statistic():
         return s.softmax(-1) @ v, s.logsumexp(-1).view(2, SIDE, SIDE)
 
     assert tiles(function, qkv(2, N, 16)) == [(N, N, 2), (N, N, 5)]
+
+
+def by_line_and_column(q, k, v, lines, columns):
+    """As in Segment Anything."""
+    gap, image = torch.arange(SIDE)[:, None] - torch.arange(SIDE), q.unflatten(1, (SIDE, SIDE))
+    s = scores(q, k).view(-1, SIDE, SIDE, SIDE, SIDE) + torch.einsum("bhwc,hkc->bhwk", image, lines[gap])[..., None]
+    s = s + torch.einsum("bhwc,wkc->bhwk", image, columns[gap])[..., None, :]
+    return (s.view(-1, N, N).softmax(-1) @ v).view(image.shape)
+
+
+def test_a_bias_by_line_and_column_keeps_whole_rows():
+    found = tiles(by_line_and_column, (*qkv(2, N, 16), *qkv(2 * SIDE - 1, 16)[:2]))
+    assert [(max(x[:2]), min(x[:2]), x[2]) for x in found] == [(N, SIDE, 2), (N, SIDE, 5)]
+
+
+def test_a_grid_can_be_explained_verified_and_inspected():
+    args = leaves((*qkv(2, N, 16), *qkv(2 * SIDE - 1, 16)[:2]))
+    assert f"i={N}" in str(softfuse.explain(by_line_and_column, *args))
+    assert softfuse.verify(by_line_and_column, *args).ok
+    assert softfuse.inspect(by_line_and_column, *args)["s"][0, 1, 2].shape == (SIDE, SIDE)
+
+
+def steps():
+    places = torch.stack(torch.meshgrid(torch.arange(SIDE), torch.arange(SIDE), indexing="ij"), -1).flatten(0, 1)
+    return (places[:, None] - places).abs()
+
+
+def on_a_grid(s, bias):
+    near = steps().view(*bias.shape, 2)[..., 0] < 3
+    return (s.view(-1, *bias.shape) + bias).masked_fill(~near, -math.inf).view(s.shape)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [on_a_grid, lambda s, bias: s - steps().sum(-1), lambda s, bias: s.masked_fill(steps().amax(-1) > 2, -math.inf)],
+)
+def test_masks_and_biases_of_a_grid(edit):
+    def function(q, k, v, bias):
+        return edit(scores(q, k), bias).softmax(-1) @ v
+
+    args = *(x.requires_grad_() for x in qkv(2, N, 16, dtype=torch.bfloat16)), torch.randn([SIDE] * 4).bfloat16()
+    launches = []
+    with running_on(gluon_simulator(launches)):
+        assert_agrees(function, args)
+    assert [(x.rows.hint, x.columns.hint) for x, _, _ in launches if x.products] == [(N, N)] * 2
+
+
+def test_a_maximum_over_lines_keeps_them_apart():
+    def function(q, k, v):
+        return scores(q, k).view(2, N, SIDE, SIDE).amax(-1).softmax(-1) @ v[:, :SIDE]
+
+    assert {x[:2] for x in tiles(function, qkv(2, N, 16))} <= {(N, SIDE), (SIDE, N)}
+
+
+def test_blocks_that_are_chosen_by_a_scatter_skip_tiles():
+    def function(q, k, v, chosen):
+        table = torch.zeros(256, 4, dtype=torch.bool).scatter(-1, chosen, True)
+        return scores(q, k).masked_fill(~table.repeat_interleave(64, -1), -math.inf).softmax(-1) @ v
+
+    with running_on(tile_interpreter(block=64)):
+        assert_agrees(function, args := (*qkv(1, 256, 16), torch.tensor([0, 3]).expand(256, 2)))
+        (kinds,) = sweep_tiles(*calls_of(function, *args)[0]).values()
+    assert (kinds == DEAD).sum() == 8
 
 
 def test_weights_that_no_product_has_made():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor, fx
 
 from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
@@ -17,13 +19,18 @@ class Inlining:
     def __init__(self) -> None:
         self._stored: dict[fx.Node, int] = {}
 
-    def pays(self, node: fx.Node, pair: int | None) -> bool:
-        """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
-        if not self.is_cheap(node):
+    def pays(self, node: fx.Node, pair: int | None, scores: int = 0) -> bool:
+        """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes.
+
+        A product that is far smaller than the `scores` is not worth finding again for each.
+        """
+        if not self.is_cheap(node) or (op_name(node) == "bmm" and numel(node) * 4 <= scores):
             return False
         inputs = _tensor_inputs(node)
+        if kind(node) == "assignment" and pair is not None and _pairs_in(node) * 8 <= pair:
+            return False  # such as a table of chosen blocks, which is sooner looked up than searched
         if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):
-            return any(self.pays(arg, pair) or arg.op == "get_attr" for arg in inputs)
+            return any(self.pays(arg, pair, scores) or arg.op == "get_attr" for arg in inputs)
         return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
 
     def is_cheap(self, node: fx.Node, depth: int = 0) -> bool:
@@ -88,6 +95,10 @@ class Inlining:
                 least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
             self._stored[node] = least
         return self._stored[node]
+
+
+def _pairs_in(node: fx.Node) -> int:
+    return math.prod(sorted(size or 0 for size in hinted_shape(node))[-2:])
 
 
 def _tensor_inputs(node: fx.Node) -> list[fx.Node]:

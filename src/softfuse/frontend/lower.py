@@ -17,7 +17,7 @@ from softfuse import compat
 from softfuse.algebra.copies import require_equal_copies
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.moves import replaced
+from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
@@ -25,7 +25,7 @@ from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
-from softfuse.ir.nodes import BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
+from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import FEW_ROWS
 
@@ -109,6 +109,7 @@ class _Lowerer:
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
+        self.scores = 0
 
     def visit(self, node: fx.Node, is_seed: bool) -> None:
         if isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)) and op_name(node).startswith("sym_"):
@@ -122,12 +123,15 @@ class _Lowerer:
             return
         seeds = self.seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
         self.requirements = [x for source in sources.values() for x in source.requirements]
+        self.scores = min(map(numel, large), default=0)
         try:
             self.count_op(seeds if large else ())
             inlined = len(self.result.inlined)
             operands = self.operands(node, sources, is_seed)
             with contextlib.nullcontext() if is_seed or large else self.shapes.keeping(_tile_axes(operands)):
                 value = self.apply(node, operands)
+            if not large and any(x.has_features and _parts_a_long_axis(x.value, value) for x in sources.values()):
+                return
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
                 require_matrices(value.expr)
             self.check_new_nodes(value)
@@ -187,6 +191,7 @@ class _Lowerer:
             paired = long_dims(node)
             for (at, dim), (_, other) in zip(paired, reversed(paired), strict=True):
                 value = self.unrepeated(args[at], other) if kind(node) == "pointwise" else args[at]
+                value = value if kind(node) == "product" else self.as_one_axis(value, value.wrapped(dim))
                 among = value.dims[dim]
                 args[at] = lengthened(value, among) if among else self.one_row(node, value, args[at + 1])
         if "seeds" in node.meta:
@@ -234,11 +239,14 @@ class _Lowerer:
         except (Unsupported, RefusedByEager):
             del self.requirements[required:]
             return None
-        for at in (len(value.dims) - 2, len(value.dims) - 1):
-            if len(value.dims[at]) > 1:  # page and slot become one position
-                dim = self.shapes.dim(extent(value.dims[at]))
-                value = Value(self.shapes.at(value, {at: position(dim)}), replaced(value, at, dim), value.dtype)
-        return value
+        return self.as_one_axis(self.as_one_axis(value, len(value.dims) - 2), len(value.dims) - 1)
+
+    def as_one_axis(self, value: Value, at: int) -> Value:
+        """Page and slot, or the sides of a grid, become one position. A running sum needs its own axis."""
+        if len(value.dims[at]) < 2 or any(x.op in ALONG_AN_AXIS for x in walk([value.expr])):
+            return value
+        dim = self.shapes.dim(extent(value.dims[at]))
+        return Value(self.shapes.at(value, {at: position(dim)}), replaced(value, at, dim), value.dtype)
 
     def read_through(self, stored: fx.Node, chain: list[fx.Node]) -> Value:
         """The first op of `chain`. Each acts on the next, and the last on `stored`."""
@@ -260,7 +268,7 @@ class _Lowerer:
         if (own := self.tracked.get(node)) and own.seeds <= self.seeds and not own.has_features:  # behind a broadcast
             self.requirements += own.requirements
             return compat.tree_map_only(Value, self.shapes.current, own.value)
-        if node not in self.tracked and self.inlining.pays(node, pair):
+        if node not in self.tracked and self.inlining.pays(node, pair, self.scores):
             try:
                 self.result.inlined.add(node)
                 return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))
@@ -310,6 +318,13 @@ def _tile_axes(operands: Any) -> set[Axis]:
     values = [x for x in compat.tree_leaves(operands) if isinstance(x, Value)]
     products = filter(None, map(as_matrix_product, walk(x.expr for x in values)))
     return {*(axis for x in values for axis in x.axes if axis.long), *(product.feature for product in products)}
+
+
+def _parts_a_long_axis(old: Any, new: Any) -> bool:
+    """Whether a view gives its factors dimensions of their own. They could then not be joined again."""
+    if not (isinstance(old, Value) and isinstance(new, Value)):
+        return False
+    return any(is_long(dim) and not any({*dim} <= {*other} for other in new.dims) for dim in old.dims if len(dim) > 1)
 
 
 def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
+from softfuse.frontend.grids import Flattened, with_whole_axes
 from softfuse.frontend.in_place import in_place
 from softfuse.frontend.labels import function_name, quoted
 from softfuse.frontend.lower import Lowered, buffer_for
@@ -26,7 +27,7 @@ from softfuse.frontend.seeds import kind, op_name
 from softfuse.frontend.values import ONE_ROW, Value, without_flat
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.identity import structure
-from softfuse.ir.nodes import FALSE, Node, reduce, sum_over
+from softfuse.ir.nodes import FALSE, Buffer, Node, reduce, sum_over
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.transform import rename, walk
 from softfuse.options import DEFAULTS, Options
@@ -200,21 +201,29 @@ class Splicer:
         results, failures = zip(*(self.programs[node].outputs for node in nodes), strict=True)
         failed = functools.reduce(operator.or_, (failure.value for failure in failures))
         program = Program((*results, *([] if failed is FALSE else [output_of(failed, "failed")])))
+        inputs = {self.node_of[buffer] for buffer in program.inputs}
+        program, flattened = with_whole_axes(program, self.lowered.shapes)
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]
         key = structure(program), device, place  # equal layers share their derivation and their plans
-        ops = self.ops(nodes, {self.node_of[buffer] for buffer in program.inputs})
+        ops = self.ops(nodes, inputs)
         if key not in self.regions:
             name, report = function_name([op for op in ops if op in self.lowered.tracked]), self.on_fallback
             setting = Setting(device, name, lambda cause: report(f"softfuse {cause}."), options=self.options)
             self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
-        self.regions[key].moves |= any(self.node_of[x].meta["val"].device != device for x in program.inputs)
-        tensors = [self.copies[self.node_of[buffer]] for buffer in program.inputs]
+        self.regions[key].moves |= any(x.meta["val"].device != device for x in inputs)
+        tensors = [self.tensor(buffer, flattened) for buffer in program.inputs]
         call = self.call(self.regions[key], tensors, [self.number(symbol) for symbol in symbols])
         for at, node in enumerate(nodes):
             self.copies[node] = self.new.call_function(operator.getitem, (call, at))
         self.sites.append(Site(self.regions[key], call, nodes, ops))
+
+    def tensor(self, buffer: Buffer, flattened: Mapping[Buffer, Flattened]) -> fx.Node:
+        if buffer not in flattened:
+            return self.copies[self.node_of[buffer]]
+        source, *dims = flattened[buffer]
+        return self.new.call_function(aten.flatten.using_ints, (self.tensor(source, flattened), *dims))
 
     def ops(self, results: list[fx.Node], inputs: set[fx.Node]) -> list[fx.Node]:
         found, waiting = set(results), list(results)
