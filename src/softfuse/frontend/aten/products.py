@@ -10,9 +10,13 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
 from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import ONE_ROW, Shapes, Value
-from softfuse.ir.axes import Dim, largest, long_axes
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Dim, hinted_extent, largest, long_axes
 from softfuse.ir.nodes import Node, index, load, sum_over
 from softfuse.ir.transform import rename, walk
+from softfuse.plan.biases import is_by_offset
+
+_FEW_FEATURES = 4
 
 
 def with_rows(shapes: Shapes, a: Value, b: Value) -> Value:
@@ -50,7 +54,20 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
     right = Value(without_casts(b.expr), (*b.dims[:-2], (), b.dims[-1], b.dims[-2]), b.dtype)
     (x, y), dims = call.shapes.broadcast([left, right])
     total = sum_over(as_terms(x * y, dims[-1], a.dtype), dims[-1])
+    if a.is_large != b.is_large:
+        _require_shared_values(*((x, y) if a.is_large else (y, x)))
     return Value(rounded(total, a.dtype), dims[:-1], a.dtype)  # one of depth 1 is exact, like a bias
+
+
+def _require_shared_values(weights: Node, values: Node) -> None:
+    """With a stored vector for each pair, as on a graph's edges, a kernel would find a score again for each feature."""
+    is_stored = values.op == "load" and values.is_large and all(map(affine, values.args))
+    if is_stored and hinted_extent(values.axes - weights.axes) > _FEW_FEATURES and not is_by_offset(values):
+        costs_memory = hinted_extent(weights.axes) > 2 * hinted_extent(values.axes)
+        raise Unsupported(
+            "multiplies by a stored vector for each pair of positions" * costs_memory,
+            "If the vectors depend on the distance alone, look them up in their table within the function.",
+        )
 
 
 def require_matrices(root: Node) -> None:
