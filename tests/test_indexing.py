@@ -58,6 +58,8 @@ WRITES = {
     "laplacian": lambda s, y: torch.diag_embed(s.sigmoid().mean(-1)) - s.sigmoid(),
     "buckets": lambda s, y: s + torch.bucketize(y[0, :, None] - y[1], FEW.sort().values),
     "members": lambda s, y: s * torch.isin(every(s)[:, None] - every(s), FEW, invert=True),
+    "normalised in part": lambda s, y: put(s, at := (..., slice(70)), s[at].log_softmax(-1)),
+    "into zeros": lambda s, y: put(s.new_zeros(2, N, N), (..., slice(5, None)), s[..., :-5]),
     "mask": lambda s, y: s + put(put(s.new_zeros(N, N), (every(s), y[0]), -9), FEW, 0),
 }
 
@@ -71,6 +73,7 @@ EDITS = {
     "past the first token": lambda s: edited(s, (..., LATER, LATER), lambda x: x + every(x).sin()),
     "of the last row": lambda s: edited(s, (..., -1, slice(5, 50)), lambda x: x.abs() * 0.5 + x),
     "of every third key": lambda s: edited(s, (..., slice(2, None, 3)), lambda x: x * x / 9),
+    "that stops gradients": lambda s: edited(s, (..., slice(64)), lambda x: x.detach()),
     "that is NaN outside": lambda s: edited(s.square() - (every(s) == 0) * 99, (..., LATER), lambda x: (x + 1).sqrt()),
 }
 

@@ -76,6 +76,10 @@ NEEDED = {
     "between finite masks": lambda s: (
         lowered(s.masked_fill(first_rows(s), LOWEST)).masked_fill(future(s), LOWEST).softmax(-1)
     ),
+    "before masks that cancel": lambda s: (
+        lowered(s).masked_fill(future(s), LOWEST) - s.sin().masked_fill(future(s), LOWEST)
+    ).softmax(-1),
+    "before a large scale and a bias": lambda s: (lowered(s) * 1e3 + s.sin()).softmax(-1),
     "after an epsilon": lambda s: lowered(normalised(s, lambda total: total + 1e-8) * 9).exp(),
     "with an epsilon beside a mask": lambda s: (e := lowered(s * 9).exp().tril()) / (e.sum(-1, keepdim=True) + 1e-8),
 }

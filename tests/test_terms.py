@@ -110,6 +110,14 @@ def test_terms_that_cancel_before_a_cast_are_not_rounded_apart(weights):
         assert_agrees(lambda q, k, v: weights(scores(q, k)) @ v, qkv(1, LENGTH, 16, dtype=torch.bfloat16))
 
 
+def test_a_cast_holds_no_normaliser_in_the_sum():
+    def function(q, k, v):
+        p = widen(scores(q, k)).softmax(-2) + 1e-8
+        return (p / p.sum(-1, keepdim=True)).to(v.dtype) @ v
+
+    assert products(function, qkv(1, LENGTH, 16, dtype=torch.bfloat16), CPU)[0] == [1, 2]
+
+
 def test_scores_are_centred_before_their_product():
     def function(q, k, v):
         s = scores(q, k) + 1000

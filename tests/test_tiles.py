@@ -88,6 +88,30 @@ def test_masks_and_biases_of_a_grid(edit):
     assert [(x.rows.hint, x.columns.hint) for x, _, _ in launches if x.products] == [(N, N)] * 2
 
 
+def test_an_expanded_bias_of_a_grid_is_not_copied():
+    def function(q, k, v, bias):
+        return (scores(q, k).view(bias.shape) + bias).view(2, N, N).softmax(-1) @ v
+
+    bias = torch.randn(SIDE, 1, SIDE, 1).expand(2, *[SIDE] * 4)
+    with running_on(Chunks):
+        ((_, tensors, _),) = calls_of(function, *qkv(2, N, 16), bias)
+    assert bias.data_ptr() in [x.data_ptr() for x in tensors]
+
+
+def test_scores_that_are_written_into_zeros():
+    def function(q, k, v):
+        s = q.new_zeros(2, N, N)
+        s[..., 9:] = scores(q, k[:, 9:])
+        return s.softmax(-1) @ v
+
+    assert tiles(function, qkv(2, N, 16)) == [(N, N, 2), (N, N, 5)]
+
+
+def test_given_weights_and_a_projection_are_no_region():
+    projection = torch.nn.Linear(16, 16)
+    assert not regions_of(lambda p, v: projection(p @ v), torch.rand(2, N, N), torch.randn(2, N, 16))
+
+
 def test_a_maximum_over_lines_keeps_them_apart():
     def function(q, k, v):
         return scores(q, k).view(2, N, SIDE, SIDE).amax(-1).softmax(-1) @ v[:, :SIDE]

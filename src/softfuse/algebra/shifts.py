@@ -24,6 +24,7 @@ class Response(NamedTuple):
 
 _STEADY = Response()
 _ABSORBING = -1e30  # no shift of real scores brings them near such a mask
+_LARGEST_SCALE = 32  # a bias beside larger scores would lose the bits that subtracting first has kept
 # Beside a sum that is at least 1, these are below the last bit of float32, and far below that of a half.
 _NEGLIGIBLE, _NEGLIGIBLE_IN_HALVES = 1.2e-7, 3e-5
 
@@ -108,42 +109,54 @@ def _without_epsilons(program: Program) -> Program:
     limit = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
 
     def bare(node: Node) -> Node | None:
-        pairs = (
-            (node.args, node.args[::-1]) if node.op in ("add", "at_least", "maximum") and node.dtype == FLOAT else ()
-        )
-        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and _is_denominator(x)), None)
+        is_floor = node.op in ("add", "at_least", "maximum") and node.dtype == FLOAT
+        pairs = (node.args, node.args[::-1]) if is_floor else ()
+        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and _exponent_in(x)), None)
 
     return program.rewritten(bare)
+
+
+def _exponent_in(total: Node) -> Node | None:
+    """u = s - max(s), if this is sum(exp(u)), and so at least 1."""
+    if total.op != "sum" or total.args[0].op != "exp" or (exponent := total.args[0].args[0]).op != "sub":
+        return None
+    scores, shift = exponent.args
+    return exponent if shift.op in ("max", "pivot") and shift.args[0] is scores and shift.over == total.over else None
 
 
 def unshifted(scores: Node, over: Dim) -> Node:
     """A softmax subtracts its own maximum, so one that was subtracted earlier can go, and its sweep with it.
 
-    Unless only masks of -inf have followed, it must be that of bare scores. It may have taken a finite mask off a row.
+    Unless only masks of -inf have followed, it must be that of bare scores: it may have taken a finite mask off a row.
+    A finite mask that follows must come last, or another might cancel it.
     """
 
     def is_shift(node: Node) -> bool:
         return node.op == "sub" and _is_stabiliser(node.args[1], node.args[0], over)
 
-    def hardly_changes(node: Node) -> list[int]:
-        return [0] if is_shift(node) else _unmasked(node, -math.inf)
-
-    def without(root: Node, passes: Callable[[Node], list[int]], may_go: Callable[[Node], bool]) -> Node:
+    def without(root: Node, passing: Callable[[Node], list[int]], may_go: Callable[[Node], bool]) -> Node:
         new: dict[Node, Node] = {}
-        for node in walk([root], lambda x: bool(passes(x))):
-            places = passes(node)
+        for node in walk([root], lambda x: bool(passing(x))):
+            places = passing(node)
             args = [new[x] if at in places else x for at, x in enumerate(node.args)]
             new[node] = args[0] if is_shift(node) and may_go(args[0]) else rebuild(node, args)
         return new[root]
 
-    return without(without(scores, hardly_changes, lambda x: True), lambda x: _passing_a_shift(x, over), _is_bare)
+    def under_last_masks(node: Node) -> Node:
+        for at in _unmasked(node, _ABSORBING):
+            return rebuild(node, (*node.args[:at], under_last_masks(node.args[at]), *node.args[at + 1 :]))
+        return without(node, lambda x: _passing_a_shift(x, over), _is_bare)
+
+    return under_last_masks(without(scores, lambda x: [0] if is_shift(x) else _unmasked(x, -math.inf), lambda x: True))
 
 
 def _passing_a_shift(node: Node, over: Dim) -> list[int]:
-    """The arguments that move a whole row of the result by one amount when they move so themselves."""
+    """The arguments that move a whole row of the result by one moderate amount when they move so themselves."""
     varying = [at for at, x in enumerate(node.args) if not x.axes.isdisjoint(over)]
-    is_scale = (node.op == "mul" and len(varying) == 1) or (node.op == "div" and varying == [0])
-    return varying if is_scale or node.op in ("add", "sub", "neg") else _unmasked(node, _ABSORBING)
+    numbers = [abs(x.number) for x in node.args if x.number]
+    if node.op in ("mul", "div") and numbers and (node.op, varying) != ("div", [1]):
+        return varying if (numbers[0] if node.op == "mul" else 1 / numbers[0]) <= _LARGEST_SCALE else []
+    return varying if node.op in ("add", "sub", "neg") else _unmasked(node, -math.inf)
 
 
 def _unmasked(node: Node, highest: float) -> list[int]:
@@ -162,12 +175,5 @@ def _is_stabiliser(shift: Node, scores: Node, over: Dim) -> bool:
     if not shift.axes.isdisjoint(over):
         return False
     if shift.op == "log":
-        return _is_denominator(total := shift.args[0]) and total.args[0].args[0] is scores
+        return _exponent_in(shift.args[0]) is scores
     return shift.op in ("max", "pivot") and shift.args[0] is scores
-
-
-def _is_denominator(node: Node) -> bool:
-    """Whether it is sum(exp(s - max(s))), and so at least 1."""
-    term = node.args[0] if node.op == "sum" else node
-    scores, shift = term.args[0].args if term.op == "exp" and term.args[0].op == "sub" else (node, node)
-    return shift.op in ("max", "pivot") and shift.args[0] is scores and shift.over == node.over

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 
 from softfuse.algebra.factors import as_matrix_product, factors, unrounded
 from softfuse.algebra.online import as_moment
-from softfuse.ir.nodes import Node, rebuild, sum_over
+from softfuse.ir.nodes import FINE, Node, rebuild, sum_over, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
@@ -18,18 +18,18 @@ _MOST_PRODUCTS = 2
 def term_by_term(program: Program) -> Program:
     """Only for the weights of products, and their own sums. Other differences, as of logarithms, cancel badly."""
     products = (as_matrix_product(x) for x in walk(program.values) if x.op == "sum" and x.reduces_large)
-    weights = {x for product in products if product for x in factors(product.left) if _has_terms(x)}
+    weights = {x for product in products if product for x in factors(product.left) if len(_terms(x)) > 1}
     return program.rewritten(functools.partial(_split_sum, weights)) if weights else program
 
 
 def without_casts(side: Node) -> Node:
-    """Moves the casts of a product's factors out of the way of its sum. One stays if terms may cancel before it."""
-    bares = {x: unrounded(x) for x in factors(side)}
-    return replace([side], {x: bare for x, bare in bares.items() if bare is not x and not _has_terms(bare)})[0]
+    """Moves the casts of a product's factors out of the way of its sum.
 
-
-def _has_terms(weights: Node) -> bool:
-    return len(_terms(weights)) > 1
+    Terms that were added before a cast may have cancelled, so they are marked never to be rounded apart.
+    """
+    casts = {x: bare for x in factors(side) if (bare := unrounded(x)) is not x}
+    sums = {x for bare in casts.values() for x in factors(bare) if len(_terms(x)) > 1}
+    return replace(replace([side], casts), {x: with_precision(x, FINE) for x in sums})[0]
 
 
 def _split_sum(weights: Container[Node], node: Node) -> Node | None:
@@ -49,7 +49,7 @@ def _terms(root: Node) -> list[Node]:
     waiting = dependents([root], lambda x: x.reduces_large)
     for node in walk([root], lambda x: x.is_large and x in waiting):
         found[node] = [node]
-        if not node.is_large or node not in waiting:
+        if not node.is_large or node not in waiting or node.attr == FINE:
             continue
         if node.op in ("add", "sub") and all(x.is_large or x not in waiting for x in node.args):
             first, second = (found[x] for x in node.args)

@@ -5,9 +5,10 @@ A tile would otherwise hold only one line of the grid.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from softfuse.frontend.values import Shapes, digits
 from softfuse.ir.affine import affine
@@ -17,9 +18,11 @@ from softfuse.ir.program import Program
 from softfuse.ir.transform import reduced_along, walk
 
 Item = TypeVar("Item")
+Strides: TypeAlias = Mapping[Buffer, Sequence[int]]  # as they were at capture
 
 _ROWS = 128  # of the largest tiles. A line that fills them, or wastes less than half, stays as it is.
 _FEWEST = 64
+_SMALL_COPY = 4  # times smaller than the scores
 
 
 class Flattened(NamedTuple):
@@ -30,11 +33,15 @@ class Flattened(NamedTuple):
     last: int
 
 
-def with_whole_axes(program: Program, shapes: Shapes) -> tuple[Program, dict[Buffer, Flattened]]:
+def with_whole_axes(program: Program, shapes: Shapes, strides: Strides) -> tuple[Program, dict[Buffer, Flattened]]:
     sources: dict[Buffer, Flattened] = {}
     for parts in _short_lines(shapes):
-        if _may_join(program, parts) and (joined := _joined(program, parts)):
+        if _may_join(program, parts) and (joined := _joined(program, parts, strides)):
             program, sources = joined[0], sources | joined[1]
+            strides = {
+                **strides,
+                **{x: (*strides[y.of][: y.first], *strides[y.of][y.last :]) for x, y in joined[1].items()},
+            }
     return program, sources
 
 
@@ -61,10 +68,10 @@ def _may_join(program: Program, parts: Dim) -> bool:
     return is_used and not any(map(parts_them, nodes)) and all(_start(dim, parts) is not None for dim in dims)
 
 
-def _joined(program: Program, parts: Dim) -> tuple[Program, dict[Buffer, Flattened]] | None:
+def _joined(program: Program, parts: Dim, strides: Strides) -> tuple[Program, dict[Buffer, Flattened]] | None:
     """Unless something would then have to be looked up, or found again, for each score."""
     whole, nodes = Axis(extent(parts), hinted_extent(parts), long=True), walk(program.values)
-    places, flat = digits(index(whole), parts), _flattened(nodes, parts)
+    places, flat = digits(index(whole), parts), _flattened(nodes, parts, strides)
     new: dict[Node, Node] = {}
     for node in nodes:
         args = [new[x] for x in node.args]
@@ -90,18 +97,22 @@ def _joined(program: Program, parts: Dim) -> tuple[Program, dict[Buffer, Flatten
     return Program(tuple(outputs)), dict(flat.values())
 
 
-def _flattened(nodes: list[Node], parts: Dim) -> dict[Buffer, tuple[Buffer, Flattened]]:
-    """For each buffer that has a dimension for each part, and is read in no other way."""
-    starts: dict[Buffer, set[int | None]] = {}
+def _flattened(nodes: list[Node], parts: Dim, strides: Strides) -> dict[Buffer, tuple[Buffer, Flattened]]:
+    """For each buffer that has a dimension for each part, and is read in no other way. Only a small one is copied."""
+    loads: dict[Buffer, list[Node]] = defaultdict(list)
     for node in (x for x in nodes if x.op == "load"):
-        starts.setdefault(node.attr, set()).add(_start(node.args, [*map(index, parts)]))
-    found = {}
-    for buffer, (first, *others) in starts.items():
-        if first is not None and not others:
-            end, shape = first + len(parts), buffer.shape
-            if all(map(same_size, shape[first:end], (axis.size for axis in parts))):
-                joined = replace(buffer, shape=(*shape[:first], extent(parts), *shape[end:]), order=None)
-                found[buffer] = joined, Flattened(buffer, first, end - 1)
+        loads[node.attr].append(node)
+    scores, found = max(hinted_extent(x.axes) for x in nodes if x.op != "mul"), {}
+    for buffer, reads in loads.items():
+        first, *others = {_start(x.args, [*map(index, parts)]) for x in reads}
+        if first is None or others:
+            continue
+        end, shape, steps = first + len(parts), buffer.shape, strides[buffer]
+        is_view = all(steps[at] == steps[at + 1] * axis.hint for at, axis in enumerate(parts[1:], first))
+        is_small = 0 not in steps and hinted_extent(reads[0].axes) * _SMALL_COPY <= scores
+        if (is_view or is_small) and all(map(same_size, shape[first:end], (axis.size for axis in parts))):
+            joined = replace(buffer, shape=(*shape[:first], extent(parts), *shape[end:]), order=None)
+            found[buffer] = joined, Flattened(buffer, first, end - 1)
     return found
 
 

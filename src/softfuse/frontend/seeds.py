@@ -176,7 +176,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
                 seeds[Seed(node, False)] = 0
             continue
         may_grow = _grows_both_ways(node) and _may_be_a_head(node)
-        length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users))
+        length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users, parameters))
         if length is not None:
             seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
     likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, FULL_GROWN)}
@@ -276,8 +276,8 @@ def _is_normalised(users: list[fx.Node]) -> bool:
     return any(op_name(user) in _NORMALISERS for user in users)
 
 
-def _is_contracted(users: list[fx.Node]) -> bool:
-    return any(kind(user) == "product" for user in users)
+def _is_contracted(users: list[fx.Node], but_not_with: Container[fx.Node] = ()) -> bool:
+    return any(kind(x) == "product" and all(origin(y) not in but_not_with for y in matrices(x)) for x in users)
 
 
 def _is_attended(users: list[fx.Node]) -> bool:

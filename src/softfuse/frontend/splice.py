@@ -202,7 +202,8 @@ class Splicer:
         failed = functools.reduce(operator.or_, (failure.value for failure in failures))
         program = Program((*results, *([] if failed is FALSE else [output_of(failed, "failed")])))
         inputs = {self.node_of[buffer] for buffer in program.inputs}
-        program, flattened = with_whole_axes(program, self.lowered.shapes)
+        strides = {x: [compat.hint(n) or 0 for n in self.node_of[x].meta["val"].stride()] for x in program.inputs}
+        program, flattened = with_whole_axes(program, self.lowered.shapes, strides)
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]

@@ -6,13 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from softfuse.algebra.detaching import attached, detached, drop_gradient_marks
 from softfuse.algebra.indices import simplified_at
 from softfuse.frontend.aten.moves import from_start, is_long, pick, replaced
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
-from softfuse.frontend.values import Value, digits
+from softfuse.frontend.values import Value, digits, stays_large
 from softfuse.ir.axes import Size, extent
 from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, position, rebuild
-from softfuse.ir.transform import dependents, replace, walk
+from softfuse.ir.transform import dependents, replace, rewrite, walk
 
 _LINEAR = ("add", "sub", "neg", "cast", "narrow")
 
@@ -24,6 +25,8 @@ def slice_scatter(
     dim, part = x.wrapped(dim), as_dtype(part, x.dtype)
     own, along, first = part.dims[dim], x.dims[dim], from_start(call, start, extent(x.dims[dim]))
     outside = tuple(axis.fresh() for axis in along) if set(along) & set(part.axes) - set(own) else along
+    if is_long(own) and not is_long(along):  # or scores that are written into zeros would no longer count as large
+        outside = call.shapes.dim(extent(along), long=True) + stays_large(own)
     offset = position(outside) - const(first)
     is_step = offset.apply("mod", const(step)).apply("eq", 0) if step != 1 else TRUE
     inside = (offset >= 0) & (offset < const(extent(own) * step)) & is_step
@@ -33,11 +36,13 @@ def slice_scatter(
     lines = (Value(y, replaced(x, dim, outside), INT) for y in (inside, source, position(outside)))
     (inside, source, here, new, old), dims = call.shapes.broadcast([*lines, edit, x])
     if source.axes:
-        moved = zip(nodes := walk([new]), replace(nodes, {source: here}), strict=True)
-        shared = {y for y in walk([old]) if y.dtype != INT}
-        same = {node: y for node, y in moved if y is not node and y in shared}
+        moved = replace(nodes := walk([new]), {source: here})
+        shared = {y for y in walk([attached(old)]) if y.dtype != INT}
+        is_shared = (y in shared for y in rewrite(moved, drop_gradient_marks))
+        same = {node: y for node, y, wanted in zip(nodes, moved, is_shared, strict=True) if wanted and y is not node}
     else:
-        same = {pick(old, dims[dim], source): old} if old.is_large and is_long(dims[dim]) else {}
+        wholes = (old, detached(old)) if old.is_large and is_long(dims[dim]) else ()
+        same = {pick(y, dims[dim], source): y for y in wholes}
     return Value(inside.where(_sharing(new, same, inside), old), dims, x.dtype)
 
 
