@@ -112,6 +112,18 @@ def test_given_weights_and_a_projection_are_no_region():
     assert not regions_of(lambda p, v: projection(p @ v), torch.rand(2, N, N), torch.randn(2, N, 16))
 
 
+@pytest.mark.parametrize(("batch", "is_stored"), [(2, False), (8, True)])
+def test_a_look_up_that_a_batch_shares_is_made_once(batch, is_stored):
+    def function(q, k, v, table, places):
+        return (scores(q, k) + table[places].permute(2, 0, 1)).softmax(-1) @ v
+
+    args = *qkv(batch, 2, N, 16), torch.randn(50, 2), torch.randint(50, (N, N))
+    with running_on(Chunks):
+        assert_agrees(function, args)
+        ((_, tensors, _),) = calls_of(function, *args)
+    assert all(x.is_floating_point() for x in tensors) == is_stored
+
+
 def test_a_maximum_over_lines_keeps_them_apart():
     def function(q, k, v):
         return scores(q, k).view(2, N, SIDE, SIDE).amax(-1).softmax(-1) @ v[:, :SIDE]

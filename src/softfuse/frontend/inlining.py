@@ -20,18 +20,21 @@ class Inlining:
         self._stored: dict[fx.Node, int] = {}
 
     def pays(self, node: fx.Node, pair: int | None, scores: int = 0) -> bool:
-        """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes.
-
-        A product that is far smaller than the `scores` is not worth finding again for each.
-        """
-        if not self.is_cheap(node) or (op_name(node) == "bmm" and numel(node) * 4 <= scores):
+        """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
+        if not self.is_cheap(node) or self.is_better_stored(node, pair or 0, scores):
             return False
         inputs = _tensor_inputs(node)
-        if kind(node) == "assignment" and pair is not None and _pairs_in(node) * 8 <= pair:
-            return False  # such as a table of chosen blocks, which is sooner looked up than searched
         if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):
             return any(self.pays(arg, pair, scores) or arg.op == "get_attr" for arg in inputs)
         return self.stored(node) < numel(node) or (pair is not None and numel(node) >= pair)
+
+    def is_better_stored(self, node: fx.Node, pair: int, scores: int) -> bool:
+        """Whether it is slow to find for each of the `scores`, and takes far less memory than they would."""
+        if kind(node) == "assignment":  # such as a table of chosen blocks, which is sooner looked up than searched
+            return math.prod(sorted(size or 0 for size in hinted_shape(node))[-2:]) * 8 <= pair
+        if kind(node) == "lookup":  # by a given index for each pair, for a whole batch
+            return 0 < pair <= self.stored(node) and numel(node) * 8 <= scores
+        return op_name(node) == "bmm" and numel(node) * 4 <= scores
 
     def is_cheap(self, node: fx.Node, depth: int = 0) -> bool:
         return kind(node) in _CHEAP or self.maps_pairs(node, depth) or self.sums_segments(node, depth)
@@ -95,10 +98,6 @@ class Inlining:
                 least = min(least, max((self.stored(arg, depth + 1) for arg in _tensor_inputs(node)), default=0))
             self._stored[node] = least
         return self._stored[node]
-
-
-def _pairs_in(node: fx.Node) -> int:
-    return math.prod(sorted(size or 0 for size in hinted_shape(node))[-2:])
 
 
 def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
