@@ -41,6 +41,9 @@ EDITS = [
     "s.cumsum({axis}) / 8", "s.flip(-1).cumsum(-1).flip(-1) / 8", "s.logcumsumexp({axis})", "s.sigmoid().cumprod(-1)",
     "s.flip({axis})", "s.roll({n}, {axis})", "F.pad(s, (1, 0))[..., :-1]", "s + s.mean(1, keepdim=True)",
     "s.flatten(0, 1).clone().view(s.shape)", "s.tril({n} - 20)", "s + s[..., :1]", "s.double().to(s.dtype)",
+    "s.slice_scatter(s[..., 1::2].sin() * head, -1, 1, None, 2)", "s.slice_scatter(s[..., 3:, :].detach(), -2, 3)",
+    "s if s.shape[-1] % 2 else (s.unflatten(-1, (2, s.shape[-1] // 2)) * head[..., None]).flatten(-2)",
+    "s if s.shape[-2] % 2 else s.unflatten(-2, (s.shape[-2] // 2, 2)).flip(-2).flatten(-3, -2)",
 ]  # fmt: skip
 HIDINGS = [
     "s",
@@ -54,6 +57,8 @@ WEIGHTS = [
     "(e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)", "s.softmax(-1).square()",
     "torch.cat([s, head.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]", "s.softmax(-1) * column",
     "s.softmax(-1).masked_fill(~({mask}), 0)", "s.softmax({axis}).nan_to_num()",
+    "s.softmax(-1) - head * t.softmax({axis})", "(s.softmax(-1) + t.sigmoid() / 9) * ({mask})", "s.softmax(-1) + row",
+    "(e := (s - s.amax(-1, keepdim=True)).exp()) / (e.sum(-1, keepdim=True) + 1e-8)",
 ]  # fmt: skip
 RESULTS = [
     "p @ v", "(p @ v).transpose(1, 2).flatten(2)", "p.mT @ q", "p.sum({axis})", "(p * t).mean({axis})", "(p * t).sum()",
