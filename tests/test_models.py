@@ -220,3 +220,14 @@ def test_cuda_graphs():
     for _ in range(4):
         x = torch.randn(2, 70, 32, device="cuda")
         torch.testing.assert_close(gradients(compiled, x), gradients(model, x), atol=1e-4, rtol=1e-3)
+
+
+def test_a_projection_of_strided_tokens_has_one_gradient_and_not_one_for_each_token():
+    layer, x = torch.nn.MultiheadAttention(64, 2, batch_first=True), torch.randn(2, 200, 64)
+
+    def train(function):
+        return torch.autograd.grad(function(x, x, x, need_weights=False)[0].square().sum(), [*layer.parameters()])
+
+    fused = softfuse.fuse(layer, strict=True)
+    torch.testing.assert_close(train(fused), train(layer), rtol=1e-4, atol=1e-4)
+    assert peak_bytes(lambda: train(fused), "cpu") < 200 * layer.in_proj_weight.nbytes / 2

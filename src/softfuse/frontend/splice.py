@@ -17,6 +17,7 @@ from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
+from softfuse.frontend.folding import unexpanded_operands
 from softfuse.frontend.grids import Flattened, with_whole_axes
 from softfuse.frontend.in_place import in_place
 from softfuse.frontend.labels import function_name, quoted
@@ -129,6 +130,8 @@ class Splicer:
                 self.result(result)
             edit = self.originals[node.args[0]], self.result(node.args[1])  # type: ignore[arg-type]
             self.copies[node] = edit[0] if node.args[1] in self.in_place else self.new.call_function(node.target, edit)
+        elif (sides := unexpanded_operands(node)) and all(x in self.copies or x in self.programs for x in sides):
+            self.copies[node] = self.new.call_function(torch.matmul, tuple(map(self.result, sides)))
         else:
             self.copies[node] = self.new.node_copy(node, self.returned if node.op == "output" else self.result)
             self.copies[node].target = self.in_place.get(node) or _SAFER.get(node.target, node.target)
