@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, assert_fuses, leaves, qkv, step
 from programs import plain
 
 import softfuse
@@ -140,3 +140,12 @@ def test_an_edit_behind_autograds_back_in_any_spelling(edit):
 
     with pytest.warns(softfuse.FallbackWarning, match="behind autograd's back"):
         assert_agrees(function, qkv(70, 8), softfuse.fuse(function))
+
+
+def test_a_mask_in_place_on_permuted_scores():
+    def function(q, k, v, hidden):
+        s = torch.einsum("nlhd,nshd->nlsh", q, k)
+        s.masked_fill_(hidden[:, None, :, None], -torch.inf)
+        return torch.einsum("nlsh,nshd->nlhd", s.softmax(2), v)
+
+    assert_fuses(function, (*qkv(2, 70, 3, 8), torch.rand(2, 70) > 0.8))

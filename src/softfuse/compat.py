@@ -25,7 +25,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 from torch.utils._sympy.interp import sympy_interp
@@ -43,6 +43,7 @@ __all__ = [
     "PythonMod",
     "SkipFrame",
     "TorchRuntimeError",
+    "disable_proxy_modes_tracing",
     "make_fx",
     "tree_flatten",
     "tree_leaves",

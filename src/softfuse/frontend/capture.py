@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
+from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling, view_or_copy
 from softfuse.frontend.edits import edited_by, edited_storages, example, given_to, require_visible_edits, tensors_in
 from softfuse.frontend.labels import label_of, target_name
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
@@ -117,7 +117,8 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
         for x in examples
     ):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
-    edited = edited_storages(*module.graph.nodes) & {compat.storage(x) for x in tensors_in(examples)}
+    has_edits = bool(edited := edited_storages(*module.graph.nodes))
+    edited = edited & {compat.storage(x) for x in tensors_in(examples)}
     results = compat.tree_leaves(module.graph.output_node().args[0])
     aliases = {
         at: next((n for n, given in enumerate(examples) if given is x), None)
@@ -139,7 +140,9 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     examples += map(example, items)
     with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
-        traced = compat.make_fx(compat.functionalised(run), DECOMPOSITIONS, tracing_mode="symbolic")(*fresh)
+        # Trying each view first takes time, and only edits need it.
+        table = DECOMPOSITIONS | ({torch.ops.aten.view.default: view_or_copy} if has_edits else {})
+        traced = compat.make_fx(compat.functionalised(run), table, tracing_mode="symbolic")(*fresh)
     given, output = traced.graph.find_nodes(op="placeholder"), traced.graph.output_node()
     for new, old in zip(given, (*placeholders, *items), strict=True):
         new.meta["label"] = label_of(old)

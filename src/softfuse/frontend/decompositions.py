@@ -109,6 +109,16 @@ def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
     return new.to(old.device, old.dtype).expand(old.shape).clone(memory_format=torch.contiguous_format)
 
 
+def view_or_copy(x: Tensor, shape: Any) -> Any:
+    """Without its in-place ops, an edit may leave other strides, and a view that is taken again may then fail."""
+    try:
+        with compat.disable_proxy_modes_tracing():
+            x.view(shape)
+    except (ValueError, RuntimeError):
+        return aten._unsafe_view(x.clone(memory_format=torch.contiguous_format), shape)
+    return NotImplemented
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     aten.copy.default: _copy,
     aten.zeros_like.default: _filled(0, like=True),
