@@ -48,7 +48,7 @@ def sweeps(weights, dtype=torch.float32):
 IGNORED = {
     "before a finite mask": lambda s: lowered(s).masked_fill(future(s), LOWEST).softmax(-1),
     "before a bias": lambda s: (lowered(s) - positions(s)[1] / 10).softmax(-1),
-    "before a scale": lambda s: (lowered(s / 32) * -32).softmax(-1),
+    "before a scale": lambda s: (lowered(s) / -2).softmax(-1),
     "between two masks": lambda s: hide_future(lowered(s.masked_fill(first_rows(s), LOWEST))).softmax(-1),
     "of a log-softmax": lambda s: (s.log_softmax(-1) + positions(s)[1].sin()).softmax(-1),
     "of all scores": lambda s: (s - s.max()).softmax(-1),
@@ -79,7 +79,7 @@ NEEDED = {
     "before masks that cancel": lambda s: (
         lowered(s).masked_fill(future(s), LOWEST) - s.sin().masked_fill(future(s), LOWEST)
     ).softmax(-1),
-    "before a large scale and a bias": lambda s: (lowered(s) * 1e3 + s.sin()).softmax(-1),
+    "before a large scale and a bias": lambda s: (lowered(s) * 30 + s.sin()).softmax(-1),
     "after an epsilon": lambda s: lowered(normalised(s, lambda total: total + 1e-8) * 9).exp(),
     "with an epsilon beside a mask": lambda s: (e := lowered(s * 9).exp().tril()) / (e.sum(-1, keepdim=True) + 1e-8),
 }

@@ -24,7 +24,6 @@ class Response(NamedTuple):
 
 _STEADY = Response()
 _ABSORBING = -1e30  # no shift of real scores brings them near such a mask
-_LARGEST_SCALE = 32  # a bias beside larger scores would lose the bits that subtracting first has kept
 # Beside a sum that is at least 1, these are below the last bit of float32, and far below that of a half.
 _NEGLIGIBLE, _NEGLIGIBLE_IN_HALVES = 1.2e-7, 3e-5
 
@@ -151,11 +150,14 @@ def unshifted(scores: Node, over: Dim) -> Node:
 
 
 def _passing_a_shift(node: Node, over: Dim) -> list[int]:
-    """The arguments that move a whole row of the result by one moderate amount when they move so themselves."""
+    """The arguments that move a whole row of the result by one amount when they move so themselves.
+
+    A scale must not enlarge it, or a bias would lose the bits that subtracting first has kept.
+    """
     varying = [at for at, x in enumerate(node.args) if not x.axes.isdisjoint(over)]
     numbers = [abs(x.number) for x in node.args if x.number]
     if node.op in ("mul", "div") and numbers and (node.op, varying) != ("div", [1]):
-        return varying if (numbers[0] if node.op == "mul" else 1 / numbers[0]) <= _LARGEST_SCALE else []
+        return varying if (numbers[0] if node.op == "mul" else 1 / numbers[0]) <= 1 else []
     return varying if node.op in ("add", "sub", "neg") else _unmasked(node, -math.inf)
 
 

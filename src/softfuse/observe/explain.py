@@ -44,7 +44,9 @@ class Explanation(Report):
         if self.regions:
             summary = f"{count}; {amount(self.bytes_not_stored)} of large values never stored."
         else:
-            summary = f"{count}.{'' if self.unfused else ' Nothing here makes a large value and reduces it again.'}"
+            summary = (
+                f"{count}.{'' if self.unfused else ' The manual lists what is left to PyTorch without a warning.'}"
+            )
         return [summary, *self._blocks]
 
 
