@@ -128,11 +128,8 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
             return Interval(a.low.apply("maximum", -a.high).apply("maximum", 0), a.high.apply("maximum", -a.low))
         case "div" if b.low and b.high and b.low is not b.high:
             corners = [of_bounds("div", x, y) for x in dict.fromkeys(a) for y in b]
-            low, high, one_sign = (
-                of_bounds("minimum", *corners),
-                of_bounds("maximum", *corners),
-                (b.low > 0) | (b.high < 0),
-            )
+            low, high = of_bounds("minimum", *corners), of_bounds("maximum", *corners)
+            one_sign = (b.low > 0) | (b.high < 0)
             return Interval(low and one_sign.where(low, -math.inf), high and one_sign.where(high, math.inf))
         case "div" | "floordiv" if b.low is b.high and b.low:
             ends = [of_bounds(node.op, end, b.low) for end in a]

@@ -35,11 +35,15 @@ def normalise(program: Program, multiplies_halves: bool) -> Program:
     """The form that is differentiated. Its row factors stand outside sums, so their gradients are small too."""
     program = drop_ignored_maxima(program).rewritten(split_concatenation, fold_rough_scales)
     program = with_distances_as_products(program)
-    rules = (*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
-    forms = [
-        with_normalisers_outside_masks(x).rewritten(*rules) for x in dict.fromkeys([program, term_by_term(program)])
-    ]
-    return keep_cancellations(widen_compared_copies(min(forms, key=sweeps_in_turn) if forms[1:] else forms[0]))
+    normal = _with_factors_outside(program, multiplies_halves)
+    if (by_terms := term_by_term(program)) != program:
+        normal = min(normal, _with_factors_outside(by_terms, multiplies_halves), key=sweeps_in_turn)
+    return keep_cancellations(widen_compared_copies(normal))
+
+
+def _with_factors_outside(program: Program, multiplies_halves: bool) -> Program:
+    program = with_normalisers_outside_masks(program)
+    return program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
 
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:

@@ -20,8 +20,8 @@ from softfuse.ir.transform import reduced_along, walk
 Item = TypeVar("Item")
 Strides: TypeAlias = Mapping[Buffer, Sequence[int]]  # as they were at capture
 
-_ROWS = 128  # of the largest tiles. A line that fills them, or wastes less than half, stays as it is.
-_FEWEST = 64
+_ROWS = 128  # of the largest tiles; a line that fills one stays as it is
+_FEWEST = 64  # a shorter axis fills no tile anyway, and may be that of decoding
 _SMALL_COPY = 4  # times smaller than the scores
 
 
