@@ -44,6 +44,7 @@ def main() -> None:
     attention(*whole).square().sum().backward()
     torch.testing.assert_close([x.grad.full_tensor() for x in shards], [x.grad for x in whole], atol=1e-4, rtol=1e-4)
     print(f"Rank {dist.get_rank()} has {out.to_local().shape[2]} of {length} tokens, and agrees with one process.")
+    dist.barrier()  # or Gloo's threads may free their last tensors while Python exits, which aborts the process
     dist.destroy_process_group()
 
 
