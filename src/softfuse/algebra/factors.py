@@ -133,6 +133,12 @@ def as_matrix_product(node: Node) -> MatrixProduct | None:
     return _products[node]
 
 
+def weight_factors(roots: Iterable[Node]) -> list[Node]:
+    """Those of the large side of each product that reduces one."""
+    products = (as_matrix_product(x) for x in walk(roots) if x.op == "sum" and x.reduces_large)
+    return [x for product in products if product for x in factors(product.left)]
+
+
 def _sides(term: Node, right: Iterable[Node]) -> tuple[Node, Node]:
     others = frozenset(right)
     left, numerator, denominator = split(term, lambda x: others.issuperset(factors(x)))

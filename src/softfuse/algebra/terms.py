@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
-from softfuse.algebra.factors import as_matrix_product, factors, unrounded
+from softfuse.algebra.factors import factors, unrounded, weight_factors
 from softfuse.algebra.online import as_moment
 from softfuse.ir.nodes import FINE, Node, rebuild, sum_over, with_precision
 from softfuse.ir.program import Program
@@ -17,8 +17,7 @@ _MOST_PRODUCTS = 2
 
 def term_by_term(program: Program) -> Program:
     """Only for the weights of products, and their own sums. Other differences, as of logarithms, cancel badly."""
-    products = (as_matrix_product(x) for x in walk(program.values) if x.op == "sum" and x.reduces_large)
-    weights = {x for product in products if product for x in factors(product.left) if len(_terms(x)) > 1}
+    weights = {x for x in weight_factors(program.values) if len(_terms(x)) > 1}
     return program.rewritten(functools.partial(_split_sum, weights)) if weights else program
 
 
@@ -40,7 +39,8 @@ def _split_sum(weights: Container[Node], node: Node) -> Node | None:
     if len(summed) != 1 or sum(x.is_large for x in _terms(summed[0])) > _MOST_PRODUCTS:
         return None
     terms = _terms(node.args[0])
-    return _total(sum_over(without_casts(x), node.over) for x in terms) if len(terms) > 1 else None
+    sums = (sum_over(without_casts(x), node.over) for x in terms)
+    return functools.reduce(Node.__add__, sums) if len(terms) > 1 else None
 
 
 def _terms(root: Node) -> list[Node]:
@@ -66,10 +66,6 @@ def _linear_in(node: Node) -> tuple[int, ...]:
     if node.op == "where":
         return tuple(at for at in (1, 2) if node.args[3 - at].number == 0)
     return {"mul": (0, 1), "div": (0,), "neg": (0,)}.get(node.op, ())
-
-
-def _total(terms: Iterable[Node]) -> Node:
-    return functools.reduce(Node.__add__, terms)
 
 
 def sweeps_in_turn(program: Program) -> int:

@@ -7,19 +7,17 @@ import math
 from collections.abc import Container
 
 from softfuse.algebra.detaching import detached
-from softfuse.algebra.factors import as_matrix_product, factors, split, unrounded
+from softfuse.algebra.factors import factors, split, unrounded, weight_factors
 from softfuse.algebra.sums import reductions_behind
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FALSE, TRUE, Node, const, reduce, sum_over
 from softfuse.ir.program import Program
-from softfuse.ir.transform import walk
 
 
 def with_normalisers_outside_masks(program: Program) -> Program:
     """Only for the weights of products. A sum that picks one score out must keep its bits."""
     program = program.rewritten(_ask_the_denominator)
-    products = (as_matrix_product(x) for x in walk(program.values) if x.op == "sum" and x.reduces_large)
-    masked = {x for product in products if product for x in factors(product.left) if x.op == "where"}
+    masked = {x for x in weight_factors(program.values) if x.op == "where"}
     return program.rewritten(functools.partial(_lift_out_of_mask, masked)) if masked else program
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from softfuse.errors import Unsupported
@@ -38,6 +39,12 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> 
 def frontier(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
     """The nodes that satisfy `stop` and are reached without passing another that does."""
     return [node for node in walk(roots, lambda node: not stop(node)) if stop(node)]
+
+
+def use_counts(roots: Iterable[Node]) -> Counter[Node]:
+    """How often each node is an argument or a root."""
+    roots = list(roots)
+    return Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
 
 
 def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from softfuse.algebra.factors import as_matrix_product, split
@@ -11,7 +11,7 @@ from softfuse.ir import transform
 from softfuse.ir.axes import Axis, ordered
 from softfuse.ir.nodes import Node, const, reduce
 from softfuse.ir.program import Output, output_of
-from softfuse.ir.transform import frontier, walk
+from softfuse.ir.transform import frontier, use_counts, walk
 from softfuse.plan.fragments import in_fragments
 
 
@@ -46,8 +46,7 @@ def _long_last(axes: frozenset[Axis]) -> list[Axis]:
 
 
 def _like_terms(sums: list[Node], roots: list[Node]) -> list[list[Node]]:
-    nodes = walk(roots)
-    uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+    nodes, uses = walk(roots), use_counts(roots)
     groups: dict[object, list[Node]] = defaultdict(list)
     waiting = dict.fromkeys(sums)
     for total in (node for node in reversed(nodes) if node.op == "add"):

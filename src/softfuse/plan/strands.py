@@ -12,7 +12,7 @@ from softfuse.algebra.factors import MatrixProduct, as_matrix_product, factors, 
 from softfuse.algebra.sums import reductions_behind
 from softfuse.ir.nodes import Node, const, rebuild
 from softfuse.ir.program import Program, reads_a_cotangent
-from softfuse.ir.transform import dependents, frontier, replace, walk
+from softfuse.ir.transform import dependents, frontier, replace, use_counts, walk
 from softfuse.plan.target import Target
 
 
@@ -52,8 +52,7 @@ def with_joined_products(program: Program, target: Target) -> Program:
 
 
 def _first_joined(program: Program, target: Target) -> dict[Node, Node]:
-    nodes = walk(program.values)
-    uses = Counter([*program.values, *(arg for node in nodes for arg in node.args)])
+    nodes, uses = walk(program.values), use_counts(program.values)
     for node in (x for x in reversed(nodes) if x.op == "add" and not x.is_large):
         added = frontier(node.args, lambda x: x.op != "add" or uses[x] > 1)
         for a, b in combinations(filter(None, (_as_term(x, uses) for x in added)), 2):
