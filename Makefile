@@ -12,11 +12,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo test test-gpu emulate fuzz mutations lint bench newest-triton hopper-changed hopper-record
+.PHONY: help setup demo test test-all test-gpu emulate fuzz mutations lint bench newest-triton hopper-changed hopper-record
 
 help:
 	@echo "make demo       train a small GPT with eager and with fused attention"
 	@echo "make test       run the tests"
+	@echo "make test-all   run them with their slow cases too"
 	@echo "make test-gpu   run the tests that need a CUDA device"
 	@echo "make emulate    run the compiled GPU kernels on the CPU, for hours (fewer: ARGS='-k pipelines')"
 	@echo "make fuzz       check random regions for long (options: ARGS=--help)"
@@ -31,6 +32,9 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
+	$(BIN)/python -m pytest -m 'not thorough' -n auto --dist worksteal $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 test-gpu: $(READY)

@@ -120,7 +120,7 @@ def test_a_graph_may_be_kept_and_an_edit_is_noticed():
         out.backward()
 
 
-@pytest.mark.parametrize("name", ["relative_bias", "contrastive"])
+@pytest.mark.parametrize("name", [pytest.param("relative_bias", marks=pytest.mark.thorough), "contrastive"])
 def test_the_same_bits_on_every_run(name):
     fused, args = (
         softfuse.fuse(PROGRAMS[name].fn, deterministic=True),

@@ -15,6 +15,7 @@ import torch
 from backends import in_another_process, modelled_amx, running_on
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape
+from tiers import tiered
 
 import softfuse
 from softfuse import compat
@@ -94,7 +95,7 @@ def test_powers_are_exact_where_they_can_be(library):
     assert torch.equal(*(x[(exact.float() == exact) & ~(exact.abs() < 2e-38)] for x in (found, exact.float())))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", tiered([torch.float32, torch.float64, torch.bfloat16], [torch.float64]), ids=str)
 def test_remainders_and_rounded_quotients_are_exact(dtype):
     def tables(x, y):
         ops = [torch.fmod, torch.remainder, lambda a, b: (a + 0 * b) % 0.1]
@@ -129,7 +130,7 @@ def documents(dtype=torch.float32):
     return PROGRAMS["documents"].fn, PROGRAMS["documents"].inputs(Shape(2, 2, 150, 24, dtype))
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("lanes", tiered([4, 8, 16], [4, 8]))
 def test_every_vector_width(lanes):
     if lanes == {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability()):
         pytest.skip("this width is what the other tests run")
@@ -216,7 +217,7 @@ def test_no_access_is_out_of_bounds(name, dtype, tmp_path, monkeypatch):
         assert_agrees(*ragged(name, dtype))
 
 
-@pytest.mark.parametrize("dim", [1, 33, 64, 130])
+@pytest.mark.parametrize("dim", tiered([1, 33, 64, 130], [1, 64]))
 def test_bfloat16_products_of_any_depth(dim):
     assert_agrees(*ragged("causal", torch.bfloat16, dim))
 
@@ -306,7 +307,7 @@ def test_tiles_follow_the_cache(name, l2_kib, columns):
     assert f"count_j = least({columns}," in load.call_args.args[0]
 
 
-@pytest.mark.parametrize("name", ["sliding_window", "grouped_query"])
+@pytest.mark.parametrize("name", tiered(["sliding_window", "grouped_query"], ["sliding_window"]))
 def test_converted_tiles_are_kept_while_there_is_room(name, monkeypatch):
     """Two of the five tiles have a slot. The heads lie inside the positions, and change between the calls."""
     monkeypatch.setattr(shelves, "_MOST_BYTES", 2 * 64 * 32 * 4)

@@ -32,11 +32,12 @@ def torchrun(ranks, *command):
     return result.stdout
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
 def test_on_several_ranks(ranks):
     assert torchrun(ranks, ROOT / "tests" / "distributed_checks.py").count("a_rank_that_stops") == ranks - 1
 
 
+@pytest.mark.thorough
 def test_the_example():
     assert "agrees" in torchrun(2, ROOT / "examples" / "long_context.py", "--length", "300")
 

@@ -84,7 +84,7 @@ def in_a_child():
     assert_runs()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
 def test_child_processes(method):
     softfuse.fuse(plain)(*qkv(4, 300, 8))
     child = multiprocessing.get_context(method).Process(target=in_a_child)
@@ -94,6 +94,7 @@ def test_child_processes(method):
     assert child.exitcode == 0
 
 
+@pytest.mark.thorough
 def test_a_process_that_is_killed_while_compiling(folder, tmp_path):
     started, slow = tmp_path / "started", tmp_path / "slow"
     slow.write_text(f'#!/bin/sh\n[ -e "{started}" ] && exec g++ "$@"\ntouch "{started}"\nsleep 5\n')

@@ -13,29 +13,46 @@ from softfuse.runtime.descriptors import layout_of
 
 NEWEST = Path(sys.prefix, "newest-triton")
 HOPPER = "machine_code or launches or emulated"  # in one process, since they share kernels
+# Between them, these have every skeleton, pieces, slices, a mask, a table, and the launch code of each release.
+EACH_KIND = " or ".join(
+    [
+        *(f"machine_code[{x}-" for x in ("causal-128", "causal-192", "retention", "given_mask", "relative_bias")),
+        *("launches_of_a_training_step", "launches_at_addresses", "launches_with_a_mask", "emulated_training_step"),
+    ]
+)
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
-def run_checks(selection, **environment):
-    checks = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch", "emulator")]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks, "-k", selection]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
+@pytest.fixture
+def run_checks(pytestconfig):
+    def run(selection, **environment):
+        files = [Path(__file__).with_name(f"{kind}_checks.py") for kind in ("triton", "pipeline", "launch", "emulator")]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
+        command += ["-k", selection, "-m", pytestconfig.option.markexpr]
+        result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]
+
+    return run
 
 
-def test_interpreter():
+def test_interpreter(run_checks):
     run_checks("interpreted", TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize("selection", ["compiles and (80 or 90)", HOPPER])
-def test_compiler(selection):
+def test_compiler(run_checks, selection):
     run_checks(selection, TRITON_INTERPRET="0")
 
 
 @pytest.mark.skipif(not NEWEST.exists(), reason="needs `make newest-triton`")
-def test_newest_compiler():
+@pytest.mark.parametrize(
+    "selection",
+    [EACH_KIND, pytest.param(f"({HOPPER}) and not ({EACH_KIND})", marks=pytest.mark.thorough)],
+    ids=["each kind", "the rest"],
+)
+def test_newest_compiler(run_checks, selection):
     path = os.pathsep.join([str(NEWEST), *filter(None, [os.environ.get("PYTHONPATH")])])
-    run_checks(HOPPER, TRITON_INTERPRET="0", PYTHONPATH=path)
+    run_checks(selection, TRITON_INTERPRET="0", PYTHONPATH=path)
 
 
 def test_a_layout_changes_with_alignment_and_not_with_length():

@@ -32,6 +32,7 @@ SPELLING = (
     # Plain `/` and `sqrt` are approximate in float32, which a later floor or comparison could show.
     | {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "sigmoid": "tl.sigmoid({0})"}
 )
+_CALLED = re.compile(r"\b(\w+)[(,]")
 _IN_FLOAT64 = {"div": "({0} / {1})", "sqrt": "tl.sqrt({0})"}
 _IN_FLOAT32 = {op: f"{op}32({{0}})" for op in ("exp", "sigmoid")}
 _ON_BOOLEANS = {"maximum": "({0} | {1})", "minimum": "({0} & {1})", "lt": "(~{0} & {1})", "le": "(~{0} | {1})"}
@@ -174,9 +175,11 @@ def bare_literal(node: Node) -> str:
 def helpers_for(body: str, helpers: Mapping[str, str] = HELPERS) -> list[str]:
     """A helper may call those that follow it."""
     found: list[str] = []
+    called = set(_CALLED.findall(body))
     for name, text in helpers.items():
-        if any(re.search(rf"\b{name}[(,]", caller) for caller in (body, *found)):
+        if name in called:
             found.append(text)
+            called.update(_CALLED.findall(text))
     return found
 
 
