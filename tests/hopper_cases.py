@@ -145,6 +145,15 @@ def learned_temperature(dim=128):
     return function, (*Shape(1, 2, 150, dim, torch.bfloat16).qkv(), torch.rand(2, 1, 1))
 
 
+def gaussian():
+    """The squared distance is written out, less the queries' own norms."""
+
+    def function(q, k, v):
+        return ((q @ k.mT - k.float().square().sum(-1)[..., None, :] / 2) / 8).softmax(-1).to(v.dtype) @ v
+
+    return function, Shape(1, 2, 150, 64, torch.bfloat16).qkv()
+
+
 def viewed_as_grid(height=5, width=40):
     """A bias for each line and each column of an image."""
 
@@ -159,7 +168,7 @@ def viewed_as_grid(height=5, width=40):
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
-    "gaussian": program("gaussian"),
+    "gaussian": gaussian,
     **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
     "alibi_96": program("alibi", 96),
     "gated": gated,

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import Chunks, gluon_simulator, running_on, tile_interpreter
+from backends import Chunks, running_on, tile_interpreter
 from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
-from programs import PROGRAMS, Shape, widen
+from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.frontend.call import RegionCall
@@ -143,23 +143,21 @@ def squared_distances(a, b):
     return (a[:, None] - b).square().sum(-1)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("function", "mean", "is_pipelined"),
+    ("function", "shared"),
     [
-        (lambda a, b: (-squared_distances(a, b) / 10).softmax(-1) @ b, 0, True),
-        (lambda a, b: (-squared_distances(a, a) / 10).exp() @ b, 50, True),  # a point's pull on itself must cancel
-        (lambda a, b: (-squared_distances(a, a) * 1e5).exp() @ b, 0, True),
-        (lambda a, b: (-(torch.cdist(a, b) ** 2) / 10).softmax(-1) @ b, 0, True),
-        (lambda a, b: (-squared_distances(a, b).sqrt()).softmax(-1) @ b, 50, False),
-        (lambda a, b: (-squared_distances(widen(a), b) / 10).softmax(-1).to(b.dtype) @ b, 50, False),
+        (lambda a, b: (-squared_distances(a, b) / 10).softmax(-1) @ b[:, 1:], 2000),
+        (lambda a, b: (-squared_distances(a, b) / 10).softmax(-1) @ b[:, 1:], 0),
+        (lambda a, b: (-squared_distances(a, a) / 10).exp() @ b, 50),  # a point's pull on itself must cancel
+        (lambda a, b: (-squared_distances(a, a) * 1e5).exp() @ b, 0),
+        (lambda a, b: (-(torch.cdist(a, b) ** 2) / 10).softmax(-1) @ b, 0),
     ],
 )
-def test_bfloat16_distances_take_tensor_cores_where_they_end_in_an_exponent(function, mean, is_pipelined):
-    launches = []
-    with running_on(gluon_simulator(launches)):
-        assert_agrees(function, [(torch.randn(140, 32) + mean).bfloat16() for _ in "ab"])
-    assert bool(launches) == is_pipelined
+def test_bfloat16_points_that_share_a_large_coordinate(function, shared):
+    points = torch.randn(2, 140, 32)
+    points[..., 0] = shared * points[..., 0].sign()
+    with running_on(tile_interpreter(GPU, 128)):
+        assert_agrees(function, points.bfloat16().unbind())
 
 
 def expanded_pairs(a, b):

@@ -1,4 +1,4 @@
-"""Marks where gradients stop or are rounded, and takes the marks away."""
+"""Marks where gradients stop, and takes the marks away."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ def detached(root: Node) -> Node:
     return replace([root], table)[0]
 
 
-def drop_gradient_marks(node: Node) -> Node | None:
-    return node.args[0] if node.op in ("detach", "rough_gradient") else None
+def drop_detach(node: Node) -> Node | None:
+    return node.args[0] if node.op == "detach" else None
 
 
 def attached(root: Node) -> Node:
-    return rewrite([root], drop_gradient_marks)[0]
+    return rewrite([root], drop_detach)[0]

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Container
-
-import torch
-
-from softfuse.algebra.detaching import attached
-from softfuse.algebra.tolerances import Tolerance, tolerances
 from softfuse.ir.axes import hinted_extent, long_axes
-from softfuse.ir.nodes import DOUBLE, FLOAT, Node, cast, narrow, sum_over
+from softfuse.ir.nodes import DOUBLE, FLOAT, Node, cast, sum_over
 from softfuse.ir.program import Program
-from softfuse.ir.transform import frontier, walk
+from softfuse.ir.transform import frontier
 
 # Up to this many coordinates, their differences are taken one by one.
 _FEW_COORDINATES = 4
-# The rounding of the three terms, relative to their size. Tensor cores truncate each step of a sum.
-_NOISE = {DOUBLE: 1e-14, FLOAT: 2.0**-19}
+# The rounding of the three terms in float64, relative to their size.
+_NOISE = 1e-14
 
 
 def norm_from_square(x: Node) -> Node:
@@ -27,11 +20,7 @@ def norm_from_square(x: Node) -> Node:
 
 
 def with_distances_as_products(program: Program) -> Program:
-    if not any(map(_gap, walk(program.values))):
-        return program
-    program = program.rewritten(_without_root)
-    in_exponents = {x for x, allowed in tolerances(program.values).items() if allowed == Tolerance.ABSOLUTE}
-    return program.rewritten(functools.partial(_as_product, in_exponents))
+    return program.rewritten(_without_root).rewritten(_as_product)
 
 
 def _without_root(node: Node) -> Node | None:
@@ -40,19 +29,14 @@ def _without_root(node: Node) -> Node | None:
     return next((x for x in squares if _gap(x) and norm_from_square(x) is node.args[0]), None)
 
 
-def _as_product(in_exponents: Container[Node], node: Node) -> Node | None:
-    """In float64, since the terms of near points cancel. Beside bfloat16's own errors, an exponent can bear that."""
+def _as_product(node: Node) -> Node | None:
+    """In float64, since the terms of near points cancel. That holds for bfloat16 too: they may share a coordinate."""
     if not (gap := _gap(node)):
         return None
-    points = _unrounded(gap).args
-    is_rough = all(narrow(x, torch.bfloat16) is x for x in map(attached, (gap, *points)))
-    dtype = FLOAT if is_rough and node in in_exponents else DOUBLE
-    a, b = (cast(x, dtype) for x in points)
-    first, second, product = (sum_over(x * y, node.over) for x, y in ((a, a), (b, b), (a, b)))
-    distance = first + second - product * 2
-    if dtype == FLOAT:  # compared with 0, which asks no two sweeps to round alike
-        return (distance - first * (2 * _NOISE[FLOAT]) < 0).where(0, distance).apply("rough_gradient")
-    return cast((distance < (first + second) * _NOISE[DOUBLE]).where(0, distance), FLOAT)
+    a, b = (cast(x, DOUBLE) for x in gap.args)
+    norms = sum_over(a * a, node.over) + sum_over(b * b, node.over)
+    distance = norms - sum_over(a * b, node.over) * 2
+    return cast((distance < norms * _NOISE).where(0, distance), FLOAT)
 
 
 def _gap(node: Node) -> Node | None:
@@ -62,7 +46,7 @@ def _gap(node: Node) -> Node | None:
     term = _unrounded(node.args[0])
     if term.op != "mul" or term.args[0] is not term.args[1] or (gap := _unrounded(term.args[0])).op != "sub":
         return None
-    return term.args[0] if all(len(long_axes(x.axes)) == 1 and node.over <= x.axes for x in gap.args) else None
+    return gap if all(len(long_axes(x.axes)) == 1 and node.over <= x.axes for x in gap.args) else None
 
 
 def _unrounded(node: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from softfuse.algebra.copies import widen_compared_copies
-from softfuse.algebra.detaching import drop_gradient_marks
+from softfuse.algebra.detaching import drop_detach
 from softfuse.algebra.distances import with_distances_as_products
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
@@ -48,7 +48,7 @@ def _with_factors_outside(program: Program, multiplies_halves: bool) -> Program:
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
-    program = program.rewritten(drop_gradient_marks, split_scattered_products, write_out_inverse)
+    program = program.rewritten(drop_detach, split_scattered_products, write_out_inverse)
     program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product)
     program = program if keeps_ratios else program.rewritten(multiply_by_reciprocal, pull_out_divisor)
     return program.rewritten(quicken) if is_quick else program

@@ -160,9 +160,6 @@ class Node:
     def apply(self, op: str, *others: Operand) -> Node:
         return apply(op, self, *others)
 
-    def rounded_to(self, dtype: torch.dtype) -> Node:
-        return narrow(self, dtype)
-
     def where(self, yes: Operand, no: Operand) -> Node:
         return apply("where", self, yes, no)
 

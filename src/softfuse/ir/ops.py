@@ -86,8 +86,6 @@ OPS: dict[str, Op] = {
     "neg": Op(torch.neg, lambda g, y, x: (-g,), "falling"),
     # A matrix in half precision that eager multiplies in float32.
     "widen": Op(torch.positive, lambda g, y, x: (g,), "rising"),
-    # Its cotangent is rounded to bfloat16, so that sums of that cancel the product which must round it.
-    "rough_gradient": Op(torch.positive, lambda g, y, x: (g.rounded_to(torch.bfloat16),), "rising"),
     "abs": Op(torch.abs, lambda g, y, x: (g * x.apply("sign"),), kinked=True),
     "maximum": Op(torch.maximum, _share_between_ties, "rising", kinked=True),
     "minimum": Op(torch.minimum, _share_between_ties, "rising", kinked=True),

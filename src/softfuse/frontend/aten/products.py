@@ -91,7 +91,7 @@ def distances(call: Call, a: Value, b: Value, order: float = 2, mode: Any = None
         raise Unsupported("takes distances between rows of a large value")
     left = a.with_dims((*a.dims[:-1], (), a.dims[-1]))
     (x, y), dims = call.shapes.broadcast([left, b.with_dims((*b.dims[:-2], (), *b.dims[-2:]))])
-    return norm(call, Value(rounded(x - y, a.dtype), dims, a.dtype), order, -1)
+    return norm(call, Value(x - y, dims, a.dtype), order, -1)
 
 
 @lowers("product", "mv")

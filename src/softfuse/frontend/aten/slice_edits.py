@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from softfuse.algebra.detaching import attached, detached, drop_gradient_marks
+from softfuse.algebra.detaching import attached, detached, drop_detach
 from softfuse.algebra.indices import simplified_at
 from softfuse.frontend.aten.moves import from_start, is_long, pick, replaced
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
@@ -38,7 +38,7 @@ def slice_scatter(
     if source.axes:
         moved = replace(nodes := walk([new]), {source: here})
         shared = {y for y in walk([attached(old)]) if y.dtype != INT}
-        is_shared = (y in shared for y in rewrite(moved, drop_gradient_marks))
+        is_shared = (y in shared for y in rewrite(moved, drop_detach))
         same = {node: y for node, y, wanted in zip(nodes, moved, is_shared, strict=True) if wanted and y is not node}
     else:
         wholes = (old, detached(old)) if old.is_large and is_long(dims[dim]) else ()
