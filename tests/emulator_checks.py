@@ -81,6 +81,7 @@ def test_emulated_training_step(agrees):
     ],
     ids=["barrier", "fence", "product", "load", "bytes", "mask", "alignment", "opcode"],
 )
+@pytest.mark.thinned(3)
 def test_emulated_damage_is_noticed(pattern, replacement, words, monkeypatch):
     function, args = hopper_cases.CASES["causal_128"]()
     monkeypatch.setattr(launching, "loaded", launching.loaded.__wrapped__)

@@ -256,6 +256,7 @@ def padded_arguments(length):
 
 @pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
 @pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.thinned(3)
 def test_launches_at_new_lengths_build_nothing(watcher, backend, tune, monkeypatch):
     monkeypatch.setattr(gpu, "fastest", lambda rivals, *_: rivals[tune][1]())
 
@@ -297,6 +298,7 @@ def later_keys(q, k, v):
 
 
 @pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
+@pytest.mark.thinned(2)
 def test_launches_with_other_layouts(watcher, backend):
     is_gluon = backend is hopper.HopperBackend
     with running_on(backend):
@@ -317,6 +319,7 @@ def test_launches_with_other_layouts(watcher, backend):
 
 
 @pytest.mark.parametrize("backend", [hopper.HopperBackend, gpu.TritonBackend])
+@pytest.mark.thinned(2)
 def test_launches_with_expanded_matrices(watcher, backend):
     with running_on(backend):
         fused = softfuse.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, strict=True)

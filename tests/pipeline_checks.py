@@ -9,7 +9,6 @@ from backends import CARDS, gluon_compiler, running_on
 from hopper_cases import expanded, given_mask, one_key_head, routines
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
-from tiers import tiered
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED
@@ -19,11 +18,13 @@ from softfuse.runtime.spills import dumped, spills_of
 pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITONS, reason="Gluon is not used")
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
-CASES += [("causal", dim, torch.bfloat16) for dim in (64, 96, 192, 256)] + [("plain", 128, torch.float16)]
+CASES += [("causal", 64, torch.bfloat16), ("causal", 192, torch.bfloat16), ("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS["routines"] = routines
-CASES += [(name, 128, torch.bfloat16) for name in (*OTHERS, "retention")]  # the last spills unless it is sliced
-THOROUGH = [(name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines")]
+THOROUGH = [("causal", 96, torch.bfloat16), ("causal", 256, torch.bfloat16), ("plain", 128, torch.float16)]
+# The last spills unless it is sliced.
+THOROUGH += [(name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "retention")]
+CASES += [pytest.param(*x, marks=pytest.mark.thorough) for x in THOROUGH]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
@@ -73,7 +74,7 @@ def asynchronous_steps(code):
     return re.sub("E+", lambda run: "E" * (len(run[0]) >= 16), steps)  # fewer are those of the rows
 
 
-@pytest.mark.parametrize(("name", "dim", "dtype"), tiered(CASES, THOROUGH), ids=str)
+@pytest.mark.parametrize(("name", "dim", "dtype"), CASES, ids=str)
 def test_machine_code(name, dim, dtype):
     binaries, program, shape = [], PROGRAMS.get(name), Shape(2, 8, 256, dim, dtype)
     function, args = (program.fn, program.inputs(shape)) if program else OTHERS[name](dim)

@@ -59,6 +59,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.thinned(2)
 def test_it_agrees_in_linear_memory(use):
     args, fused = tuple(x / 2 for x in qkv(2, 2, 600, 8)), softfuse.fuse(causal, strict=True)
     assert_close(USES[use](fused, *args), USES[use](causal, *args), **CLOSE)
@@ -145,6 +146,7 @@ def test_cotangents_that_have_no_memory_of_their_own():
     [lambda s, x: s + x.detach(), lambda s, x: s.masked_fill(x > 2, -1e9), lambda s, x: s + (s * x).detach()],
     ids=["detached", "compared", "detached later"],
 )
+@pytest.mark.thinned(2)
 def test_the_graph_behind_an_input_without_a_gradient_is_left_alone(edit):
     (q, k, v), weights = leaves(qkv(2, 100, 16)), torch.randn(100, 100, requires_grad=True)
     x, fused = weights.exp(), softfuse.fuse(lambda q, k, v, x: edit(q @ k.mT, x).softmax(-1) @ v, strict=True)

@@ -3,16 +3,16 @@
 import pytest
 import torch
 from backends import running_on, tile_interpreter
-from coupled_cases import CASES, conformer, exclusive_in_logs, shaw, stick_breaking, transformer_xl
+from coupled_cases import CASES, conformer, shaw, transformer_xl
 from oracle import assert_agrees, calls_of, leaves, qkv, regions_of, sweep_tiles
-from tiers import tiered
 
 import softfuse
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.plan.target import GPU
 
 
-@pytest.mark.parametrize("function", tiered(CASES, [exclusive_in_logs, stick_breaking]))
+@pytest.mark.parametrize("function", CASES)
+@pytest.mark.thinned(3)
 def test_fuses_and_agrees(function):
     args = CASES[function]()
     assert_agrees(function, args)
@@ -20,9 +20,8 @@ def test_fuses_and_agrees(function):
     assert max(x.numel() for x in operands) <= max(x.numel() for x in args)
 
 
-@pytest.mark.parametrize(
-    ("function", "widest"), tiered([(transformer_xl, torch.inf), (shaw, torch.inf), (shaw, 8)], [(shaw, 8)])
-)
+@pytest.mark.parametrize(("function", "widest"), [(transformer_xl, torch.inf), (shaw, torch.inf), (shaw, 8)])
+@pytest.mark.thinned(3)
 def test_bands_as_planned_for_a_gpu(function, widest):
     with running_on(tile_interpreter(GPU, 64, widest)):
         assert_agrees(function, CASES[function]())

@@ -15,7 +15,6 @@ import torch
 from backends import in_another_process, modelled_amx, running_on
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape
-from tiers import tiered
 
 import softfuse
 from softfuse import compat
@@ -95,7 +94,8 @@ def test_powers_are_exact_where_they_can_be(library):
     assert torch.equal(*(x[(exact.float() == exact) & ~(exact.abs() < 2e-38)] for x in (found, exact.float())))
 
 
-@pytest.mark.parametrize("dtype", tiered([torch.float32, torch.float64, torch.bfloat16], [torch.float64]), ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.thinned(2)
 def test_remainders_and_rounded_quotients_are_exact(dtype):
     def tables(x, y):
         ops = [torch.fmod, torch.remainder, lambda a, b: (a + 0 * b) % 0.1]
@@ -130,7 +130,8 @@ def documents(dtype=torch.float32):
     return PROGRAMS["documents"].fn, PROGRAMS["documents"].inputs(Shape(2, 2, 150, 24, dtype))
 
 
-@pytest.mark.parametrize("lanes", tiered([4, 8, 16], [4, 8]))
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.thinned(3)
 def test_every_vector_width(lanes):
     if lanes == {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability()):
         pytest.skip("this width is what the other tests run")
@@ -211,18 +212,21 @@ def sanitised(folder):
     [("documents", torch.bfloat16), ("relative_keys", torch.float32), ("paged_decode", torch.float32)],
     ids=str,
 )
+@pytest.mark.thinned(2)
 def test_no_access_is_out_of_bounds(name, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(compat, "may_use_amx", lambda: False)  # another process has not asked for it
     with sanitised(tmp_path):
         assert_agrees(*ragged(name, dtype))
 
 
-@pytest.mark.parametrize("dim", tiered([1, 33, 64, 130], [1, 64]))
+@pytest.mark.parametrize("dim", [1, 33, 64, 130])
+@pytest.mark.thinned(3)
 def test_bfloat16_products_of_any_depth(dim):
     assert_agrees(*ragged("causal", torch.bfloat16, dim))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(100, 8), (8, 100), (100, 9)])
+@pytest.mark.thinned(2)
 def test_every_sweep_rounds_bfloat16_scores_alike(queries, keys):
     """Or the backward pass would not find the maximum again, and would drop its gradient."""
     q, k = (torch.randn(8, n, 128).bfloat16().requires_grad_() for n in (queries, keys))
@@ -285,6 +289,7 @@ def test_an_assembler_without_bfloat16_instructions(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.thinned(2)
 def test_any_number_of_threads(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
@@ -297,6 +302,7 @@ def test_any_number_of_threads(threads):
 @pytest.mark.parametrize(
     ("name", "l2_kib", "columns"), [("plain", 1024, 128), ("plain", 256, 64), ("causal", 1024, 64)]
 )
+@pytest.mark.thinned(2)
 def test_tiles_follow_the_cache(name, l2_kib, columns):
     function, args = PROGRAMS[name].fn, qkv(1, 1, 200, 64)
     with mock.patch.object(torch.cpu, "get_capabilities", lambda: {"l2_cache_size": l2_kib * 1024}):
@@ -307,7 +313,8 @@ def test_tiles_follow_the_cache(name, l2_kib, columns):
     assert f"count_j = least({columns}," in load.call_args.args[0]
 
 
-@pytest.mark.parametrize("name", tiered(["sliding_window", "grouped_query"], ["sliding_window"]))
+@pytest.mark.parametrize("name", ["sliding_window", "grouped_query"])
+@pytest.mark.thinned(2)
 def test_converted_tiles_are_kept_while_there_is_room(name, monkeypatch):
     """Two of the five tiles have a slot. The heads lie inside the positions, and change between the calls."""
     monkeypatch.setattr(shelves, "_MOST_BYTES", 2 * 64 * 32 * 4)

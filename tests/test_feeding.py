@@ -68,6 +68,7 @@ RANKED = {
 
 
 @pytest.mark.parametrize("name", RANKED)
+@pytest.mark.thinned(2)
 def test_ranked_values_take_no_sweep_of_their_own(name):
     ranked, count = RANKED[name]
 
@@ -149,6 +150,7 @@ def test_a_sweep_without_a_kernel_leaves_the_others_theirs():
 
 
 @pytest.mark.parametrize("name", ["stick_breaking", "talking_heads", "relative_bias", "grouped_query", "bands"])
+@pytest.mark.thinned(2)
 def test_every_kind_of_sweep_can_be_fed(name):
     if name == "bands":
         function, args = transformer_xl, COUPLED[transformer_xl]()

@@ -18,6 +18,7 @@ from softfuse.runtime import chunks
     ("backend", "programs"),
     [("ir", 30), ("tiles", 12), ("gpu-tiles", 12), ("cut-tiles", 6), ("cpp", 5), ("gluon", 6)],
 )
+@pytest.mark.thinned(2)
 def test_random_regions(backend, programs):
     """Hypothesis would draw other programs after other imports, and a rare one fails by a near tie."""
     pick = random.Random(backend).choice

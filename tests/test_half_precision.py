@@ -63,6 +63,7 @@ OUT_OF_RANGE = {
 
 
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
+@pytest.mark.thinned(2)
 def test_weights_that_float16_holds_only_when_scaled(name):
     with running_on(gluon_simulator()):
         assert_agrees(OUT_OF_RANGE[name], qkv(4, 100, 32, dtype=torch.float16))

@@ -30,17 +30,20 @@ def simulated(function, args, choice=0, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thinned(2)
 def test_values_and_synchronisation(name):
     assert len(simulated(*CASES[name]())) >= 2
 
 
 @pytest.mark.parametrize("choice", [1, 2, 5])
 @pytest.mark.parametrize("name", ["documents", "empty_rows"])
+@pytest.mark.thinned(2)
 def test_later_choices(name, choice):
     assert simulated(*CASES[name](), choice)
 
 
 @pytest.mark.parametrize("name", SLICED)
+@pytest.mark.thinned(2)
 def test_work_on_slices(name):
     with in_slices():
         assert any(pipeline.slices > 1 for pipeline, _ in simulated(*CASES[name]()))

@@ -51,6 +51,7 @@ def case():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thinned(2)
 def test_values_and_gradients(case, name):
     seen, values, gradients = case
     assert (seen[name].shape, seen[name].dtype) == (values[name].shape, values[name].dtype)

@@ -50,6 +50,7 @@ PROVED = {
 
 
 @pytest.mark.parametrize("name", PROVED)
+@pytest.mark.thinned(3)
 def test_dynamic_lengths_need_no_check_until_they_outgrow_the_table(name):
     function = biased(PROVED[name])
     with running_on(Chunks):
@@ -71,6 +72,7 @@ def random_subscript(draw, depth):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.thinned(3)
 def test_random_subscripts_at_changing_lengths(seed):
     draw = random.Random(seed)
     function = biased(eval(f"lambda i, j, n: {random_subscript(draw, draw.randint(1, 3))}"))

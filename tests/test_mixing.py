@@ -71,6 +71,7 @@ STORED = {
 
 
 @pytest.mark.parametrize(("function", "target"), [*zip(STORED, [CPU, GPU] * 4, strict=True)])
+@pytest.mark.thinned(3)
 def test_many_heads_are_mixed_in_batches_of_rows(function, target):
     args = *qkv(2, HEADS, LENGTH, 8), torch.randn(HEADS, HEADS), torch.randn(STORED[function])
     with running_on(tile_interpreter(target, 128)):

@@ -52,6 +52,7 @@ def of_hidden(loss):
 
 @pytest.mark.parametrize("width", [32, 256])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.thinned(2)
 def test_losses(name, width):
     assert_fuses(of_hidden(LOSSES[name]), vocabulary(width, 300))
 
@@ -154,7 +155,7 @@ def squared_distances(a, b):
     ],
 )
 def test_bfloat16_points_that_share_a_large_coordinate(function, shared):
-    points = torch.randn(2, 140, 32)
+    points = torch.randn(2, 140, 8)
     points[..., 0] = shared * points[..., 0].sign()
     with running_on(tile_interpreter(GPU, 128)):
         assert_agrees(function, points.bfloat16().unbind())
@@ -255,6 +256,7 @@ def statistics(q, k, v, filled):
 @pytest.mark.parametrize(
     "function", [hidden_by(-math.inf), hidden_by(-1e30), statistics], ids=["inf", "finite", "stats"]
 )
+@pytest.mark.thinned(2)
 def test_keys_are_split_among_threads(function, rows, many_threads):
     args = (
         torch.randn(2, 1, rows, 16),

@@ -50,6 +50,7 @@ BY_BLOCKS = {
 
 
 @pytest.mark.parametrize("mask", BY_BLOCKS.values(), ids=BY_BLOCKS)
+@pytest.mark.thinned(3)
 def test_a_mask_of_blocks_skips_tiles(mask):
     def function(q, k, v, table):
         i, j = positions(s := scores(q, k))
@@ -93,6 +94,7 @@ def test_a_mask_on_a_grid_leaves_the_rows_whole():
 
 
 @pytest.mark.parametrize("hide", HIDE)
+@pytest.mark.thinned(2)
 def test_any_spelling_of_a_band_skips_the_same_tiles(hide):
     def function(q, k, v):
         s = scores(q, k)
@@ -242,6 +244,7 @@ BIASES = {
 
 
 @pytest.mark.parametrize("name", BIASES)
+@pytest.mark.thinned(2)
 def test_gradients_of_what_a_bias_is_made_from(name):
     bias, shape = BIASES[name]
 

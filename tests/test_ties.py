@@ -101,6 +101,7 @@ OF_STATISTICS = {
 
 
 @pytest.mark.parametrize("name", OF_STATISTICS)
+@pytest.mark.thinned(2)
 def test_scores_with_a_statistic_that_no_block_owns(name):
     """PyTorch's function of it has other last bits than the kernel's, so only one of them may find it."""
 
@@ -160,6 +161,7 @@ def test_a_sweep_in_pytorch_that_sums_over_heads(function, last):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thinned(2)
 def test_values_and_gradients(name):
     function = of_scores(CASES[name])
     assert_agrees(function, qkv(2, 150, 32), softfuse.fuse(function))
@@ -245,6 +247,7 @@ def compared(scores, copy):
 
 
 @pytest.mark.parametrize(("scores", "copy"), FUSED_COPIES)
+@pytest.mark.thinned(2)
 def test_a_score_equals_its_moved_copy(scores, copy):
     assert_agrees(compared(scores, COPIES[copy]), qkv(2, 150, 16))
 

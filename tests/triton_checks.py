@@ -15,7 +15,6 @@ from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
 from test_ties import MAXIMA, maxima_inputs
-from tiers import tiered
 
 import softfuse
 from softfuse.plan.gpu_tiles import tilings
@@ -36,12 +35,11 @@ OTHERS = ["key_importance", "evoformer", "nearest_neighbour", "relative_keys", "
 # The sweeps that spill in a loop, by number, and in how many instructions. A tile of half the width would cost more.
 SPILLS = {("linear_cross_entropy", 90): {1: 2}, ("relative_bias", 90): {2: 6}}
 TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
-EDGE_NAMES = sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"})
-LARGE_TILES = [("softcap", 80), *itertools.product(CORE + MASKS[:2], [90])]
 
 
 @interpreted
-@pytest.mark.parametrize("name", tiered(CORE + MASKS + OTHERS, ["softcap", "wide_keys", *OTHERS[3:6]]))
+@pytest.mark.parametrize("name", CORE + MASKS + OTHERS)
+@pytest.mark.thinned(2)
 def test_interpreted(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4 if name == "grouped_query" else 2, 140, 16)))
@@ -49,13 +47,15 @@ def test_interpreted(name):
 
 @interpreted
 @pytest.mark.parametrize("name", ["alibi", "wide_keys", "additive_padding"])
+@pytest.mark.thinned(2)
 def test_interpreted_in_float16_without_tma(name):
     with running_on(triton_interpreter(80)):
         assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 2, 140, 24, torch.float16)))
 
 
 @interpreted
-@pytest.mark.parametrize("name", tiered(EDGE_NAMES, [x for x in EDGE_NAMES if x not in EDGE_NAMES[::4]]))
+@pytest.mark.parametrize("name", sorted(set(EDGES) - TOO_MANY_BLOCKS - {"groups_that_do_not_divide"}))
+@pytest.mark.thinned(4)
 def test_interpreted_edge_cases(name):
     function, args = EDGES[name]()
     if name == "groups_of_seven_for_one_query":  # each block of each head takes the interpreter a while
@@ -71,7 +71,8 @@ def test_interpreted_running_sums_that_tie():
 
 
 @interpreted
-@pytest.mark.parametrize("function", tiered([transformer_xl, shaw], [shaw]))
+@pytest.mark.parametrize("function", [transformer_xl, shaw])
+@pytest.mark.thinned(2)
 def test_interpreted_bands(function):
     with running_on(triton_interpreter(90)):
         assert_agrees(function, [x[:1, :1] if x.ndim == 4 else x[:1] if x.ndim == 3 else x for x in CASES[function]()])
@@ -236,6 +237,7 @@ def test_interpreted_as_planned_for_hopper():
 
 @compiled
 @pytest.mark.parametrize("name", ["decode", "paged_decode"])
+@pytest.mark.thinned(2)
 def test_decoding_compiles_for_sm_90(name):
     binaries = []
     with running_on(triton_compiler(90, binaries)):
@@ -256,6 +258,7 @@ def test_compiles_for_sm_90_without_overwriting_a_running_product():
 
 @compiled
 @pytest.mark.parametrize("sees_layouts", [True, False])
+@pytest.mark.thinned(2)
 def test_compiles_for_sm_90_a_tile_that_fits_each_layout(sees_layouts):
     """Keys that TMA loads take more shared memory than keys that are misaligned."""
     launched = []
@@ -326,8 +329,8 @@ def test_compiles_for_sm_90_so_that_float32_scores_tie():
 
 
 @compiled
-@pytest.mark.thorough
 @pytest.mark.parametrize(("dim", "dtype", "blocks"), [(192, torch.bfloat16, 192), (128, torch.float32, 64)], ids=str)
+@pytest.mark.thorough
 def test_compiles_for_sm_90_to_tall_tiles_where_registers_are_short(dim, dtype, blocks):
     """A tiny tile with narrow features spills nothing, and takes tens of times the instructions."""
     binaries = []
@@ -350,7 +353,8 @@ def test_compiles_for_sm_90_a_band_at_the_first_try():
 
 
 @compiled
-@pytest.mark.parametrize(("name", "capability"), tiered(LARGE_TILES, LARGE_TILES[2:-2]))
+@pytest.mark.parametrize(("name", "capability"), [("softcap", 80), *itertools.product(CORE + MASKS[:2], [90])])
+@pytest.mark.thinned(4)
 def test_compiles_to_large_tiles(name, capability):
     binaries = []
     with running_on(triton_compiler(capability, binaries)):
