@@ -154,6 +154,22 @@ def gaussian():
     return function, Shape(1, 2, 150, 64, torch.bfloat16).qkv()
 
 
+def two_products(q, k, v, q_part, k_part):
+    return hide_future((q @ k.mT + q_part @ k_part.mT) / 12).softmax(-1) @ v
+
+
+def latent_and_rotary(dim=128):
+    """All heads share the keys' second part."""
+    shape = Shape(2, 2, 150, dim, torch.bfloat16)
+    return two_products, (*shape.qkv(), shape.randn(2, 2, 150, 64), shape.randn(2, 1, 150, 64))
+
+
+def untied_positions():
+    """The batch shares the second product."""
+    shape = Shape(2, 2, 150, 64, torch.bfloat16)
+    return two_products, (*shape.qkv(), shape.randn(2, 150, 32), shape.randn(2, 150, 32))
+
+
 def viewed_as_grid(height=5, width=40):
     """A bias for each line and each column of an image."""
 
@@ -172,6 +188,8 @@ CASES = {
     **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
     "alibi_96": program("alibi", 96),
     "gated": gated,
+    "latent_and_rotary": latent_and_rotary,
+    "untied_positions": untied_positions,
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),

@@ -22,6 +22,7 @@ MUTATIONS = [
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
     ("earlier maxima", "algebra/shifts.py", "and may_go(args[0])", "", "test_shifts.py"),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
+    ("one accumulator", "tile/build.py", "onto and const(1, node.dtype)", "None", "test_summed_scores.py"),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),
     ("diagonals", "emit/gluon/fragments.py", "column + 1 < line", "column < line", "test_hopper.py -k diagonal"),
     ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),

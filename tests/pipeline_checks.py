@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask, one_key_head, routines
+from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -20,18 +20,21 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", 64, torch.bfloat16), ("causal", 192, torch.bfloat16), ("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
-OTHERS["routines"] = routines
+OTHERS |= {"routines": routines, "two_products": latent_and_rotary}
 THOROUGH = [("causal", 96, torch.bfloat16), ("causal", 256, torch.bfloat16), ("plain", 128, torch.float16)]
 # The last spills unless it is sliced.
-THOROUGH += [(name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "retention")]
+THOROUGH += [
+    (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")
+]
 CASES += [pytest.param(*x, marks=pytest.mark.thorough) for x in THOROUGH]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
-    ("wide_keys", 128): [*USUAL, IN_TURN],
-    ("causal", 192): [*USUAL, IN_TURN],
-    ("causal", 256): [OVERLAPPED, IN_TURN] * 2,
+    ("wide_keys", 128): [*USUAL, OVERLAPPED],
+    ("two_products", 128): [*USUAL, OVERLAPPED],
+    ("causal", 192): [*USUAL, OVERLAPPED],
+    ("causal", 256): [OVERLAPPED, IN_TURN, IN_TURN, OVERLAPPED],
 }
 # The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes. Any other spills nothing.
 SPILLS = {
@@ -64,7 +67,9 @@ def order(name, sweep, pipeline):
         return f"{first}{last}({running}E+)+0{last}0"
     work = f"{running}E(0E)+" if name == "softcap" else f"({running}?E0)+"  # a cap has exponentials after both waits
     work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves
-    return f"{first}{work}{last}{running if pipeline.skeleton == ATOMIC else ''}0"
+    owned = [x for x in sweep.products if x.depth is sweep.columns]
+    during_atomics = sum(pieces(x for x in owned if x.left is owned[-1].left)) if pipeline.skeleton == ATOMIC else ""
+    return f"{first}{work}{last}{during_atomics}0"
 
 
 def asynchronous_steps(code):
@@ -96,8 +101,8 @@ def test_machine_code(name, dim, dtype):
         if any(x.value.op == "scatter" for x in sweep.shared):  # in each kind of tile, 18 shuffles for 32 scores
             assert (code.count("SHFL.IDX"), code.count("REDG.E.ADD.F32.")) == (2 * 18, 2 * 3)
         if pipeline.skeleton == ATOMIC:  # straight from the product's registers, 512 bytes to a warp
-            (added,) = (x for x in sweep.products if x.depth is sweep.rows)
+            added = sum(pipeline.blocks[x.width] for x in sweep.products if x.depth is sweep.rows)
             offsets = re.findall(r"REDG.E.ADD.F32x4.*\.64(?:\+(0x\w+))?\]", code)
-            assert len(offsets) == pipeline.blocks[sweep.columns] * pipeline.blocks[added.width] // 1024
+            assert len(offsets) == pipeline.blocks[sweep.columns] * added // 1024
             assert all(int(x or "0", 16) % 512 == 0 for x in offsets)
             assert "SHFL" not in code[code.rindex("HGMMA", 0, code.index("F32x4")) : code.rindex("F32x4")]

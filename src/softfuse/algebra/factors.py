@@ -133,6 +133,11 @@ def as_matrix_product(node: Node) -> MatrixProduct | None:
     return _products[node]
 
 
+def score_products(node: Node) -> list[Node]:
+    """The products from which a tile of its arguments is made."""
+    return [x for x in walk(node.args, lambda x: x.is_large) if x.is_large and as_matrix_product(x)]
+
+
 def weight_factors(roots: Iterable[Node]) -> list[Node]:
     """Those of the large side of each product that reduces one."""
     products = (as_matrix_product(x) for x in walk(roots) if x.op == "sum" and x.reduces_large)

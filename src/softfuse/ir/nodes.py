@@ -48,6 +48,8 @@ QUICK = "quick"
 OF_NORMAL = "quick, of a normal number"
 # Its result may be compared, or have to cancel another's, so it must not be found in a cheaper way.
 FINE = "fine"
+# Of a sum of matrix products: they share one accumulator.
+IN_PLACE = "in place"
 
 Operand: TypeAlias = "Node | int | float | bool"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.factors import as_matrix_product, factors, score_products
 from softfuse.algebra.online import as_moment
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Axis, hinted_extent, long_axes
@@ -138,7 +138,7 @@ def _group(
 
     owned = list(filter(can_own, ready))
     across = [node for node in ready if as_matrix_product(node) and columns not in node.over]
-    shares_sums = target.keeps_partials or (target.shares_products and len(across) == 1 and bool(owned))
+    shares_sums = target.keeps_partials or (target.shares_products and _are_as_one(across) and bool(owned))
     if not target.keeps_partials:
         owned = _within_registers(owned)
     narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))
@@ -146,15 +146,28 @@ def _group(
     return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
 
 
+def _are_as_one(products: list[Node]) -> bool:
+    """Whether they have the same weights, and together are no wider than one product may be."""
+    weights = {product.left for x in products if (product := as_matrix_product(x))}
+    return len(weights) == 1 and sum(map(_width, products)) <= WIDEST_ACCUMULATORS
+
+
 def _within_registers(reductions: list[Node]) -> list[Node]:
-    """The others wait for another sweep, which costs less than a tile that is small enough for all."""
-    kept, room = [], WIDEST_ACCUMULATORS
-    for node in reductions:
-        product = as_matrix_product(node)
-        if (width := feature_block(product.width.hint) if product else 0) <= room:
-            kept.append(node)
-            room -= width
-    return kept
+    """The others wait for another sweep, which costs less than a tile that is small enough for all.
+
+    Those wait that have the fewest scores to find again.
+    """
+    kept, room = set(), WIDEST_ACCUMULATORS
+    for node in sorted(reductions, key=lambda x: -len(score_products(x))):
+        if _width(node) <= room:
+            kept.add(node)
+            room -= _width(node)
+    return [x for x in reductions if x in kept]
+
+
+def _width(reduction: Node) -> int:
+    product = as_matrix_product(reduction)
+    return feature_block(product.width.hint) if product else 0
 
 
 def _merit(group: Group, target: Target) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from softfuse.ir.transform import substitute
 from softfuse.plan.biases import Biases, adds_by_offset, by_tma, is_bias, is_by_offset
 from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
 from softfuse.plan.skipping import plan_skipping
+from softfuse.plan.summed_scores import terms_in_place
 from softfuse.plan.sweep import Sweep
 
 ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
@@ -157,7 +158,8 @@ def _skeletons(sweep: Sweep) -> tuple[str, ...]:
 def _registers(sweep: Sweep, widths: Mapping[Axis, int], columns: int, skeleton: str) -> int:
     """A thread holds 1/128 of each tile of its warpgroup."""
     accumulators = sum(widths[x.width] // 2 for x in sweep.products if x.depth is sweep.columns)
-    scores = sum(columns // 2 for x in sweep.products if not x.depth.long)
+    tiles = sum(not x.depth.long for x in sweep.products) - sum(bool(terms_in_place(x)) for x in sweep.nodes)
+    scores = tiles * columns // 2
     weights = len({x.left for x in sweep.products if x.depth.long}) * columns // 4
     added = sum(columns * widths[x.width] // 256 for x in sweep.products if x.depth is sweep.rows)
     in_flight = scores + weights if skeleton == OVERLAPPED else max(scores, weights + added)
@@ -168,7 +170,7 @@ def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int,
     """The shared memory for the whole sweep, and for each stage."""
     operands = {side: widths[product.feature] for product in sweep.products for side in _operands(product)}
     fixed = sum(ROWS * width for x, width in operands.items() if sweep.rows in x.axes)
-    fixed += sum(ROWS * columns for x in sweep.products if x.depth is sweep.rows)
+    fixed += ROWS * columns * len({x.left for x in sweep.products if x.depth is sweep.rows})
     if any(x.op == "sum" and x.over == {sweep.rows} and not as_matrix_product(x) for x in sweep.nodes):
         fixed += ROWS * columns  # half as many lines, of twice the bytes
     stage = sum(columns * width for x, width in operands.items() if sweep.rows not in x.axes)

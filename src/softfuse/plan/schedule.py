@@ -26,6 +26,7 @@ from softfuse.plan.partials import crossing_states, partial_sums
 from softfuse.plan.rankings import taken_at_ranks
 from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.strands import with_joined_products
+from softfuse.plan.summed_scores import add_in_place, sum_over_batch_last
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.target import Target
 from softfuse.plan.unrolling import unroll_mixed_axes, write_out_short_reduction
@@ -38,7 +39,8 @@ def schedule(program: Program, target: Target) -> list[Step]:
     if steps := in_row_batches(program, target) or with_stored_mixings(program, target):
         return [*steps]
     program = program.rewritten(scores_of_halves)  # not earlier, since a GEMM would round them
-    joined = with_joined_products(program, target)
+    joined = with_joined_products(program.rewritten(sum_over_batch_last) if target.shares_products else program, target)
+    joined = joined.rewritten(add_in_place) if target.multiplies_halves and not target.keeps_ties else joined
     unrolled = unroll_mixed_axes(joined).rewritten(write_out_short_reduction)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
     if unrolled != joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):

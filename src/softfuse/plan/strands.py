@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from softfuse.algebra.factors import MatrixProduct, as_matrix_product, factors, split, stored_dtypes
+from softfuse.algebra.factors import MatrixProduct, as_matrix_product, factors, score_products, split, stored_dtypes
 from softfuse.algebra.sums import reductions_behind
 from softfuse.ir.nodes import Node, const, rebuild
 from softfuse.ir.program import Program, reads_a_cotangent
@@ -31,8 +31,7 @@ def first_strand(ready: list[Node], later: list[Node], target: Target) -> list[N
 
 def _scores(reduction: Node, target: Target) -> frozenset[Node]:
     """Where a sweep has room for one product with atomics, finding `dO @ v.T` again costs less than doing without."""
-    products = (x for x in walk(reduction.args, lambda x: x.is_large) if x.is_large and as_matrix_product(x))
-    return frozenset(x for x in products if not (target.shares_products and reads_a_cotangent(x)))
+    return frozenset(x for x in score_products(reduction) if not (target.shares_products and reads_a_cotangent(x)))
 
 
 class _Term(NamedTuple):

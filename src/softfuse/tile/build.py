@@ -20,6 +20,7 @@ from softfuse.ir.program import Output, Program
 from softfuse.ir.transform import rebind, replace, rewrite, walk
 from softfuse.plan.ranges import block_count
 from softfuse.plan.skipping import Strips, plan_skipping
+from softfuse.plan.summed_scores import terms_in_place
 from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
@@ -289,6 +290,11 @@ class _Builder:
                 is_row_lookup(node) and node.args[-1].axes <= self.sizes.keys() and len(self.layout(node.axes)) == 2
             )
             return make("load", self.subscripts(node.args, by_rows), self.widths.dtype(node), node.attr)
+        if terms := terms_in_place(node):
+            total = self.inner_reduction(terms[0])
+            for term in terms[1:]:
+                self.inner_reduction(term, total)
+            return total
         if node.op == "scan":
             x = self.variable(node.args[0], node.axes)
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
@@ -333,26 +339,29 @@ class _Builder:
         self.count_users([node])
         return self.value(node)
 
-    def block_reduction(self, node: Node) -> Node:
+    def block_reduction(self, node: Node, onto: Node | None = None) -> Node:
         """Reduce along the one tile axis among `node.over`. The others are at one position."""
         if product := as_matrix_product(node):
-            target = var(_name(node), self.layout(node.axes), node.dtype)
-            self.product(target, product, None, node.label)
+            target = onto or var(_name(node), self.layout(node.axes), node.dtype)
+            self.product(target, product, onto and const(1, node.dtype), node.label)
             return target
         x = self.argument(node.args[0], node.args[0])
         over = frozenset(self.layout(node.over))
         x = cast(x, self.widths.dtype(node))
         return self.declare(node, make(node.op, (x,), x.dtype, over)) if over else x
 
-    def inner_reduction(self, node: Node) -> Node:
-        """Reduce short axes whole: a feature within the tile if it fits, and the others by loops."""
+    def inner_reduction(self, node: Node, onto: Node | None = None) -> Node:
+        """Reduce short axes whole: a feature within the tile if it fits, and the others by loops.
+
+        A matrix product may be added `onto` a variable.
+        """
         product = as_matrix_product(node)
         # What is known of a tile may leave a sum over heads small, though they are no feature.
         is_along_feature = is_row_reduction(node) and node.over <= self.feature_blocks.keys()
         feature = product.depth if product else next(iter(node.over)) if is_along_feature else None
         block, size = self.feature_blocks[feature] if feature else (0, 0)
         if node.over == {feature} and feature in self.blocks and block >= size:
-            return self.block_reduction(node)
+            return self.block_reduction(node, onto)
 
         # Axes that are looped over here may be in use outside.
         fresh = rebind(node, node.over)
@@ -363,9 +372,9 @@ class _Builder:
         if feature:
             self.blocks[renamed[feature]], self.sizes[renamed[feature]] = block, size
         if not looped:
-            return self.block_reduction(fresh)
+            return self.block_reduction(fresh, onto)
         start = const(0, node.dtype) if node.op == "sum" else lowest(node.dtype)
-        total = self.declare(node, start)
+        total = onto or self.declare(node, start)
         with self.loops(tuple(looped)):
             if product := as_matrix_product(fresh):
                 self.product(total, product, const(1, node.dtype), node.label)
