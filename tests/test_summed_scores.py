@@ -6,6 +6,7 @@ from backends import gluon_simulator, running_on, tile_interpreter
 from hopper_cases import CASES, latent_and_rotary
 from oracle import assert_agrees, leaves, regions_of
 
+from softfuse.plan.hopper import has_pipeline
 from softfuse.plan.summed_scores import terms_in_place
 from softfuse.plan.target import GPU, HOPPER
 
@@ -60,6 +61,17 @@ def test_which_terms_share_an_accumulator(join, most):
         (variant,) = regions_of(function, *leaves(args))
         for sweeps in (variant.forward.sweeps, variant.backward().executable.sweeps):
             assert max(len(terms_in_place(x)) for sweep in sweeps for x in sweep.nodes) == most
+
+
+@pytest.mark.parametrize("heads_of", ["queries", "keys"])
+def test_scores_that_are_summed_over_heads_are_not_planned_as_a_pipeline(heads_of):
+    def function(many, one):
+        s = (many @ one.mT if heads_of == "queries" else one @ many.mT).relu().sum(0)
+        return s.softmax(-1) @ one
+
+    with running_on(tile_interpreter(HOPPER, 64)):
+        (variant,) = regions_of(function, torch.randn(9, 150, 16).bfloat16(), torch.randn(150, 16).bfloat16())
+    assert [has_pipeline(x) for x in variant.forward.sweeps] == [False]
 
 
 def test_weights_that_are_summed_over_heads():

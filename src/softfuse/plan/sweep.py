@@ -89,7 +89,7 @@ class Sweep:
         """As where scores are summed over the batch."""
         around = {*self.batch, *self.streamed, self.rows}
         scores = (x for x in self.products if x.depth not in (self.rows, self.columns))
-        return any(not x.left.axes <= {*around, x.depth} for x in scores)
+        return any(not x.left.axes | x.right.axes <= {*around, x.depth} for x in scores)
 
     @cached_property
     def owned_batch(self) -> Dim:
