@@ -20,7 +20,7 @@ MUTATIONS = [
     ("terms", "algebra/terms.py", '-x if node.op == "sub" else x', "x", "test_terms.py"),
     ("joined products", "plan/strands.py", "1 if x.factor is factor else x.factor", "1", "test_terms.py"),
     ("ignored maxima", "algebra/shifts.py", '"minimum" if a == b:', '"minimum":', ALGEBRA),
-    ("earlier maxima", "algebra/shifts.py", "and may_go(args[0])", "", "test_shifts.py"),
+    ("earlier maxima", "algebra/stabilisers.py", "and may_go(args[0])", "", "test_shifts.py"),
     ("shared ties", "algebra/derivatives.py", "g / sum_over(cast(tied, x.dtype), node.over)", "g", TIES),
     ("one accumulator", "tile/build.py", "onto and const(1, node.dtype)", "None", "test_summed_scores.py"),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),

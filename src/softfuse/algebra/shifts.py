@@ -1,16 +1,14 @@
-"""Proves that a program, or a softmax, ignores a maximum that is subtracted for stability."""
+"""Proves that a program ignores a maximum that is subtracted for stability."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from softfuse.algebra.detaching import attached, detached
-from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.detaching import detached
 from softfuse.algebra.quick import multiplies_only_halves
-from softfuse.ir.axes import Dim
-from softfuse.ir.nodes import FLOAT, Node, labelled, rebuild, reduce
+from softfuse.ir.axes import Axis
+from softfuse.ir.nodes import FLOAT, Node, labelled, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import replace, walk
 
@@ -23,7 +21,6 @@ class Response(NamedTuple):
 
 
 _STEADY = Response()
-_ABSORBING = -1e30  # no shift of real scores brings them near such a mask
 # Beside a sum that is at least 1, these are below the last bit of float32, and far below that of a half.
 _NEGLIGIBLE, _NEGLIGIBLE_IN_HALVES = 1.2e-7, 3e-5
 
@@ -110,72 +107,19 @@ def _without_epsilons(program: Program) -> Program:
     def bare(node: Node) -> Node | None:
         is_floor = node.op in ("add", "at_least", "maximum") and node.dtype == FLOAT
         pairs = (node.args, node.args[::-1]) if is_floor else ()
-        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and _exponent_in(x)), None)
+        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and exponent_in(x)), None)
 
     return program.rewritten(bare)
 
 
-def _exponent_in(total: Node) -> Node | None:
+def exponent_in(total: Node) -> Node | None:
     """u = s - max(s), if this is sum(exp(u)), and so at least 1."""
-    if total.op != "sum" or total.args[0].op != "exp" or (exponent := total.args[0].args[0]).op != "sub":
+    return total.args[0].args[0] if total.op == "sum" and maximum_in(total.args[0], total.over) else None
+
+
+def maximum_in(weight: Node, over: frozenset[Axis]) -> Node | None:
+    """The maximum or pivot m of s along these axes, if this is exp(s - m), and so at most 1."""
+    if weight.op != "exp" or weight.args[0].op != "sub":
         return None
-    scores, shift = exponent.args
-    return exponent if shift.op in ("max", "pivot") and shift.args[0] is scores and shift.over == total.over else None
-
-
-def unshifted(scores: Node, over: Dim) -> Node:
-    """A softmax subtracts its own maximum, so one that was subtracted earlier can go, and its sweep with it.
-
-    Unless only masks of -inf have followed, it must be that of bare scores: it may have taken a finite mask off a row.
-    A finite mask that follows must come last, or another might cancel it.
-    """
-
-    def is_shift(node: Node) -> bool:
-        return node.op == "sub" and _is_stabiliser(node.args[1], node.args[0], over)
-
-    def without(root: Node, passing: Callable[[Node], list[int]], may_go: Callable[[Node], bool]) -> Node:
-        new: dict[Node, Node] = {}
-        for node in walk([root], lambda x: bool(passing(x))):
-            places = passing(node)
-            args = [new[x] if at in places else x for at, x in enumerate(node.args)]
-            new[node] = args[0] if is_shift(node) and may_go(args[0]) else rebuild(node, args)
-        return new[root]
-
-    def under_last_masks(node: Node) -> Node:
-        for at in _unmasked(node, _ABSORBING):
-            return rebuild(node, (*node.args[:at], under_last_masks(node.args[at]), *node.args[at + 1 :]))
-        return without(node, lambda x: _passing_a_shift(x, over), _is_bare)
-
-    return under_last_masks(without(scores, lambda x: [0] if is_shift(x) else _unmasked(x, -math.inf), lambda x: True))
-
-
-def _passing_a_shift(node: Node, over: Dim) -> list[int]:
-    """The arguments that move a whole row of the result by one amount when they move so themselves.
-
-    A scale must not enlarge it, or a bias would lose the bits that subtracting first has kept.
-    """
-    varying = [at for at, x in enumerate(node.args) if not x.axes.isdisjoint(over)]
-    numbers = [abs(x.number) for x in node.args if x.number]
-    if node.op in ("mul", "div") and numbers and (node.op, varying) != ("div", [1]):
-        return varying if (numbers[0] if node.op == "mul" else 1 / numbers[0]) <= 1 else []
-    return varying if node.op in ("add", "sub", "neg") else _unmasked(node, -math.inf)
-
-
-def _unmasked(node: Node, highest: float) -> list[int]:
-    return [at for at in (1, 2) if node.op == "where" and (node.args[3 - at].number or 0) <= highest]
-
-
-def _is_bare(scores: Node) -> bool:
-    """Whether they are a scaled product, which has been rounded at its own size."""
-    large = [x for x in factors(scores) if x.is_large]
-    return len(large) == 1 and as_matrix_product(large[0]) is not None
-
-
-def _is_stabiliser(shift: Node, scores: Node, over: Dim) -> bool:
-    """Whether it is their maximum, or what a log-softmax subtracts after that."""
-    shift, scores = attached(shift), attached(scores)
-    if not shift.axes.isdisjoint(over):
-        return False
-    if shift.op == "log":
-        return _exponent_in(shift.args[0]) is scores
-    return shift.op in ("max", "pivot") and shift.args[0] is scores
+    scores, shift = weight.args[0].args
+    return shift if shift.op in ("max", "pivot") and shift.args[0] is scores and shift.over == over else None

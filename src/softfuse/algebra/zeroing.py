@@ -8,6 +8,7 @@ from collections.abc import Container
 
 from softfuse.algebra.detaching import detached
 from softfuse.algebra.factors import factors, split, unrounded, weight_factors
+from softfuse.algebra.shifts import maximum_in
 from softfuse.algebra.sums import reductions_behind
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FALSE, TRUE, Node, const, reduce, sum_over
@@ -79,5 +80,5 @@ def _without_masks(weights: Node, over: frozenset[Axis]) -> tuple[Node, Node]:
 
 def _is_at_most_one(node: Node, over: frozenset[Axis]) -> bool:
     """Whether it is exp(s - pivot(s)) along these axes."""
-    scores, shift = node.args[0].args if node.op == "exp" and node.args[0].op == "sub" else (node, node)
-    return shift.op == "pivot" and shift.args[0] is scores and shift.over == over
+    shift = maximum_in(node, over)
+    return shift is not None and shift.op == "pivot"

@@ -13,7 +13,7 @@ from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.detaching import detached
 from softfuse.algebra.distances import norm_from_square
 from softfuse.algebra.factors import as_matrix_product, widened
-from softfuse.algebra.shifts import unshifted
+from softfuse.algebra.stabilisers import unshifted
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
