@@ -20,6 +20,8 @@ PRODUCTS = [
     "(k @ q.mT).mT * scale",
     "(q.to(wide := torch.promote_types(q.dtype, torch.float32)) * scale @ k.to(wide).mT).to(q.dtype)",
     "torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]) * scale",
+    "(q @ k.mT + q.sin() @ k[:, :1].cos().mT) * scale",
+    "(q[0].sin() @ k[0].flip(-1).mT + q @ k.mT) * scale",
 ]
 MASKS = [
     "j <= i", "j < i", "j >= i - {n}", "(i - j).abs() <= {n}", "(i + j) % {n} != 1", "i // {n} == j // {n}", "j < {n}",
