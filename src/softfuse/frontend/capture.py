@@ -12,9 +12,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling, view_or_copy
-from softfuse.frontend.edits import edited_by, edited_storages, example, given_to, require_visible_edits, tensors_in
+from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
+from softfuse.frontend.edits import (
+    edited_by,
+    edited_nodes,
+    edited_storages,
+    example,
+    given_to,
+    require_visible_edits,
+    tensors_in,
+)
 from softfuse.frontend.labels import label_of, target_name
+from softfuse.frontend.layouts import as_in_eager, restore_layout, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
@@ -86,7 +95,7 @@ def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed
     for node in marks:
         traced.graph.erase_node(node)
     if tracer.ever_recording:
-        keep_snapshots(traced.graph, edited_storages(*module.graph.nodes))
+        keep_snapshots(traced.graph, tracer.edited)
     return Captured(traced, scalars, calls, tracer.ever_recording, tracer.recording, named)
 
 
@@ -117,8 +126,7 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
         for x in examples
     ):
         raise Unsupported("takes a sparse tensor or a tensor subclass")
-    has_edits = bool(edited := edited_storages(*module.graph.nodes))
-    edited = edited & {compat.storage(x) for x in tensors_in(examples)}
+    edited = tracer.edited & {compat.storage(x) for x in tensors_in(examples)}
     results = compat.tree_leaves(module.graph.output_node().args[0])
     aliases = {
         at: next((n for n, given in enumerate(examples) if given is x), None)
@@ -141,7 +149,7 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         fresh = [like(x) if isinstance(x, Tensor) else x for x in examples]
         # Trying each view first takes time, and only edits need it.
-        table = DECOMPOSITIONS | ({torch.ops.aten.view.default: view_or_copy} if has_edits else {})
+        table = DECOMPOSITIONS | ({torch.ops.aten.view.default: view_or_copy} if tracer.edited else {})
         traced = compat.make_fx(compat.functionalised(run), table, tracing_mode="symbolic")(*fresh)
     given, output = traced.graph.find_nodes(op="placeholder"), traced.graph.output_node()
     for new, old in zip(given, (*placeholders, *items), strict=True):
@@ -178,7 +186,7 @@ class _Tracer(fx.Interpreter):
         self.opaque, self.calls, self.is_transformed = opaque, calls, is_transformed
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
-        self.recording = torch.is_grad_enabled()
+        self.recording, self.edited = torch.is_grad_enabled(), edited_storages(*module.graph.nodes)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
         values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
@@ -196,6 +204,9 @@ class _Tracer(fx.Interpreter):
             self.call(node, bool(edited)) if node.op in ("call_function", "call_method") else super().run_node(node)
         )
         self.tag(node)
+        for x, model in zip(tensors_in([self.env[x] for x in edited_nodes(node)]), edited, strict=True):
+            restore_layout(x, model)
+            self.tag(node)
         for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
             self.mark(node, at, result if holder is node else self.env[holder])
         return result
@@ -247,6 +258,7 @@ class _Tracer(fx.Interpreter):
             result = getattr(self, node.op)(node.target, args, kwargs)
         if edits:
             return result
+        result = as_in_eager(node, result, arguments, self.edited)
         return self.with_stops(node, result, arguments) if learns else result
 
     def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:

@@ -70,11 +70,6 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type)) if active else x
 
 
-def _laid_out_like(x: Tensor, example: Tensor) -> Tensor:
-    order = compat.stride_order(example)
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
-
-
 def respelling(target: Any, args: tuple, kwargs: dict) -> Callable[[Any], Tensor] | None:
     """For a call that tracing would hide or spoil, a function from the example of its result to the result."""
     if target is torch.nn.functional.dropout or (target is torch.dropout and not kwargs):
@@ -91,7 +86,7 @@ def respelling(target: Any, args: tuple, kwargs: dict) -> Callable[[Any], Tensor
     fits = mask is None or mask.dtype in (torch.bool, torch.float32, dtype)
     if not fits or not dtype == given["key"].dtype == given["value"].dtype:
         return None
-    return lambda example: _laid_out_like(attention(**given), example)
+    return lambda example: attention(**given)
 
 
 def _filled(number: Any, like: bool) -> Callable[..., Tensor]:
@@ -105,18 +100,8 @@ def _filled(number: Any, like: bool) -> Callable[..., Tensor]:
 
 
 def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
-    """The functional form of `copy_`, which has no derivative of its own."""
-    return new.to(old.device, old.dtype).expand(old.shape).clone(memory_format=torch.contiguous_format)
-
-
-def view_or_copy(x: Tensor, shape: Any) -> Any:
-    """Without its in-place ops, an edit may leave other strides, and a view that is taken again may then fail."""
-    try:
-        with compat.disable_proxy_modes_tracing():
-            x.view(shape)
-    except (ValueError, RuntimeError):
-        return aten._unsafe_view(x.clone(memory_format=torch.contiguous_format), shape)
-    return NotImplemented
+    """The functional form of `copy_`, which has no derivative of its own. It keeps the layout of `new`."""
+    return new.to(old.device, old.dtype).expand(old.shape).clone()
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {

@@ -30,10 +30,14 @@ def aliases_an_argument(node: fx.Node) -> bool:
     return not _given_storages(node).isdisjoint(map(compat.storage, tensors_in(example(node))))
 
 
-def edited_by(*nodes: fx.Node) -> list[Tensor]:
-    """The tensors that the nodes edit in place."""
+def edited_nodes(*nodes: fx.Node) -> list[fx.Node]:
+    """Those whose tensors the nodes edit in place."""
     targets = compat.tree_leaves([_edited_arguments(x) for x in nodes if x.op in ("call_function", "call_method")])
-    return tensors_in([example(x) for x in targets if isinstance(x, fx.Node)])
+    return [x for x in targets if isinstance(x, fx.Node) and tensors_in(example(x))]
+
+
+def edited_by(*nodes: fx.Node) -> list[Tensor]:
+    return tensors_in(list(map(example, edited_nodes(*nodes))))
 
 
 def edited_storages(*nodes: fx.Node) -> set[Any]:

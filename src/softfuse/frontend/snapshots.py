@@ -28,9 +28,10 @@ def snapshot(x: Tensor) -> Tensor:
 def keep_snapshots(graph: fx.Graph, edited: Container[Any]) -> None:
     """A region reads through any other copy: one that is edited, expanded or laid out anew."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
-        source, argument = node.meta["source"], origin(node)
+        source, argument = node.meta.get("source"), origin(node)
         is_users = (
-            target_name(source) == "clone"
+            source is not None
+            and target_name(source) == "clone"
             and "memory_format" not in source.kwargs
             and compat.storage(example(source)) not in edited
         )
