@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from backends import Chunks, running_on
 from blocks import Block, gradients
 from oracle import assert_agrees, calls_of, leaves, qkv
 from programs import PROGRAMS, Shape, causal
@@ -231,3 +232,38 @@ def test_a_projection_of_strided_tokens_has_one_gradient_and_not_one_for_each_to
     fused = softfuse.fuse(layer, strict=True)
     torch.testing.assert_close(train(fused), train(layer), rtol=1e-4, atol=1e-4)
     assert peak_bytes(lambda: train(fused), "cpu") < 200 * layer.in_proj_weight.nbytes / 2
+
+
+def encoder(**options):
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True, **options), 2)
+
+
+def test_a_stock_encoder_with_a_mask():
+    model, x, mask = encoder(), torch.randn(2, 70, 32), nn.Transformer.generate_square_subsequent_mask(70)
+    with running_on(Chunks):
+        assert len(calls_of(model, x, mask)) == 2
+        assert_agrees(lambda x: model(x.float(), mask), [x])
+
+
+def test_other_backends_keep_the_hint_of_a_causal_mask():
+    model, mask = encoder(), nn.Transformer.generate_square_subsequent_mask(70)
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"(?i)data.dependent|item"):
+        torch.compile(lambda x: model(x, mask), backend="eager", fullgraph=True)(torch.randn(2, 70, 32))
+
+
+def test_the_fast_path_for_inference_is_reported(monkeypatch):
+    model, x = encoder().eval(), torch.randn(2, 70, 32)
+    with running_on(Chunks), torch.no_grad():
+        with pytest.warns(softfuse.FallbackWarning, match="set_fastpath_enabled"):
+            torch.testing.assert_close(softfuse.fuse(model)(x), model(x))
+        monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
+        assert len(calls_of(model, x)) == 2
+
+
+def test_a_break_within_a_stock_layer_is_reported():
+    def activation(x):
+        torch._dynamo.graph_break()
+        return x.relu()
+
+    with pytest.warns(softfuse.FallbackWarning, match="inside torch.nn"):
+        softfuse.fuse(encoder(activation=activation))(torch.randn(2, 70, 32))

@@ -18,6 +18,7 @@ from softfuse.errors import report_fallback
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
+from softfuse.frontend.stock_modules import keep_masks_unread
 from softfuse.observe import recording
 from softfuse.options import Options
 
@@ -66,11 +67,16 @@ def _joins_outer_graph(*options: bool) -> bool:
     """
     if recording.is_observing() or is_disabled():
         return True
-    if inlined := compat.is_inlined():
-        compat.wrap_backend(
-            lambda outer: functools.partial(beside, outer, options=Options(*options)), _OURS.__contains__
-        )
+    if (inlined := compat.is_inlined()) and not _is_traced_for_us():
+        compat.wrap_backend(lambda outer: functools.partial(beside, outer, options=Options(*options)))
     return inlined
+
+
+def _is_traced_for_us() -> bool:
+    return recording.is_observing() or compat.has_backend(_OURS.__contains__)
+
+
+keep_masks_unread(_is_traced_for_us)
 
 
 def own_frame(function: Callable) -> Callable:

@@ -26,6 +26,7 @@ from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
+from torch.nn.modules import transformer
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 from torch.utils._sympy.interp import sympy_interp
@@ -58,6 +59,7 @@ GraphBreak = torch._dynamo.exc.Unsupported
 DYNAMO_RESTARTS = (RestartAnalysis,)
 CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
+detect_causal_mask = transformer._detect_is_causal_mask
 without_transforms = temporarily_clear_interpreter_stack
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, unless a compiled function is running
 _AS_USUAL = contextlib.nullcontext()
@@ -150,8 +152,9 @@ def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def frames_skipped() -> int:
     """How many frames Dynamo has given up on, and left to run in eager."""
-    frames = torch._dynamo.utils.counters["frames"]
-    return frames["total"] - frames["ok"]
+    frames, breaks = torch._dynamo.utils.counters["frames"], torch._dynamo.utils.graph_break_reasons
+    in_layers = sum(any(x.filename == transformer.__file__ for x in cause.user_stack) for cause in breaks)
+    return frames["total"] - frames["ok"] + in_layers  # it never resumes within PyTorch's own code
 
 
 def checkpoints_skipped() -> int:
@@ -282,15 +285,19 @@ def is_inlined() -> bool:
     return len(translator.output._current_tx) > 1 and not translator.output.export
 
 
-def wrap_backend(wrap: Callable[[Any], Any], is_ours: Callable[[Any], bool]) -> None:
-    """While Dynamo traces: put `wrap(backend)` in place of its backend, for this graph alone."""
-    output = InstructionTranslator.current_tx().output
-    backend: Any = output.compiler_fn
+def has_backend(is_ours: Callable[[Any], bool]) -> bool:
+    """While Dynamo traces: whether that is for such a backend, or a wrapper of one."""
+    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
     while backend is not None and not is_ours(backend):
         inner = (getattr(backend, name, None) for name in ("_torchdynamo_orig_backend", "compiler_fn", "func"))
         backend = next(filter(None, inner), None)
-    if backend is None:
-        output.compiler_fn = wrap(output.compiler_fn)
+    return backend is not None
+
+
+def wrap_backend(wrap: Callable[[Any], Any]) -> None:
+    """While Dynamo traces: put `wrap(backend)` in place of its backend, for this graph alone."""
+    output = InstructionTranslator.current_tx().output
+    output.compiler_fn = wrap(output.compiler_fn)
 
 
 def root_code() -> types.CodeType:

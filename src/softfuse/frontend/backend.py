@@ -23,6 +23,7 @@ from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
 from softfuse.frontend.splice import Splicer
+from softfuse.frontend.stock_modules import fast_paths
 from softfuse.observe import recording
 from softfuse.options import Options
 from softfuse.runtime.progress import log, working_on
@@ -89,6 +90,7 @@ class CompiledGraph:
         except Exception as error:
             self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
+        self.unfused += [] if only_marked else fast_paths(original.graph)
         if self.fused and compat.is_last_recompilation():
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
             self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))

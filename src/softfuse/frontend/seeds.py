@@ -162,7 +162,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
             or not depth
             or not numel(node)
-            or not is_float(node)
+            or not (is_float(node) or (example_of(node).is_complex() and _expands(node)))  # which gets a warning
         ):
             continue
         users = users_of[node] = reached(node)
