@@ -32,7 +32,7 @@ WAYS = {
     "sm_80": (gpu.TritonBackend, A100),
 }
 PORTABLE = ["sm_90", "sm_80"]
-NO_KERNEL = {"groups_that_do_not_divide", "one_key", "no_queries"}
+NO_KERNEL = {"every_axis_the_same_size", "groups_that_do_not_divide", "one_key", "no_queries"}
 TOO_SLOW = {"batch_past_a_grid_limit"}
 ON_SCORES = test_spellings.ON_SCORES | test_spellings.COUPLED
 

@@ -109,6 +109,32 @@ def test_a_few_heads_are_a_loop_on_a_gpu():
     assert max(len(x.products) for x in sweeps) < 8
 
 
+def over_heads(q, k, v):
+    return (q @ k.mT / 3).softmax(1) @ v
+
+
+def normed_after_mixing(q, k, v, weights):
+    p = mixed((q @ k.mT / 3).softmax(-1), weights)
+    return F.layer_norm(p.movedim(1, -1), p.shape[1:2]).movedim(-1, 1) @ v
+
+
+@pytest.mark.parametrize(("function", "heads"), [(over_heads, 3), (over_heads, 12), (normed_after_mixing, 12)])
+def test_no_head_repeats_a_reduction_over_heads(function, heads):
+    prepared = []
+
+    class Recorded(tile_interpreter(block=64)):
+        def prepare(self, binding, buffers):
+            prepared.append(self.sweep)
+            return super().prepare(binding, buffers)
+
+    args = *qkv(1, heads, 40, 8), torch.randn(heads, heads)
+    with running_on(Recorded):
+        assert_agrees(function, args[: function.__code__.co_argcount])
+    for sweep in prepared:
+        around, added = {*sweep.batch, *sweep.streamed}, {output.value for output in sweep.shared}
+        assert not any(x.is_large and x.over & around for x in sweep.nodes if x not in added)
+
+
 def test_many_heads_with_ties_run_in_chunks_of_all_heads():
     """A kernel, or a chunk for each head, would compute a score hundreds of times."""
 

@@ -6,7 +6,7 @@ that needs a sum over the features; that sum is stored too.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from softfuse.algebra.factors import as_matrix_product, factors, split
 from softfuse.algebra.sums import multiply_by_reciprocal
@@ -21,7 +21,7 @@ from softfuse.plan.target import Target
 
 # Written out, 16 heads take a C++ compiler minutes. On a GPU, by an estimate, 64 products for each score take about as
 # long as its trips through memory.
-_MOST_IN_A_TILE = 8
+MOST_IN_A_TILE = 8
 _MOST_REPEATS = 16  # of a sum without a product, before it is stored instead
 
 
@@ -51,30 +51,37 @@ def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
     return extent(max(chains.values(), key=hinted_extent, default=()))
 
 
-def _spread_again(nodes: Sequence[Node]) -> list[Node]:
-    """The large values that reduce a wide axis and then meet it again, as the gradient of an additive score does.
+def spread_again(nodes: Sequence[Node], counts: Callable[[Node], bool]) -> dict[Node, frozenset[Axis]]:
+    """The large values that reduce some axes and then meet them again, as the gradient of an additive score does.
 
-    With that axis on the grid, each of its positions would do the whole reduction.
+    With those axes on the grid, each of their positions would do the whole reduction, if that `counts`.
     """
     terms = {x.args[0] for x in nodes if as_matrix_product(x)}
     reduced: dict[Node, frozenset[Axis]] = {}
-    found = []
+    found: dict[Node, frozenset[Axis]] = {}
     for node in (x for x in nodes if x.is_large):
         below = [x for x in node.args if x.is_large]
-        own = node.over if below and not as_matrix_product(node) else frozenset()
+        own = node.over if below and not as_matrix_product(node) and counts(node) else frozenset()
         reduced[node] = own.union(*(reduced[x] for x in below))
-        found += [
-            x for x in below if node not in terms and hinted_extent(reduced[x] & (node.axes - x.axes)) > _MOST_REPEATS
-        ]
-    return list(dict.fromkeys(found))
+        found |= {x: axes for x in below if node not in terms and (axes := reduced[x] & (node.axes - x.axes))}
+    return found
+
+
+def _worth_storing(nodes: Sequence[Node]) -> list[Node]:
+    """Fewer heads stay within a tile."""
+
+    def is_wide(total: Node) -> bool:
+        return hinted_extent(total.over) > (MOST_IN_A_TILE if total.args[0].inexact else _MOST_REPEATS)
+
+    return [x for x, axes in spread_again(nodes, is_wide).items() if hinted_extent(axes) > MOST_IN_A_TILE]
 
 
 def with_stored_mixings(program: Program, target: Target) -> list[Program | RowBatches] | None:
     """The heads that go in count too, since they come out in the backward pass."""
     nodes = walk(program.values)
     sides = [axes for node, new in mixings(nodes).items() for axes in (node.over, new)]
-    sides = sides if any(hinted_extent(axes) > _MOST_IN_A_TILE for axes in sides) else []
-    if target.keeps_ties or not (sides or _spread_again(nodes)):
+    sides = sides if any(hinted_extent(axes) > MOST_IN_A_TILE for axes in sides) else []
+    if target.keeps_ties or not (sides or _worth_storing(nodes)):
         return None
     if (rows := separable_rows(ends := ends_of(program))) is None:
         return None
@@ -104,7 +111,7 @@ class _Stager:
             gemms = {node: self.gemm(node, *sides) for node, sides in ready.items()}
             self.store_operands(gemms)
             self.stages += gemms.values()
-        while spread := _spread_again(walk(self.rest.values)):
+        while spread := _worth_storing(walk(self.rest.values)):
             for x in (x for x in spread if set(spread).isdisjoint(walk(x.args))):
                 self.unwritten[x] = self.laid_out(x, ordered(x.axes))
             self.store_operands({})

@@ -41,7 +41,7 @@ def schedule(program: Program, target: Target) -> list[Step]:
     program = program.rewritten(scores_of_halves)  # not earlier, since a GEMM would round them
     joined = with_joined_products(program.rewritten(sum_over_batch_last) if target.shares_products else program, target)
     joined = joined.rewritten(add_in_place) if target.multiplies_halves and not target.keeps_ties else joined
-    unrolled = unroll_mixed_axes(joined).rewritten(write_out_short_reduction)
+    unrolled = unroll_mixed_axes(joined, target).rewritten(write_out_short_reduction)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
     if unrolled != joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
         planned = _Scheduler(joined.rewritten(scan_by_blocks), target).finish()

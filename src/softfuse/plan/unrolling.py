@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.ir.axes import Axis, extent, long_axes, ordered
+from softfuse.ir.axes import Axis, extent, hinted_extent, long_axes, ordered
 from softfuse.ir.nodes import BOOL, Node, const, index, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import rewrite, substitute, walk
-from softfuse.plan.mixing import large_factors, mixings, new_axes
+from softfuse.plan.mixing import MOST_IN_A_TILE, large_factors, mixings, new_axes, spread_again
+from softfuse.plan.target import Target
 
 # Mixing grows the kernel with the square of this.
 _LONGEST = 16
@@ -21,10 +23,12 @@ _LONGEST_IN_A_BIAS = 64
 _MOST_NODES = 256
 
 
-def _mixed_axes(program: Program) -> set[Axis]:
+def _mixed_axes(program: Program, target: Target) -> set[Axis]:
     nodes = walk(program.values)
     products = {node: product for node in nodes if (product := as_matrix_product(node))}
     found = {axis for node, new in mixings(nodes).items() for axis in _no_longer_than(_LONGEST, node.over | new)}
+    if target.longest_sweep == math.inf:  # a GPU would spill for them
+        found |= _normalised_axes(nodes)
     for node in nodes:
         if node.op == "sum" and node.is_large and not node.args[0].inexact and node not in products:
             new, is_pairwise = new_axes(node), any(x.op == "sub" and x.is_large for x in walk(large_factors(node)))
@@ -33,12 +37,20 @@ def _mixed_axes(program: Program) -> set[Axis]:
     return found - {product.feature for product in products.values()}
 
 
+def _normalised_axes(nodes: list[Node]) -> set[Axis]:
+    """As by a softmax over heads."""
+    spread = spread_again(nodes, lambda total: total.args[0].inexact and len(total.over) == 1).values()
+    return {
+        x for axes in spread if hinted_extent(axes) <= MOST_IN_A_TILE for x in _no_longer_than(MOST_IN_A_TILE, axes)
+    }
+
+
 def _no_longer_than(limit: int, axes: frozenset[Axis]) -> set[Axis]:
     return {axis for axis in axes if isinstance(axis.size, int) and axis.size <= limit and not axis.long}
 
 
-def unroll_mixed_axes(program: Program) -> Program:
-    mixed = _mixed_axes(program)
+def unroll_mixed_axes(program: Program, target: Target) -> Program:
+    mixed = _mixed_axes(program, target)
 
     def unroll(node: Node) -> Node | None:
         if not node.over or not any(arg.is_large for arg in node.args):
