@@ -118,6 +118,15 @@ def test_a_cast_holds_no_normaliser_in_the_sum():
     assert products(function, qkv(1, LENGTH, 16, dtype=torch.bfloat16), CPU)[0] == [1, 2]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_nor_does_a_cast_of_weights_that_are_concatenated(dtype):
+    def function(q, k, v):
+        prompt, rest = (widen(x).softmax(-1).to(v.dtype) for x in scores(q, k).split([30, LENGTH - 30], -1))
+        return torch.cat([prompt * 0.5, rest], -1) @ v
+
+    assert products(function, qkv(1, LENGTH, 16, dtype=dtype), HOPPER) == [[2, 2], [5, 5]]
+
+
 def test_scores_are_centred_before_their_product():
     def function(q, k, v):
         s = scores(q, k) + 1000

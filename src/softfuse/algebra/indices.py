@@ -7,6 +7,8 @@ import functools
 import sympy
 
 from softfuse.algebra.detaching import detached
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.algebra.terms import without_casts
 from softfuse.ir.affine import affine
 from softfuse.ir.nodes import FALSE, INT, TRUE, Node, const, index, position, reduce, sum_over
 from softfuse.ir.transform import rewrite, substitute
@@ -53,7 +55,7 @@ def split_concatenation(node: Node) -> Node | None:
         own = tuple(other.fresh() if other in x.axes else other for other in own)
         piece, over = simplified_at(x, {axis: position(own) + const(offset)}), node.over - {axis} | {*own}
         if node.op == "sum":
-            parts.append(sum_over(piece, over))
+            parts.append(sum_over(without_casts(piece) if as_matrix_product(node) else piece, over))
         else:
             piece = reduce(node.op, piece, over & piece.axes) if over & piece.axes else piece
             parts.append(detached(piece) if node.op == "pivot" and piece.op != "pivot" else piece)
