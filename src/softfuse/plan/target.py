@@ -24,6 +24,8 @@ class Target:
     strip: int | None = None
     # A printed tile's extents must be powers of two, so other features are cut in pieces.
     powers_of_two: bool = False
+    # Tiles lie in registers, and not in a cache.
+    tiles_in_registers: bool = False
     # It has instructions for the functions that may be rough.
     approximates: bool = False
     # Sweeps are planned for the pipelines of `hopper.py`.
@@ -45,6 +47,7 @@ GPU = Target(
     rows_last=False,
     gemm_halves=(torch.bfloat16, torch.float16),
     powers_of_two=True,
+    tiles_in_registers=True,
     approximates=True,
     longest_sweep=3000,  # a longer one has only tiny tiles that spill, and takes Triton minutes
     most_repeats=128,  # an estimate: here a chunk's time goes on launches

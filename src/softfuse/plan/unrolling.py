@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.axes import Axis, extent, hinted_extent, long_axes, ordered
@@ -27,7 +26,7 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
     nodes = walk(program.values)
     products = {node: product for node in nodes if (product := as_matrix_product(node))}
     found = {axis for node, new in mixings(nodes).items() for axis in _no_longer_than(_LONGEST, node.over | new)}
-    if target.longest_sweep == math.inf:  # a GPU would spill for them
+    if not target.tiles_in_registers:
         found |= _normalised_axes(nodes)
     for node in nodes:
         if node.op == "sum" and node.is_large and not node.args[0].inexact and node not in products:
@@ -38,7 +37,7 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
 
 
 def _normalised_axes(nodes: list[Node]) -> set[Axis]:
-    """As by a softmax over heads."""
+    """As by a softmax over heads. On a GPU, so many tiles at once would spill, and take minutes to compile."""
     spread = spread_again(nodes, lambda total: total.args[0].inexact and len(total.over) == 1).values()
     return {
         x for axes in spread if hinted_extent(axes) <= MOST_IN_A_TILE for x in _no_longer_than(MOST_IN_A_TILE, axes)
