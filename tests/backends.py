@@ -94,6 +94,17 @@ def tile_interpreter(target=CPU, block=32, widest=math.inf, shares=1):
     return Tiles
 
 
+def noting_sweeps(backend, prepared):
+    """The same back end, which adds each sweep that it prepares to a list."""
+
+    class Noting(backend):
+        def prepare(self, binding, buffers):
+            prepared.append(self.sweep)
+            return super().prepare(binding, buffers)
+
+    return Noting
+
+
 def _by_numpy(function):
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle

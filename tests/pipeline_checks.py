@@ -18,10 +18,10 @@ from softfuse.runtime.spills import dumped, spills_of
 pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITONS, reason="Gluon is not used")
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
-CASES += [("causal", 64, torch.bfloat16), ("causal", 192, torch.bfloat16), ("given_mask", 128, torch.bfloat16)]
+CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary}
-THOROUGH = [("causal", 96, torch.bfloat16), ("causal", 256, torch.bfloat16), ("plain", 128, torch.float16)]
+THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import running_on, tile_interpreter
+from backends import noting_sweeps, running_on, tile_interpreter
 from coupled_cases import causal
 from oracle import assert_agrees, calls_of, leaves, qkv, regions_of
 from programs import PROGRAMS, Shape
@@ -120,15 +120,8 @@ def normed_after_mixing(q, k, v, weights):
 
 @pytest.mark.parametrize(("function", "heads"), [(over_heads, 3), (over_heads, 12), (normed_after_mixing, 12)])
 def test_no_head_repeats_a_reduction_over_heads(function, heads):
-    prepared = []
-
-    class Recorded(tile_interpreter(block=64)):
-        def prepare(self, binding, buffers):
-            prepared.append(self.sweep)
-            return super().prepare(binding, buffers)
-
     args = *qkv(1, heads, 40, 8), torch.randn(heads, heads)
-    with running_on(Recorded):
+    with running_on(noting_sweeps(tile_interpreter(block=64), prepared := [])):
         assert_agrees(function, args[: function.__code__.co_argcount])
     for sweep in prepared:
         around, added = {*sweep.batch, *sweep.streamed}, {output.value for output in sweep.shared}

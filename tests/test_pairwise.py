@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from backends import Chunks, running_on, tile_interpreter
 from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
-from programs import PROGRAMS, Shape
+from programs import PROGRAMS, Shape, widen
 
 import softfuse
 from softfuse.frontend.call import RegionCall
@@ -152,6 +152,8 @@ def squared_distances(a, b):
         (lambda a, b: (-squared_distances(a, a) / 10).exp() @ b, 50),  # a point's pull on itself must cancel
         (lambda a, b: (-squared_distances(a, a) * 1e5).exp() @ b, 0),
         (lambda a, b: (-(torch.cdist(a, b) ** 2) / 10).softmax(-1) @ b, 0),
+        (lambda a, b: (-squared_distances(a, b).sqrt()).softmax(-1) @ b, 50),
+        (lambda a, b: (-squared_distances(widen(a), b) / 10).softmax(-1).to(b.dtype) @ b, 50),
     ],
 )
 def test_bfloat16_points_that_share_a_large_coordinate(function, shared):
