@@ -27,9 +27,23 @@ def first_rows(s):
     return positions(s)[0] < 5
 
 
-def normalised(s, denominator):
-    e = lowered(s).exp()
+def normalised(s, denominator, guard=lambda top: top):
+    e = (s - guard(s.amax(-1, keepdim=True))).exp()
     return e / denominator(e.sum(-1, keepdim=True))
+
+
+def with_sink(s):
+    sink = positions(s)[0].sin() * 3
+    top = torch.maximum(s.max(-1, keepdim=True).values, sink)
+    return (e := (s - top).exp()) / (e.sum(-1, keepdim=True) + (sink - top).exp())
+
+
+def with_empty_rows(s):
+    return hide_future(s).masked_fill(first_rows(s), -math.inf)
+
+
+def in_one_where_zero(total):
+    return torch.where(total == 0, 1, total)
 
 
 def sweeps(weights, dtype=torch.float32):
@@ -39,7 +53,7 @@ def sweeps(weights, dtype=torch.float32):
         return weights(scores(q, k)) @ v
 
     args = qkv(2, LENGTH, 16, dtype=dtype)
-    with running_on(tile_interpreter(*[HOPPER] * (dtype != torch.float32), block=64)):
+    with running_on(tile_interpreter(*[HOPPER] * (dtype == torch.bfloat16), block=64)):
         assert_agrees(function, args)
         (variant,) = regions_of(function, *leaves(args))
         return [sum(bool(x.products) for x in y.sweeps) for y in (variant.forward, variant.backward().executable)]
@@ -54,6 +68,10 @@ IGNORED = {
     "of all scores": lambda s: (s - s.max()).softmax(-1),
     "with an epsilon": lambda s: normalised(s, lambda total: total + 1e-8),
     "with a floor": lambda s: normalised(s, lambda total: total.clamp(min=1e-8)),
+    "before a large scale": lambda s: (lowered(s) * 3).softmax(-1),
+    "beside a sink": with_sink,
+    "made finite": lambda s: normalised(with_empty_rows(s), in_one_where_zero, lambda top: top.nan_to_num(neginf=0)),
+    "clamped": lambda s: normalised(with_empty_rows(s), lambda x: x.clamp(min=0.1), lambda top: top.clamp(min=2)),
 }
 
 
@@ -62,16 +80,31 @@ def test_one_that_changes_nothing_costs_no_sweep(name):
     assert sweeps(IGNORED[name]) == [1, 1]
 
 
+def test_a_threshold_passes_it_no_gradient():
+    assert sweeps(lambda s: torch.where(lowered(s) > -1, lowered(s), -math.inf).softmax(-1)) == [2, 1]
+
+
 def test_half_precision_neglects_a_larger_epsilon():
     assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5), torch.bfloat16) == [1, 1]
     assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5)) == [1, 2]
+
+
+def test_float64_neglects_no_epsilon():
+    assert sweeps(IGNORED["with an epsilon"], torch.float64) == [1, 2]
 
 
 NEEDED = {
     "before a mild mask": lambda s: lowered(s).masked_fill(future(s), -3).softmax(-1),
     "before a scale for each key": lambda s: (lowered(s) * positions(s)[1].cos()).softmax(-1),
     "of each column": lambda s: (s - s.amax(-2, keepdim=True)).softmax(-1),
-    "as a threshold": lambda s: torch.where(lowered(s) > -1, lowered(s), -math.inf).softmax(-1),
+    "with a floor above 1": lambda s: normalised(s, lambda total: total.clamp(min=9)),
+    "with a test above 1": lambda s: normalised(s, lambda total: torch.where(total < 9, 1, total)),
+    "raised in some rows": lambda s: normalised(
+        s, lambda total: total.clamp(min=0.5), lambda top: torch.where(top > 2.5, top + 9, top)
+    ),
+    "clamped in one place only": lambda s: (
+        (s - s.amax(-1, keepdim=True).clamp(min=2.5)).exp() / lowered(s).exp().sum(-1, keepdim=True)
+    ),
     "after a finite mask": lambda s: (lowered(s.masked_fill(first_rows(s), -1e9)) + s).softmax(-1),
     "between finite masks": lambda s: (
         lowered(s.masked_fill(first_rows(s), LOWEST)).masked_fill(future(s), LOWEST).softmax(-1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from softfuse.algebra.detaching import detached
 from softfuse.algebra.quick import multiplies_only_halves
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import FLOAT, Node, labelled, reduce
+from softfuse.ir.nodes import FLOAT, Node, const, labelled, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import replace, walk
 
@@ -23,16 +24,17 @@ class Response(NamedTuple):
 _STEADY = Response()
 # Beside a sum that is at least 1, these are below the last bit of float32, and far below that of a half.
 _NEGLIGIBLE, _NEGLIGIBLE_IN_HALVES = 1.2e-7, 3e-5
+_SELECTIONS = ("where", "maximum", "minimum", "at_least", "at_most")
 
 
-def responses(program: Program, maximum: Node) -> dict[Node, Response | None]:
-    """How each node follows the maximum; None where it does so in some other way."""
+def responses(program: Program, maximum: Node, of_gradients: bool = False) -> dict[Node, Response | None]:
+    """How each node follows the maximum; None where it does so in some other way. Gradients see no comparison move."""
     found: dict[Node, Response | None] = {}
     for node in walk(program.values):
         args = [found[arg] for arg in node.args]
         if node is maximum:
             found[node] = Response(shift=1.0)
-        elif all(arg == _STEADY for arg in args):
+        elif all(arg == _STEADY for arg in args) or (of_gradients and not node.dtype.is_floating_point):
             found[node] = _STEADY
         else:
             known = [arg for arg in args if arg is not None]
@@ -65,6 +67,8 @@ def _respond(node: Node, args: list[Response]) -> Response | None:
             return Response(shift=a.scale)
         case "sum" if not shifts:
             return a
+        case "max" | "pivot":
+            return a
         case "cast" | "narrow" if node.dtype.is_floating_point:
             return a
         case "where" if a == _STEADY:
@@ -78,10 +82,7 @@ def _absorbs(node: Node, shifts: bool) -> bool:
 
 
 def drop_ignored_maxima(program: Program) -> Program:
-    """A result that ignores a maximum gives it no gradient, and any pivot serves in its place.
-
-    One that depends on it only through a negligible epsilon keeps it, but gives it no gradient either.
-    """
+    """A result that ignores a maximum takes any pivot in its place. One that nearly does gives it no gradient."""
     maxima = [node for node in walk(program.values) if node.op == "max" and node.dtype.is_floating_point]
     for maximum in reversed(maxima):
         found = responses(program, maximum)
@@ -90,31 +91,47 @@ def drop_ignored_maxima(program: Program) -> Program:
             stand_in = detached(maximum)
         else:
             stand_in = labelled(reduce("pivot", maximum.args[0], maximum.over), maximum.label)
-        exact = _without_epsilons(program)
-        exact = exact if maximum in walk(exact.values) else program  # it may come after an epsilon
-        nearly = found if exact == program else responses(exact, maximum)
-        ignoring, detaching = (replace(program.values, {maximum: x}) for x in (stand_in, detached(maximum)))
-        program = program.with_values(
-            ignoring[at] if found[old] == _STEADY else detaching[at] if nearly[exact.values[at]] == _STEADY else old
-            for at, old in enumerate(program.values)
-        )
+        program = _replaced(program, maximum, stand_in, [found[x] == _STEADY for x in program.values])
+        for shift, stopped in reversed(_shifts_from(maximum, program).items()):
+            bare = _without_guards(program, maximum, shift)
+            found = responses(bare, shift, of_gradients=True)
+            program = _replaced(program, shift, stopped, [found[x] == _STEADY for x in bare.values])
     return program
 
 
-def _without_epsilons(program: Program) -> Program:
-    limit = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
-
-    def bare(node: Node) -> Node | None:
-        is_floor = node.op in ("add", "at_least", "maximum") and node.dtype == FLOAT
-        pairs = (node.args, node.args[::-1]) if is_floor else ()
-        return next((x for x, epsilon in pairs if 0 < (epsilon.number or 0) <= limit and exponent_in(x)), None)
-
-    return program.rewritten(bare)
+def _replaced(program: Program, old: Node, new: Node, in_outputs: Sequence[bool]) -> Program:
+    choices = zip(in_outputs, replace(program.values, {old: new}), program.values, strict=True)
+    return program.with_values(changed if is_chosen else kept for is_chosen, changed, kept in choices)
 
 
-def exponent_in(total: Node) -> Node | None:
-    """u = s - max(s), if this is sum(exp(u)), and so at least 1."""
-    return total.args[0].args[0] if total.op == "sum" and maximum_in(total.args[0], total.over) else None
+def _shifts_from(maximum: Node, program: Program) -> dict[Node, Node]:
+    """What is the maximum in some rows and is subtracted from its scores, with a copy that passes it no gradient.
+
+    In other rows that may be a sink, or a stand-in for the -inf of an empty row.
+    """
+    nodes, stopped = walk(program.values), {maximum: detached(maximum)}
+    for node in nodes:
+        if node.op in _SELECTIONS and not node.is_large and not stopped.keys().isdisjoint(node.args):
+            stopped[node] = rebuild(node, (stopped.get(x, x) for x in node.args))
+    subtracted = {x.args[1] for x in nodes if x.op == "sub" and x.args[0] is maximum.args[0]}
+    return {shift: copy for shift, copy in stopped.items() if shift is maximum or shift in subtracted}
+
+
+def _without_guards(program: Program, maximum: Node, shift: Node) -> Program:
+    """Where the shift is the maximum, sum(exp(s - shift)) is at least 1, so what keeps it from 0 is idle."""
+    total = reduce("sum", (maximum.args[0] - shift).apply("exp"), maximum.over)
+    negligible = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
+    negligible = negligible if total.dtype == FLOAT else 0
+
+    def idle(node: Node) -> Node | None:
+        number = next((x.number for x in node.args if x.number is not None), None)
+        if total not in node.args or number is None or not number < 1:
+            return None
+        if node.op in ("lt", "le", "eq", "ne"):
+            return rebuild(node, (const(1, x.dtype) if x is total else x for x in node.args))
+        return total if node.op in ("at_least", "maximum") or (node.op == "add" and 0 < number <= negligible) else None
+
+    return program.rewritten(idle)
 
 
 def maximum_in(weight: Node, over: frozenset[Axis]) -> Node | None:

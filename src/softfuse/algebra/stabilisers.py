@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from softfuse.algebra.detaching import attached
-from softfuse.algebra.factors import as_matrix_product, factors
-from softfuse.algebra.shifts import exponent_in
+from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.algebra.shifts import maximum_in
 from softfuse.ir.axes import Dim
 from softfuse.ir.nodes import Node, rebuild
 from softfuse.ir.transform import walk
@@ -22,6 +22,13 @@ def unshifted(scores: Node, over: Dim) -> Node:
         return [0] if _is_shift(node, over) else _unmasked(node, -math.inf)
 
     return _under_last_masks(_without_shifts(scores, over, passing, lambda x: True), over)
+
+
+def peaks_at_zero(scores: Node, over: Dim) -> bool:
+    """Whether they are c * (s - max(s)) for a constant c > 0, from which a softmax would only subtract 0."""
+    kept, numerator, denominator = split(scores, lambda x: x.number is not None)
+    shift = maximum_in(attached(kept).apply("exp"), frozenset(over))
+    return shift is not None and 1e-6 < (numerator / denominator).number < 1e6
 
 
 def _under_last_masks(node: Node, over: Dim) -> Node:
@@ -76,5 +83,6 @@ def _is_shift(node: Node, over: Dim) -> bool:
     if not shift.axes.isdisjoint(over):
         return False
     if shift.op == "log":
-        return exponent_in(shift.args[0]) is scores
+        total, weight = shift.args[0], scores.apply("exp")
+        return total.op == "sum" and total.args[0] is weight and maximum_in(weight, total.over) is not None
     return shift.op in ("max", "pivot") and shift.args[0] is scores

@@ -13,7 +13,7 @@ from softfuse.algebra.bounds import intervals, positions_in_range
 from softfuse.algebra.detaching import detached
 from softfuse.algebra.distances import norm_from_square
 from softfuse.algebra.factors import as_matrix_product, widened
-from softfuse.algebra.stabilisers import unshifted
+from softfuse.algebra.stabilisers import peaks_at_zero, unshifted
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
@@ -133,8 +133,9 @@ def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
     @lowers("reduction", name)
     def lower(call: Call, x: Value, dim: int, *options: Any) -> Value:
         over = _along(x, dim, True)[0]
-        _, u, total = _shifted(cast(unshifted(x.expr, over), compute_dtype(call.dtype)), over)
-        return Value(formula(u, total), x.dims, call.dtype)
+        scores = cast(unshifted(x.expr, over), compute_dtype(call.dtype))
+        u = scores if peaks_at_zero(scores, over) else _shifted(scores, over)[1]
+        return Value(formula(u, sum_over(u.apply("exp"), over)), x.dims, call.dtype)
 
 
 _normaliser("_softmax", lambda u, total: u.apply("exp") / total)
