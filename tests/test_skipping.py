@@ -1,11 +1,13 @@
 """Dead tiles: which are skipped, and that skipping never changes a result."""
 
+import contextlib
 import math
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from backends import running_on, tile_interpreter
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,6 +39,57 @@ def live_shares(function, args):
     """Of the forward sweep and the backward one."""
     (call,) = calls_of(function, *leaves(args))
     return [float((kinds != 0).float().mean()) for kinds in sweep_tiles(*call, backward=True).values()]
+
+
+def hidden(s, fill=-math.inf):
+    return s.masked_fill(~torch.ones_like(s, dtype=torch.bool).tril(), fill)
+
+
+def lowered(s, fill=-1e9):
+    return s + hidden(torch.zeros_like(s), fill)
+
+
+BEYOND_SOFTMAX = {
+    "the place of a maximum": lambda s, v: hidden(s).max(-1),
+    "that of a minimum": lambda s, v: hidden(s, 1e9).min(-1),
+    "that under an added mask": lambda s, v: lowered(s).max(-1),
+    "the greatest weight": lambda s, v: hidden(s).softmax(-1).max(-1),
+    "that of each key": lambda s, v: hidden(s).softmax(-1).amax(-2),
+    "a count of ties": lambda s, v: lowered(s, -math.inf).amax(-1),
+    "relu": lambda s, v: lowered(s).relu() @ v,
+    "softplus": lambda s, v: F.softplus(lowered(s)) @ v,
+    "gelu": lambda s, v: F.gelu(lowered(s)) @ v,
+    "elu": lambda s, v: (F.elu(lowered(s)) + 1) @ v,
+}
+
+
+@pytest.mark.parametrize("finish", BEYOND_SOFTMAX.values(), ids=BEYOND_SOFTMAX)
+def test_every_sweep_skips(finish):
+    def function(q, k, v):
+        return finish(scores(q, k), v)
+
+    args = qkv(1, 256, 16)
+    with running_on(tile_interpreter(block=64)):
+        (call,) = calls_of(function, *leaves(args))
+        sweeps = [x for x in (*call[0].forward.sweeps, *call[0].backward().executable.sweeps) if x.has_tiles]
+        assert live_shares(function, args) == [10 / 16] * len(sweeps)
+        assert_agrees(function, args)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9, 0])
+@pytest.mark.parametrize("backend", ["C++", "shared out"])
+def test_a_masked_score_may_be_the_first_maximum(fill, backend):
+    """Rows are empty, below 0, or peak at exactly 0 behind a masked tile. The scores are exact, and tie."""
+
+    def function(q, k):
+        i, j = positions(s := q @ k.mT)
+        return s.masked_fill((j < 128) | (j > i), fill).max(-1)
+
+    q, k = torch.randint(-1, 2, (2, 330, 8)).float(), torch.randint(0, 2, (2, 330, 8)).float()
+    q[:, 200:230], q[:, 230:260] = -1, 0
+    with contextlib.nullcontext() if backend == "C++" else running_on(tile_interpreter(GPU, 64, shares=2)):
+        fused, eager = (step(x, leaves((q, k))) for x in (softfuse.fuse(function, strict=True), function))
+    torch.testing.assert_close(fused, eager)
 
 
 BY_BLOCKS = {

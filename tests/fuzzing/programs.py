@@ -53,6 +53,7 @@ HIDINGS = [
     "s.masked_fill(~({mask}), torch.finfo(q.dtype).min)",
     "s + torch.where({mask}, 0.0, -math.inf).to(s.dtype)",
     "torch.where({mask}, s, -1e4)",
+    "s - 1e3 * (~({mask})).to(s.dtype)",
 ]
 WEIGHTS = [
     "s.softmax(-1)", "s.softmax(-2)", "s.sigmoid()", "s.relu().square()", "(s - s.logsumexp(-1, keepdim=True)).exp()",
@@ -61,12 +62,16 @@ WEIGHTS = [
     "s.softmax(-1).masked_fill(~({mask}), 0)", "s.softmax({axis}).nan_to_num()",
     "s.softmax(-1) - head * t.softmax({axis})", "(s.softmax(-1) + t.sigmoid() / 9) * ({mask})", "s.softmax(-1) + row",
     "(e := (s - s.amax(-1, keepdim=True)).exp()) / (e.sum(-1, keepdim=True) + 1e-8)",
+    "(e := (s - (m := s.max(-1, keepdim=True)[0].maximum(head))).exp()) / (e.sum(-1, True) + (head - m).exp())",
+    "(e := (s - s.amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()) / e.sum(-1, keepdim=True).clamp(min=0.5)",
+    "((s - s.amax(-1, keepdim=True)) * 2).softmax({axis})", "F.softplus(s)",
 ]  # fmt: skip
 RESULTS = [
     "p @ v", "(p @ v).transpose(1, 2).flatten(2)", "p.mT @ q", "p.sum({axis})", "(p * t).mean({axis})", "(p * t).sum()",
     "t.amax({axis})", "t.min({axis}).values", "t.argmax({axis})", "t.logsumexp({axis})", "(p * t).sum((1, 3))", "p",
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)", "F.silu(p @ v).double()",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
+    "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
     # Each sweep must find the same last bits of `u`.
     "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",
     "((u >= u.sort(-1).values[..., -1:]) * t).sum({axis})",

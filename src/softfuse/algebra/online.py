@@ -17,7 +17,7 @@ import torch
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.moments import SHIFTS, Moment, expansions
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import INT, Node, const, lowest, reduce, var
+from softfuse.ir.nodes import Node, const, lowest, reduce, var
 from softfuse.ir.transform import replace
 
 Values: TypeAlias = Mapping[Node, Node]
@@ -75,12 +75,11 @@ def derive_recurrence(
 def _identity(node: Node) -> Node:
     if node.op == "pivot":
         return const(torch.finfo(node.dtype).min, node.dtype)
-    if node.op == "argmax":
-        return const(torch.iinfo(INT).max)
+    # An argmax starts at 0, which it is for a row of -inf. So a block of -inf changes nothing, and can be skipped.
     return lowest(node.dtype) if node.op == "max" else const(0, node.dtype)
 
 
-def _companion(node: Node) -> Node | None:
+def companion(node: Node) -> Node | None:
     """The reduction that must be kept beside this one: an index needs its maximum, and a mean its count."""
     if node.op == "argmax":
         return reduce("max", node.args[0], node.over, node.args[1])
@@ -99,7 +98,7 @@ class _States:
                     self.by_moment[shift, lower] = extra
                     if lower[1:] != (0, 0):
                         moments[extra] = (shift, lower)
-        nodes = dict.fromkeys([*reductions, *filter(None, map(_companion, reductions)), *self.by_moment.values()])
+        nodes = dict.fromkeys([*reductions, *filter(None, map(companion, reductions)), *self.by_moment.values()])
         self.mine = {node: self._variable(node, "") for node in nodes}
         self.theirs = {node: self._variable(node, "other_") for node in nodes}
 
@@ -112,11 +111,11 @@ class _States:
         """Each state but the moments, joined with another state or, given None, with one block."""
         result = {}
         for node, a in self.mine.items():
-            b, companion = theirs[node] if theirs else node, _companion(node)
-            if companion is None:
+            b, beside = theirs[node] if theirs else self.in_block(node), companion(node)
+            if beside is None:
                 result[node] = a + b if node.op in ("sum", "scatter") else a.apply("maximum", b)
                 continue
-            x, y = self.mine[companion], theirs[companion] if theirs else companion
+            x, y = self.mine[beside], theirs[beside] if theirs else beside
             if node.op == "argmax":
                 x_nan, y_nan = x.apply("ne", x), y.apply("ne", y)
                 tied = x.apply("eq", y) | (x_nan & y_nan)
@@ -125,6 +124,11 @@ class _States:
                 gap = (b - a) * y if theirs else reduce("sum", node.args[0] - a, node.over)
                 result[node] = a + gap / (x + y).apply("maximum", 1)
         return result
+
+    def in_block(self, node: Node) -> Node:
+        """A block's maximum serves as its pivot, where both are wanted."""
+        maxima = (x for x in self.mine if x.op == "max" and (x.args[0], x.over) == (node.args[0], node.over))
+        return next(maxima, node) if node.op == "pivot" else node
 
     def rebased(self, node: Node, state: Values, moved: Values) -> Node:
         shift, moment = self.moments[node]

@@ -18,6 +18,8 @@ from softfuse.plan.ranges import Ranges
 
 # Below this an exponential is exactly 0.
 UNDERFLOW = {FLOAT: -104.0, DOUBLE: -746.0}
+# At this multiple of that, a function has reached its limit.
+_LEVELLING = {"exp": 1, "exp2": 1.45, "expm1": 1, "sigmoid": 1, "tanh": 1, "erf": 1, "logsigmoid": -1}
 _MOST_CASES = 4
 
 # For each constant, a condition on the tile that implies it.
@@ -38,10 +40,13 @@ class Constants:
         self._cases: dict[Node, Cases] = {}
 
     def when(self, root: Node, number: float) -> Node:
+        return self.cases(root).get(number, FALSE)
+
+    def cases(self, root: Node) -> Cases:
         for node in walk([root], lambda node: node not in self._cases and not self._is_leaf(node)):
             if node not in self._cases:
                 self._cases[node] = _collect(self._of_leaf(node) if self._is_leaf(node) else self._of_op(node))
-        return self._cases[root].get(number, FALSE)
+        return self._cases[root]
 
     def below(self, node: Node, limit: Node | float) -> Node:
         high = self.ranges.of(node).high
@@ -55,8 +60,7 @@ class Constants:
         if node.number is not None:
             return [(node.number, TRUE)]
         if node.dtype == BOOL and not node.inexact:
-            low, high = self.ranges.of(node)
-            return [(True, low or FALSE), (False, ~(high or TRUE))]
+            return self._of_test(node)
         return self._of_data(node) if node.op == "load" and node.is_large else []
 
     def _of_data(self, node: Node) -> Iterable[tuple[float, Node]]:
@@ -82,8 +86,29 @@ class Constants:
             yield from self._absorbed(node, *node.args)
             if node.op in ("add", "mul"):
                 yield from self._absorbed(node, *reversed(node.args))
-        if node.op in ("exp", "exp2", "sigmoid") and has_finite_mask(node.args[0]):
-            yield 0.0, self.below(node.args[0], UNDERFLOW[node.dtype] * (1.45 if node.op == "exp2" else 1))
+        if node.op in _LEVELLING and has_finite_mask(x := node.args[0]):
+            reach = _LEVELLING[node.op]
+            limit = rebuild(node, [const(-math.inf * reach, x.dtype)]).number
+            yield limit, self.below(x if reach > 0 else -x, UNDERFLOW[node.dtype] * abs(reach))
+        if node.op in ("maximum", "at_least") and node.args[1].number is not None and has_finite_mask(node.args[0]):
+            yield node.args[1].number, self.below(*node.args)
+        if node.op in OPS and OPS[node.op].predicate:
+            yield from self._compared(node)
+
+    def _compared(self, node: Node) -> Iterable[tuple[float, Node]]:
+        """Masked scores against a threshold, such as their row's maximum."""
+        for scores, threshold in (node.args, node.args[::-1]):
+            if threshold.is_large or not scores.is_large:
+                continue
+            cases = self._cases[scores] if threshold.number is None else {}
+            known = {const(number, scores.dtype): condition for number, condition in cases.items()}
+            for value, condition in (known | {scores: TRUE} if has_finite_mask(scores) else known).items():
+                for outcome, proof in self._of_test(rebuild(node, (value if x is scores else x for x in node.args))):
+                    yield outcome, condition & proof
+
+    def _of_test(self, test: Node) -> Iterable[tuple[float, Node]]:
+        low, high = self.ranges.of(test)
+        return [(True, low or FALSE), (False, ~(high or TRUE))]
 
     def _absorbed(self, node: Node, a: Node, b: Node) -> Iterable[tuple[float, Node]]:
         """Cases of `a` that pass through whatever ordinary number `b` is."""
@@ -126,7 +151,7 @@ def has_finite_mask(exponent: Node) -> bool:
         exponent, was_shift = exponent.args[0], exponent.args[1].op != "log"
         if was_shift:
             break
-    for node in walk([exponent], lambda node: node.is_large and not node.over):
+    for node in walk([exponent], lambda node: node.is_large and not node.over and _LEVELLING.get(node.op, 0) <= 0):
         if node.op == "where" and node.is_large and any(_is_low(arg) for arg in node.args[1:]):
             return True
         biases = [x for x in node.args if not x.inexact and any(axis.long for axis in x.axes)]

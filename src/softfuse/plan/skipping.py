@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.algebra.online import derive_recurrence
+from softfuse.algebra.online import companion, derive_recurrence
 from softfuse.ir.axes import Axis, Dim, long_axes
-from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, size_of
+from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, lowest, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
@@ -54,7 +54,7 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = 
     ranges = Ranges(sweep, blocks, tiles)
     maxima = {x: state for x, state in sweep.recurrence.finish.items() if x.op in ("pivot", "max")}
     maxima = {x: state for x, state in maxima.items() if x.dtype.is_floating_point}
-    ranges.floors = {x: const(0, x.dtype) for x in maxima}
+    ranges.floors = {x: const(x.op == "max", x.dtype) for x in maxima}  # a guess, by which a maximum beats 0
     constants = Constants(ranges)
     looks_dead = _dead(sweep, constants)
     when_full = dict(_settled(sweep, constants))
@@ -112,12 +112,16 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
     if update.op in ("sum", "scatter"):
         product = as_matrix_product(update)
         return constants.when(product.left if product else x, 0)
-    if update.op not in ("pivot", "max") or len(update.args) > 1:
+    if update.op not in ("pivot", "max", "argmax"):
         return FALSE
     if not x.dtype.is_floating_point:
         return constants.when(x, False) if x.dtype == BOOL else FALSE
-    floor = constants.ranges.floors[update] + UNDERFLOW[x.dtype]
-    return constants.when(x, -math.inf) | (constants.below(x, floor) if has_finite_mask(x) else FALSE)
+    found = constants.ranges.floors.get(companion(update) or update, lowest(x.dtype))
+    dead = constants.below(x, found + UNDERFLOW[x.dtype]) if has_finite_mask(x) else FALSE
+    for number, condition in constants.cases(x).items():
+        if number == -math.inf or update.op != "pivot":  # whose sums would see any other
+            dead = condition & (TRUE if number == -math.inf else found > number) | dead
+    return dead
 
 
 def _wraps_around(node: Node) -> bool:
