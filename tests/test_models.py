@@ -245,6 +245,26 @@ def test_a_stock_encoder_with_a_mask():
         assert_agrees(lambda x: model(x.float(), mask), [x])
 
 
+@pytest.mark.filterwarnings("ignore:Support for mismatched")
+def test_a_stock_encoder_with_masks_of_two_types():
+    model, x, mask = encoder(), torch.randn(2, 70, 32), nn.Transformer.generate_square_subsequent_mask(70)
+    padding = torch.arange(70) >= torch.tensor([[70], [50]])
+    with running_on(Chunks):
+        assert len(calls_of(model, x, mask, padding)) == 2
+        assert_agrees(lambda x: model(x.float(), mask, padding), [x])
+
+
+def test_a_layer_of_the_users_keeps_the_hint_of_a_causal_mask():
+    class Layer(nn.TransformerEncoderLayer):
+        def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=is_causal)
+
+    model = nn.TransformerEncoder(Layer(32, 4, 64, 0.0, batch_first=True), 2)
+    x, mask = torch.randn(2, 70, 32), nn.Transformer.generate_square_subsequent_mask(70)
+    with running_on(Chunks):
+        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x, mask), model(x, mask))
+
+
 def test_other_backends_keep_the_hint_of_a_causal_mask():
     model, mask = encoder(), nn.Transformer.generate_square_subsequent_mask(70)
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"(?i)data.dependent|item"):
@@ -256,6 +276,9 @@ def test_the_fast_path_for_inference_is_reported(monkeypatch):
     with running_on(Chunks), torch.no_grad():
         with pytest.warns(softfuse.FallbackWarning, match="set_fastpath_enabled"):
             torch.testing.assert_close(softfuse.fuse(model)(x), model(x))
+        fused = softfuse.fuse(model)
+        with pytest.warns(softfuse.FallbackWarning, match="set_fastpath_enabled"):
+            torch.compile(lambda x: fused(x * 2), backend="eager")(x)
         monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
         assert len(calls_of(model, x)) == 2
 

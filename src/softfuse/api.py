@@ -18,7 +18,7 @@ from softfuse.errors import report_fallback
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.regions import Unfused
-from softfuse.frontend.stock_modules import keep_masks_unread
+from softfuse.frontend.stock_modules import avoid_breaks_over_masks
 from softfuse.observe import recording
 from softfuse.options import Options
 
@@ -76,7 +76,7 @@ def _is_traced_for_us() -> bool:
     return recording.is_observing() or compat.has_backend(_OURS.__contains__)
 
 
-keep_masks_unread(_is_traced_for_us)
+avoid_breaks_over_masks(_is_traced_for_us)
 
 
 def own_frame(function: Callable) -> Callable:

@@ -60,6 +60,7 @@ DYNAMO_RESTARTS = (RestartAnalysis,)
 CHECKPOINT = tag_activation_checkpoint
 SDPA = torch._C._nn.scaled_dot_product_attention
 detect_causal_mask = transformer._detect_is_causal_mask
+canonical_mask = torch.nn.functional._canonical_mask
 without_transforms = temporarily_clear_interpreter_stack
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, unless a compiled function is running
 _AS_USUAL = contextlib.nullcontext()
@@ -292,6 +293,13 @@ def has_backend(is_ours: Callable[[Any], bool]) -> bool:
         inner = (getattr(backend, name, None) for name in ("_torchdynamo_orig_backend", "compiler_fn", "func"))
         backend = next(filter(None, inner), None)
     return backend is not None
+
+
+def calling_module() -> Any:
+    """While Dynamo traces: the `self` of the innermost method that it is in."""
+    frames = reversed(InstructionTranslator.current_tx().output._current_tx)
+    variable = next((x.symbolic_locals["self"] for x in frames if "self" in x.symbolic_locals), None)
+    return getattr(variable, "value", None)
 
 
 def wrap_backend(wrap: Callable[[Any], Any]) -> None:

@@ -90,7 +90,7 @@ class CompiledGraph:
         except Exception as error:
             self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
-        self.unfused += [] if only_marked else fast_paths(original.graph)
+        self.unfused += fast_paths(x for x in original.graph.nodes if not only_marked or is_in_fused_function(x))
         if self.fused and compat.is_last_recompilation():
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
             self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))

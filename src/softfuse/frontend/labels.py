@@ -79,8 +79,7 @@ def _name(node: fx.Node) -> str | None:
 
 
 def is_in_fused_function(node: fx.Node) -> bool:
-    source = node.meta.get("source")
-    frames = _FRAME.findall(source.meta.get("stack_trace") or "") if source else []
+    frames = _FRAME.findall(node.meta.get("source", node).meta.get("stack_trace") or "")
     return any(Path(file) == Path(__file__).parent.parent / "api.py" for file, *_ in frames)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,27 +17,55 @@ from softfuse.frontend.regions import Unfused
 _FAST_PATHS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
-def keep_masks_unread(is_traced_for_us: Callable[[], bool]) -> None:
-    """For a hint to its kernels, PyTorch reads a mask on the host. That break would leave every layer untraced.
+def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
+    """PyTorch reads a mask on the host for a hint, and warns of mixed types. Either break leaves every layer untraced.
 
-    The mask means the same without the hint. Graphs for other backends are traced as before.
+    Graphs for other backends are traced as before.
     """
-    is_ours, detect = torch.compiler.assume_constant_result(is_traced_for_us), compat.detect_causal_mask
-    original = types.FunctionType(detect.__code__, detect.__globals__)  # a copy, which is not replaced in turn
+    detect, canonical = map(_copied, (compat.detect_causal_mask, compat.canonical_mask))
+
+    @torch.compiler.assume_constant_result
+    def is_ours(needs_stock_layers: bool) -> bool:
+        return is_traced_for_us() and (not needs_stock_layers or _has_stock_layers(compat.calling_module()))
 
     def hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-        return is_causal is True if is_ours() else original(mask, is_causal, size)
+        return is_causal is True if is_ours(True) else detect(mask, is_causal, size)
 
-    with contextlib.suppress(ValueError, TypeError):  # someone else was first, or its arguments have changed
-        torch.compiler.substitute_in_graph(detect)(hint)
+    def quiet(
+        mask: Tensor | None,
+        mask_name: str,
+        other_type: Any,
+        other_name: str,
+        target_type: Any,
+        check_other: bool = True,
+    ) -> Tensor | None:
+        return canonical(mask, mask_name, other_type, other_name, target_type, check_other and not is_ours(False))
+
+    for original, stand_in in ((compat.detect_causal_mask, hint), (compat.canonical_mask, quiet)):
+        with contextlib.suppress(ValueError, TypeError):  # someone else was first, or its arguments have changed
+            torch.compiler.substitute_in_graph(original)(stand_in)
 
 
-def fast_paths(graph: fx.Graph) -> list[Unfused]:
+def _copied(function: Any) -> Callable[..., Any]:
+    """A copy is not replaced in turn."""
+    return types.FunctionType(function.__code__, function.__globals__)
+
+
+def _has_stock_layers(stack: Any) -> bool:
+    """To these a mask means the same without the hint. A layer of the user's may read the hint alone."""
+
+    def is_stock(module: Any, method: str) -> bool:
+        return getattr(getattr(module, method, None), "__globals__", {}).get("__name__", "").startswith("torch.nn.")
+
+    return hasattr(stack, "layers") and all(
+        is_stock(x, "forward") and is_stock(x, "_sa_block") and is_stock(x.self_attn, "forward") for x in stack.layers
+    )
+
+
+def fast_paths(nodes: Iterable[fx.Node]) -> list[Unfused]:
     """They cannot be traced as the usual path, since they read any mask as one of booleans."""
     message = (
         "A layer of torch.nn takes PyTorch's fast path for inference, so it runs unfused."
         " Call torch.backends.mha.set_fastpath_enabled(False) to fuse it."
     )
-    return [Unfused(message, True)] * any(
-        x.op == "call_function" and target_name(x) in _FAST_PATHS for x in graph.nodes
-    )
+    return [Unfused(message, True)] * any(x.op == "call_function" and target_name(x) in _FAST_PATHS for x in nodes)
