@@ -10,7 +10,7 @@ from oracle import assert_agrees, leaves
 from programs import plain
 
 import softfuse
-from softfuse.frontend import capture
+from softfuse.frontend.layouts import Layouts
 
 LENGTH = 40
 
@@ -53,7 +53,36 @@ def viewed_without_an_edit(q, k, v):
     return ((torch.ones_like(q) * plain(q, k, v)).transpose(1, 2).view(2, LENGTH, 24),)
 
 
+def reshaped_in_place(q, k, v):
+    keep = torch.ones(LENGTH, LENGTH).tril().bool().unsqueeze_(0)
+    out = (q[:1] @ k[:1].mT).squeeze_(0).masked_fill(~keep, -1e9).softmax(-1) @ v
+    before = out.as_strided((9, 16), (8, 1)) * 2
+    return before, out.transpose_(1, 2).reshape(2, LENGTH, 24)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Doubled(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+def viewed_by_a_function_after_an_edit(q, k, v):
+    return (Reversed.apply(plain(q, k, v).add_(q)) * 2,)
+
+
 PROGRAMS = {
+    "reshaped in place": reshaped_in_place,
+    "viewed by a function": viewed_by_a_function_after_an_edit,
     "filled by chunks": filled_by_chunks,
     "copied between two edits": copied_between_two_edits,
     "after a mask": edited_through_a_reshape(lambda x: x.masked_fill_(torch.arange(8) < 3, 0)),
@@ -76,10 +105,37 @@ def test_values_and_strides(name):
 
 
 def test_a_layout_that_is_lost_all_the_same_is_noticed(monkeypatch):
-    monkeypatch.setattr(capture, "restore_layout", lambda *args: None)
+    monkeypatch.setattr(Layouts, "after_edit", lambda *args: None)
     function = PROGRAMS["after a mask"]
     with pytest.warns(softfuse.FallbackWarning, match="may or may not be copied"):
         assert_agrees(function, heads_inside(), softfuse.fuse(function))
+
+
+def reshapes_a_hidden_result(q, k, v):
+    return plain(q, Doubled.apply(k).unsqueeze_(0), v)
+
+
+def edits_an_expanded_tensor(q, k, v):
+    return plain(q + torch.ones(LENGTH, 8).expand(q.shape).zero_(), k, v)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(reshapes_a_hidden_result, "changes the shape"), (edits_an_expanded_tensor, "an expanded")]
+)
+def test_edits_that_tracing_would_get_wrong(function, cause):
+    with pytest.warns(softfuse.FallbackWarning, match=cause):
+        assert_agrees(function, heads_inside(), softfuse.fuse(function))
+
+
+def test_equal_layers_whose_results_are_reshaped_in_place():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(5):
+                x = (x * 1.1 + 0.1).tanh()
+            return plain(x, x, x)
+
+    layers = torch.nn.ModuleList([Layer(), Layer()])
+    assert_like_eager(lambda q, k, v: (layers[0](q).transpose_(0, 1) * 2, layers[1](k).transpose_(0, 1) * 2))
 
 
 STARTS = ["s * 2", "s.mT * 2", "s.transpose(1, 2) + 1", "torch.ones_like(s.mT) + s.mT", "torch.zeros_like(q) + q"]

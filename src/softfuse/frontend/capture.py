@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import functools
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,11 @@ from softfuse.frontend.edits import (
     example,
     given_to,
     require_visible_edits,
+    reshaped_examples,
     tensors_in,
 )
 from softfuse.frontend.labels import label_of, target_name
-from softfuse.frontend.layouts import as_in_eager, restore_layout, view_or_copy
+from softfuse.frontend.layouts import Layouts, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
@@ -45,10 +47,12 @@ class Captured:
     named: list[tuple[Any, fx.Node]]  # each variable in the `assignments` of Dynamo's nodes, with the op for its value
 
 
-def _stands_alone(layer: Layer) -> bool:
+def _stands_alone(reshaped: Container[int], layer: Layer) -> bool:
     """Whether a layer is a pure function, with results that are new tensors."""
     given, results = ([example(node) for node in nodes] for nodes in (layer.inputs, layer.outputs))
     if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
+        return False
+    if any(id(x) in reshaped for x in (*given, *results)):
         return False
     storages = {compat.storage(x) for x in tensors_in(given)}
     edited = edited_storages(*layer.nodes)
@@ -75,7 +79,8 @@ def _stops_gradients(node: fx.Node) -> bool:
 
 def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed: bool) -> Captured:
     calls: list[OpaqueCall] = []
-    layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, _stands_alone)
+    stands_alone = functools.partial(_stands_alone, reshaped_examples(module.graph.nodes))
+    layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, stands_alone)
     tracer = _Tracer(module, opaque, calls, layers, is_transformed)
     traced, scalars = _trace(module, tracer)
     templates: dict[Any, tuple[fx.GraphModule, list[fx.Node]]] = {}
@@ -186,6 +191,7 @@ class _Tracer(fx.Interpreter):
         self.opaque, self.calls, self.is_transformed = opaque, calls, is_transformed
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
+        self.layouts = Layouts(module.graph)
         self.recording, self.edited = torch.is_grad_enabled(), edited_storages(*module.graph.nodes)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
@@ -204,8 +210,8 @@ class _Tracer(fx.Interpreter):
             self.call(node, bool(edited)) if node.op in ("call_function", "call_method") else super().run_node(node)
         )
         self.tag(node)
-        for x, model in zip(tensors_in([self.env[x] for x in edited_nodes(node)]), edited, strict=True):
-            restore_layout(x, model)
+        if edited:
+            self.layouts.after_edit(node, tensors_in([self.env[x] for x in edited_nodes(node)]))
             self.tag(node)
         for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
             self.mark(node, at, result if holder is node else self.env[holder])
@@ -252,13 +258,18 @@ class _Tracer(fx.Interpreter):
         if respelled is not None:
             result = respelled(example(node))
         elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
+            if not self.layouts.reshaped.isdisjoint(map(id, tensors_in(example(node)))):
+                raise Unsupported(
+                    f"changes the shape of the result of {label_of(node).place} in place",
+                    "Leave out the underscore, as in `unsqueeze` for `unsqueeze_`.",
+                )
             self.calls.append(OpaqueCall(node, arguments, self.recording))
             result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
         else:
             result = getattr(self, node.op)(node.target, args, kwargs)
         if edits:
             return result
-        result = as_in_eager(node, result, arguments, self.edited)
+        result = self.layouts.of_result(node, result, arguments)
         return self.with_stops(node, result, arguments) if learns else result
 
     def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, fx
@@ -12,6 +13,18 @@ from torch import Tensor, fx
 from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.labels import label_of, target_name
+
+_RESHAPING = (
+    "squeeze_",
+    "unsqueeze_",
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "as_strided_",
+    "resize_",
+    "resize_as_",
+)
 
 
 def example(node: fx.Node) -> Any:
@@ -44,6 +57,11 @@ def edited_storages(*nodes: fx.Node) -> set[Any]:
     return set(map(compat.storage, edited_by(*nodes)))
 
 
+def reshaped_examples(nodes: Iterable[fx.Node]) -> set[int]:
+    """The ids of those that an op such as `unsqueeze_` changes. They have their last shape, also at earlier nodes."""
+    return set(map(id, edited_by(*(x for x in nodes if target_name(x) in _RESHAPING))))
+
+
 def _edited_arguments(node: fx.Node) -> Any:
     name, target = target_name(node), node.target
     if isinstance(target, compat.OpOverload):
@@ -71,6 +89,8 @@ def require_visible_edits(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if target_name(node) == "set_" and node.op != "placeholder":
             raise Unsupported(f"replaces a tensor's data at {label_of(node).place}", "Use `copy_` instead.")
+        if target_name(node) not in _RESHAPING and any(map(_is_expanded, edited_by(node))):
+            raise Unsupported(f"edits an expanded tensor at {label_of(node).place}", "Edit a `clone` of it.")
     hidden = {node: found for node in module.graph.nodes if (found := _edited_unseen(module, node))}
     others = (_given_storages(x) - hidden.get(x, set()) for x in module.graph.nodes if hidden and x.op != "output")
     used = set[Any]().union(*others)
@@ -80,6 +100,13 @@ def require_visible_edits(module: fx.GraphModule) -> None:
                 f"uses a tensor that is edited within the call at {label_of(editor).place}",
                 "Pass that call a `clone`, and `copy_` it back.",
             )
+
+
+def _is_expanded(x: Tensor) -> bool:
+    """Tracing would add up the edits of elements that share their memory."""
+    return any(
+        compat.hint(step) == 0 and (compat.hint(size) or 0) > 1 for size, step in zip(x.shape, x.stride(), strict=True)
+    )
 
 
 def _given_storages(node: fx.Node) -> set[Any]:

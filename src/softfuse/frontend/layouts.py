@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,31 +11,53 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.edits import aliases_an_argument, example, given_to, tensors_in
+from softfuse.frontend.edits import (
+    aliases_an_argument,
+    edited_by,
+    edited_storages,
+    example,
+    given_to,
+    reshaped_examples,
+    tensors_in,
+)
 from softfuse.frontend.labels import label_of
 
 
-def as_in_eager(node: fx.Node, result: Any, arguments: Any, edited: Container[Any]) -> Any:
-    """The result of a call that edits nothing. `edited` has the storages of the examples that any call edits."""
-    examples, is_alias = tensors_in(example(node)), aliases_an_argument(node)
-    if any(compat.storage(x) in edited for x in (*examples, *given_to(node))):
-        own, given = ({*map(compat.storage, tensors_in(x))} for x in (result, arguments))
-        if is_alias == own.isdisjoint(given):
-            raise Unsupported(
-                f"edits a tensor that may or may not be copied at {label_of(node).place}",
-                "Use `view` or `clone` there.",
-            )
-    if is_alias or len(examples) != len(tensors_in(result)):
-        return result
-    models = iter(examples)
-    return compat.tree_map_only(Tensor, lambda x: _laid_out_like(x, next(models)), result)
+class Layouts:
+    """Follows Dynamo's graph in order, and takes eager's layouts from its examples."""
 
+    def __init__(self, graph: fx.Graph) -> None:
+        self.reshaped = reshaped_examples(graph.nodes)
+        self.edits_to_come = Counter(x for node in graph.nodes for x in edited_storages(node))
 
-def restore_layout(edited: Tensor, model: Tensor) -> None:
-    """An edit is traced as an op that makes a new tensor, whose strides only a fresh view shows."""
-    now = torch.ops.aten.alias(edited)
-    if (restored := _laid_out_like(now, model)) is not now:
-        edited.copy_(restored)
+    def of_result(self, node: fx.Node, result: Any, arguments: Any) -> Any:
+        """That of a call which edits nothing."""
+        examples, is_alias = tensors_in(example(node)), aliases_an_argument(node)
+        if any(self.edits_to_come[compat.storage(x)] for x in (*examples, *given_to(node))):
+            own, given = ({*map(compat.storage, tensors_in(x))} for x in (result, arguments))
+            if is_alias == own.isdisjoint(given):
+                raise Unsupported(
+                    f"edits a tensor that may or may not be copied at {label_of(node).place}",
+                    "Put a `clone` there, or make the edit out of place.",
+                )
+        if is_alias or len(examples) != len(tensors_in(result)):
+            return result
+        models = iter(examples)
+        return compat.tree_map_only(Tensor, lambda x: self._laid_out_like(x, next(models)), result)
+
+    def after_edit(self, node: fx.Node, edited: Sequence[Tensor]) -> None:
+        """An edit is traced as an op that makes a new tensor, whose strides only a fresh view shows."""
+        self.edits_to_come.subtract(edited_storages(node))
+        for x, model in zip(edited, edited_by(node), strict=True):
+            now = torch.ops.aten.alias(x)
+            if (restored := self._laid_out_like(now, model)) is not now:
+                x.copy_(restored)
+
+    def _laid_out_like(self, x: Tensor, model: Tensor) -> Tensor:
+        if x.layout != torch.strided or id(model) in self.reshaped or _order(x) == _order(model):
+            return x
+        order = compat.stride_order(model)
+        return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 
 def view_or_copy(x: Tensor, shape: Any) -> Any:
@@ -45,13 +68,6 @@ def view_or_copy(x: Tensor, shape: Any) -> Any:
     except (ValueError, RuntimeError):
         return torch.ops.aten._unsafe_view(x.clone(memory_format=torch.contiguous_format), shape)
     return NotImplemented
-
-
-def _laid_out_like(x: Tensor, model: Tensor) -> Tensor:
-    if x.layout != torch.strided or _order(x) == _order(model):
-        return x
-    order = compat.stride_order(model)
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 
 def _order(x: Tensor) -> list[int]:
