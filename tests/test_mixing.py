@@ -9,6 +9,7 @@ from oracle import assert_agrees, calls_of, leaves, qkv, regions_of
 from programs import PROGRAMS, Shape
 
 import softfuse
+from softfuse.ir.axes import hinted_extent
 from softfuse.observe.measure import peak_bytes
 from softfuse.plan.batches import RowBatches
 from softfuse.plan.target import CPU, GPU
@@ -126,6 +127,32 @@ def test_no_head_repeats_a_reduction_over_heads(function, heads):
     for sweep in prepared:
         around, added = {*sweep.batch, *sweep.streamed}, {output.value for output in sweep.shared}
         assert not any(x.is_large and x.over & around for x in sweep.nodes if x not in added)
+
+
+def mean_of_heads(q, k, v):
+    return (q @ k.mT / 3).mean(1, keepdim=True).softmax(-1) @ v
+
+
+def talking_with_one_key_head(q, k, v, weights):
+    return mixed(q @ k[:, :1].mT / 3, weights).softmax(-1) @ v[:, :1]
+
+
+def over_grouped_heads(q, k, v):
+    return over_heads(q, k[:, :2].repeat_interleave(2, 1), v)
+
+
+@pytest.mark.parametrize(
+    ("function", "heads", "products"),
+    [(mean_of_heads, 4, 7), (mean_of_heads, 12, 15), (talking_with_one_key_head, 4, 7), (over_grouped_heads, 4, 9)],
+)
+def test_scores_are_not_found_again_for_each_head_or_feature(function, heads, products):
+    args = *qkv(1, heads, 40, 8), torch.randn(heads, heads)
+    with running_on(noting_sweeps(tile_interpreter(block=64), prepared := [])):
+        assert_agrees(function, args[: function.__code__.co_argcount])
+    multiplications = sum(
+        hinted_extent({*x.batch, *x.streamed, *y.left.axes, *y.right.axes}) for x in prepared for y in x.products
+    )
+    assert 0 < multiplications <= products * heads * 40 * 40 * 8
 
 
 def test_many_heads_with_ties_run_in_chunks_of_all_heads():

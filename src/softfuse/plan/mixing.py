@@ -54,16 +54,21 @@ def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
 def spread_again(nodes: Sequence[Node], counts: Callable[[Node], bool]) -> dict[Node, frozenset[Axis]]:
     """The large values that reduce some axes and then meet them again, as the gradient of an additive score does.
 
-    With those axes on the grid, each of their positions would do the whole reduction, if that `counts`.
+    With those axes on the grid, each of their positions would do the whole reduction, if that `counts`. For a
+    reduction of products, such as a mean over heads, any other axes are as bad.
     """
-    terms = {x.args[0] for x in nodes if as_matrix_product(x)}
-    reduced: dict[Node, frozenset[Axis]] = {}
+    widths = {x.args[0]: product.width for x in nodes if (product := as_matrix_product(x))}
+    beneath: dict[Node, set[Node]] = {}
     found: dict[Node, frozenset[Axis]] = {}
     for node in (x for x in nodes if x.is_large):
         below = [x for x in node.args if x.is_large]
-        own = node.over if below and not as_matrix_product(node) and counts(node) else frozenset()
-        reduced[node] = own.union(*(reduced[x] for x in below))
-        found |= {x: axes for x in below if node not in terms and (axes := reduced[x] & (node.axes - x.axes))}
+        own = {node} if below and node.over and not as_matrix_product(node) and counts(node) else set()
+        beneath[node] = own.union(*(beneath[x] for x in below))
+        for x in below:
+            new = node.axes - x.axes - {widths.get(node)}
+            if not any(total.args[0].inexact for total in beneath[x]):
+                new &= set().union(*(total.over for total in beneath[x] if node not in widths))
+            found |= {x: new} if new else {}
     return found
 
 

@@ -38,7 +38,7 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
 
 def _normalised_axes(nodes: list[Node]) -> set[Axis]:
     """As by a softmax over heads. On a GPU, so many tiles at once would spill, and take minutes to compile."""
-    spread = spread_again(nodes, lambda total: total.args[0].inexact and len(total.over) == 1).values()
+    spread = spread_again(nodes, lambda total: total.args[0].inexact).values()
     return {
         x for axes in spread if hinted_extent(axes) <= MOST_IN_A_TILE for x in _no_longer_than(MOST_IN_A_TILE, axes)
     }
@@ -56,6 +56,8 @@ def unroll_mixed_axes(program: Program, target: Target) -> Program:
             return None
         for axis in ordered(mixed & node.over) if node.op == "sum" else ():
             terms = (substitute(node.args[0], {axis: const(at)}) for at in range(axis.size))
+            if as_matrix_product(node):  # a sum of its terms would be none
+                return functools.reduce(Node.__add__, (reduce("sum", x, node.over - {axis}) for x in terms))
             total = functools.reduce(Node.__add__, terms)
             return reduce("sum", total, node.over - {axis}) if len(node.over) > 1 else total
         for axis in ordered(mixed & node.axes) if long_axes(node.over) and node.op != "scatter" else ():
