@@ -126,6 +126,8 @@ def _interpreted(source):
     module.libdevice = types.SimpleNamespace(**{name: _by_numpy(function) for name, function in names.items()})
     module.round_to_bfloat16 = _by_numpy(lambda x: torch.tensor(x).bfloat16().float().numpy())  # nor any assembly
     module.choose, module.singly, module.untraced = lambda *args: tl.where(*args), lambda x: x, lambda x: x
+    # It would call a reduction's own function for each element.
+    module.max_with_nan = lambda x, axis: tl.where(tl.max((x != x).to(tl.int32), axis) > 0, math.nan, tl.max(x, axis))
     for name, (opcode, _) in INSTRUCTIONS.items():
         setattr(module, name, _by_numpy(hopper_simulator.language.PTX[f"{opcode}.f32"]))
     return module.kernel

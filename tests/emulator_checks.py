@@ -20,6 +20,7 @@ from backends import in_slices, running_on
 from cuda_stand_in import A100, H100, CannotStandIn
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, step
+from programs import positions
 from ptx_emulator import KernelFault, emulating, launching, parsing
 from test_programs import ADD_TO_SHARED_SUMS, FUSED, case
 
@@ -173,6 +174,17 @@ def test_a_running_product_beside_scores_that_do_not_wait_for_it(agrees):
 
     q, k, v = qkv(1, 200, 16)
     agrees("sm_90", function, (q, k, v.bfloat16()))
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("sm_90", "float64"), ("sm_80", "float32"), ("gluon", "bfloat16")])
+def test_a_nan_is_the_maximum_and_an_empty_row_has_its_first(agrees, way, dtype):
+    def function(q, k):
+        i, j = positions(s := q @ k.mT)
+        return s.detach().masked_fill((j > i) | (j < 130), -math.inf).max(-1)
+
+    q, k = (torch.randint(-2, 3, (2, 300, 16)).to(getattr(torch, dtype)) for _ in range(2))
+    k[1, 277, 3] = math.nan
+    agrees(way, function, (q, k))
 
 
 @pytest.mark.parametrize("name", test_ties.MAXIMA)

@@ -131,7 +131,12 @@ def scramble(seed):
     "max_with_nan": """
 @triton.jit
 def max_with_nan(x, axis: tl.constexpr):
-    return tl.where(tl.max((x != x).to(tl.int32), axis) > 0, float("nan"), tl.max(x, axis))
+    return tl.reduce(x, axis, greater_or_nan, keep_dims=False)
+""",
+    "greater_or_nan": """
+@triton.jit
+def greater_or_nan(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 """,
     "across": '''
 @triton.jit
