@@ -170,6 +170,27 @@ def untied_positions():
     return two_products, (*shape.qkv(), shape.randn(2, 150, 32), shape.randn(2, 150, 32))
 
 
+def two_values(dim=128):
+    def function(q, k, v, w):
+        p = hide_future(scores(q, k)).softmax(-1)
+        return p @ v, p @ w
+
+    shape = Shape(1, 2, 150, dim, torch.bfloat16)
+    return function, (*shape.qkv(), shape.randn(1, 2, 150, dim))
+
+
+def sinks_by_hand(dim=64):
+    """The true maximum stays beside the pivot."""
+
+    def function(q, k, v, sinks):
+        s = hide_future(scores(q, k).float())
+        top = s.max(-1, keepdim=True).values.maximum(sinks)
+        e = (s - top).exp()
+        return (e / (e.sum(-1, keepdim=True) + (sinks - top).exp())).to(v.dtype) @ v
+
+    return function, (*Shape(1, 2, 300, dim, torch.bfloat16).qkv(), torch.randn(2, 1, 1) + 2)
+
+
 def viewed_as_grid(height=5, width=40):
     """A bias for each line and each column of an image."""
 
@@ -190,6 +211,8 @@ CASES = {
     "gated": gated,
     "latent_and_rotary": latent_and_rotary,
     "untied_positions": untied_positions,
+    "two_values": two_values,
+    "sinks_by_hand": sinks_by_hand,
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),

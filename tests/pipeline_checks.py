@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines
+from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -20,8 +20,8 @@ pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITON
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
-OTHERS |= {"routines": routines, "two_products": latent_and_rotary}
-THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16)]
+OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
+THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")

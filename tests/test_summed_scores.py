@@ -19,12 +19,22 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
         ("latent_and_rotary", [3, 7, 3]),
         ("untied_positions", [3, 8]),
         ("causal_192", [2, 4, 2]),
+        ("two_values", [3, 5, 3]),
+        ("sinks_by_hand", [2, 5]),
     ],
 )
 def test_products_of_each_pipeline(name, products):
     with running_on(gluon_simulator(launches := [])):
         assert_agrees(*CASES[name]())
     assert [len(sweep.products) for sweep, *_ in launches] == products
+
+
+def test_of_three_wide_results_some_wait_and_not_all():
+    def function(q, k, *values):
+        return tuple((q @ k.mT / 8).softmax(-1) @ v for v in values)
+
+    with running_on(tile_interpreter(HOPPER, 64)):
+        assert_agrees(function, [torch.randn(150, 96).bfloat16() for _ in range(5)])
 
 
 def test_products_in_blocks_share_an_accumulator_too():

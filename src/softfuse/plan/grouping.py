@@ -155,14 +155,17 @@ def _are_as_one(products: list[Node]) -> bool:
 def _within_registers(reductions: list[Node]) -> list[Node]:
     """The others wait for another sweep, which costs less than a tile that is small enough for all.
 
-    Those wait that have the fewest scores to find again.
+    Those wait that have the fewest scores to find again. Others with the same weights join them, if there is room.
     """
     kept, room = set(), WIDEST_ACCUMULATORS
     for node in sorted(reductions, key=lambda x: -len(score_products(x))):
         if _width(node) <= room:
             kept.add(node)
             room -= _width(node)
-    return [x for x in reductions if x in kept]
+    waiting = [x for x in reductions if x not in kept]
+    for node in (x for x in reductions if x in kept and _width(x)) if waiting else ():
+        waiting += [node] if _are_as_one([node, *waiting]) else []
+    return [x for x in reductions if x not in waiting]
 
 
 def _width(reduction: Node) -> int:
