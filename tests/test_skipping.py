@@ -146,6 +146,18 @@ def test_a_mask_on_a_grid_leaves_the_rows_whole():
     assert (sweep.rows.size, sweep.columns.size, int(kinds[0].count_nonzero())) == (320, 320, 13)
 
 
+def test_points_beyond_a_radius_are_skipped():
+    """Along the second coordinate, every tile has differences of either sign."""
+
+    def function(q, k, v, points):
+        return scores(q, k).masked_fill((points[:, None] - points).norm(dim=-1) > 2.5, -math.inf).softmax(-1) @ v
+
+    args = *leaves(qkv(1, 320, 16)), torch.cartesian_prod(torch.arange(20.0), torch.arange(16.0))
+    with running_on(tile_interpreter(block=64)):
+        assert live_shares(function, args) == pytest.approx([13 / 25] * 2)
+        assert_agrees(function, args)
+
+
 @pytest.mark.parametrize("hide", HIDE)
 @pytest.mark.thinned(2)
 def test_any_spelling_of_a_band_skips_the_same_tiles(hide):

@@ -121,11 +121,13 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
             x, factor = (a, node.args[1]) if node.args[1].number else (b, node.args[0])
             low, high = (of_bounds("mul", end, factor) for end in x)
             return Interval(low, high) if factor.number > 0 else Interval(high, low)
+        case "mul" if node.args[0] is node.args[1] and a.low and a.high:
+            return Interval(*(end and end * end for end in _absolute(a.low, a.high)))
         case "mul":
             corners = [of_bounds("mul", x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
             return Interval(of_bounds("minimum", *corners), of_bounds("maximum", *corners))
         case "abs" if a.low and a.high:
-            return Interval(a.low.apply("maximum", -a.high).apply("maximum", 0), a.high.apply("maximum", -a.low))
+            return _absolute(a.low, a.high)
         case "div" if b.low and b.high and b.low is not b.high:
             corners = [of_bounds("div", x, y) for x in dict.fromkeys(a) for y in b]
             low, high = of_bounds("minimum", *corners), of_bounds("maximum", *corners)
@@ -162,6 +164,10 @@ def _bound(node: Node, args: list[Interval]) -> Interval:
     if node.op in _PARTIAL:  # part of the range may give NaN, which no bound covers
         high = low and high and low.apply("eq", low).where(high, low)
     return Interval(low, high) if direction == "rising" else Interval(high, low)
+
+
+def _absolute(low: Node, high: Node) -> Interval:
+    return Interval(low.apply("maximum", -high).apply("maximum", 0), high.apply("maximum", -low))
 
 
 def _truncated(a: Interval) -> Interval:
