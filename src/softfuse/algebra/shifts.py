@@ -28,7 +28,10 @@ _SELECTIONS = ("where", "maximum", "minimum", "at_least", "at_most")
 
 
 def responses(program: Program, maximum: Node, of_gradients: bool = False) -> dict[Node, Response | None]:
-    """How each node follows the maximum; None where it does so in some other way. Gradients see no comparison move."""
+    """How each node follows the maximum; None where it does so in some other way.
+
+    With `of_gradients`, comparisons and indices are steady, since no gradient passes them.
+    """
     found: dict[Node, Response | None] = {}
     for node in walk(program.values):
         args = [found[arg] for arg in node.args]
@@ -120,8 +123,8 @@ def _shifts_from(maximum: Node, program: Program) -> dict[Node, Node]:
 def _without_guards(program: Program, maximum: Node, shift: Node) -> Program:
     """Where the shift is the maximum, sum(exp(s - shift)) is at least 1, so what keeps it from 0 is idle."""
     total = reduce("sum", (maximum.args[0] - shift).apply("exp"), maximum.over)
-    negligible = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
-    negligible = negligible if total.dtype == FLOAT else 0
+    in_float32 = _NEGLIGIBLE_IN_HALVES if multiplies_only_halves(program) else _NEGLIGIBLE
+    negligible = in_float32 if total.dtype == FLOAT else 0
 
     def idle(node: Node) -> Node | None:
         number = next((x.number for x in node.args if x.number is not None), None)

@@ -157,14 +157,15 @@ def _within_registers(reductions: list[Node]) -> list[Node]:
 
     Those wait that have the fewest scores to find again. Others with the same weights join them, if there is room.
     """
-    kept, room = set(), WIDEST_ACCUMULATORS
+    waiting, room = [], WIDEST_ACCUMULATORS
     for node in sorted(reductions, key=lambda x: -len(score_products(x))):
         if _width(node) <= room:
-            kept.add(node)
             room -= _width(node)
-    waiting = [x for x in reductions if x not in kept]
-    for node in (x for x in reductions if x in kept and _width(x)) if waiting else ():
-        waiting += [node] if _are_as_one([node, *waiting]) else []
+        else:
+            waiting.append(node)
+    for node in filter(_width, reductions):
+        if waiting and node not in waiting and _are_as_one([node, *waiting]):
+            waiting.append(node)
     return [x for x in reductions if x not in waiting]
 
 

@@ -92,8 +92,8 @@ def surely_dead(updates: list[Node], pair: Dim, blocks: Mapping[Axis, int]) -> t
     rows, columns = pair
     tiles, nothing = block_count(columns, blocks[columns]), derive_recurrence(frozenset(), [], {})
     ranges = Ranges(Sweep((), rows, (columns,), Axis(1, 1), nothing, (), (), ()), blocks, tiles)
-    maxima = (x for x in updates if x.op in ("pivot", "max") and x.dtype.is_floating_point)
-    ranges.floors = {x: const(-math.inf, x.dtype) for x in maxima}
+    maxima = (companion(x) or x for x in updates if x.op in ("pivot", "max", "argmax"))
+    ranges.floors = {x: lowest(x.dtype) for x in maxima if x.dtype.is_floating_point}
     constants = Constants(ranges)
     dead = all_of(dict.fromkeys(_changes_nothing(update, constants) for update in updates))
     used = {node.attr for node in walk([dead]) if node.op == "load"}
@@ -116,11 +116,13 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
         return FALSE
     if not x.dtype.is_floating_point:
         return constants.when(x, False) if x.dtype == BOOL else FALSE
-    found = constants.ranges.floors.get(companion(update) or update, lowest(x.dtype))
-    dead = constants.below(x, found + UNDERFLOW[x.dtype]) if has_finite_mask(x) else FALSE
-    for number, condition in constants.cases(x).items():
-        if number == -math.inf or update.op != "pivot":  # whose sums would see any other
-            dead = condition & (TRUE if number == -math.inf else found > number) | dead
+    found = constants.ranges.floors[companion(update) or update]
+    dead = constants.when(x, -math.inf)
+    if has_finite_mask(x):
+        dead |= constants.below(x, found + UNDERFLOW[x.dtype])
+    if update.op != "pivot":  # whose sums need more than a lower score
+        for number, condition in constants.cases(x).items():
+            dead |= condition & (found > number) if number != -math.inf else FALSE
     return dead
 
 
