@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from oracle import is_float, leaves, step
-from programs import PROGRAMS, Shape, causal, scores
+from programs import PROGRAMS, Shape, causal, positions, scores
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
@@ -112,6 +112,17 @@ def dead_shards_stay_at_home(mesh):
     assert not found
 
 
+def an_argmax_does_without_dead_blocks(mesh):
+    """The first rows are empty, and so is the first block of every other."""
+
+    def function(q, k):
+        i, j = positions(s := scores(q, k))
+        return s.masked_fill((j > i) | (j < 50), -torch.inf).max(-1)
+
+    args = inputs("causal", 90)[:2]
+    agrees(function, args, along(mesh, args, 90))
+
+
 def what_cannot_be_split_is_gathered(mesh):
     def function(q, k, v):
         return (scores(q, k).cumsum(-1) / 9).softmax(-1) @ v
@@ -167,7 +178,7 @@ def a_gradient_behind_a_step_is_zero(mesh):
 def the_graph_behind_a_detached_input_is_left_alone(mesh):
     q, k, v = along(mesh, inputs("causal", 50), 50)
     x = v.exp()
-    softfuse.fuse(lambda q, k, x: ((q @ k.mT) @ x.detach()), strict=True)(q, k, x).full_tensor().sum().backward()
+    softfuse.fuse(lambda q, k, x: (q @ k.mT) @ x.detach(), strict=True)(q, k, x).full_tensor().sum().backward()
     assert v.grad is None
     x.full_tensor().sum().backward()
     assert_close(v.grad.full_tensor(), x.full_tensor())
@@ -239,6 +250,7 @@ def a_rank_that_stops(mesh):
 ON_TWO = [heads_need_no_communication, what_cannot_be_split_is_gathered, a_whole_layer, unequal_shapes]
 ON_TWO += [ties_stay_whole_when_one_rank_falls_back, a_gradient_behind_a_step_is_zero]
 ON_TWO += [the_graph_behind_a_detached_input_is_left_alone, dropout_has_the_same_bits_in_both_passes]
+ON_TWO += [an_argmax_does_without_dead_blocks]
 ON_MORE = [dead_shards_stay_at_home, heads_and_sequence_on_a_mesh_of_two_dimensions, memory]
 ALWAYS = [values, a_rank_that_stops]
 
