@@ -84,6 +84,15 @@ def test_a_threshold_passes_it_no_gradient():
     assert sweeps(lambda s: torch.where(lowered(s) > -1, lowered(s), -math.inf).softmax(-1)) == [2, 1]
 
 
+def test_an_empty_row_keeps_its_nan_under_a_second_maximum():
+    def function(q, k):
+        s = with_empty_rows(scores(q, k))
+        return lowered(s).exp().amax(-1) * s.amax(-1).exp()
+
+    with running_on(tile_interpreter(block=64)):
+        assert_agrees(function, qkv(2, LENGTH, 16)[:2])
+
+
 def test_half_precision_neglects_a_larger_epsilon():
     assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5), torch.bfloat16) == [1, 1]
     assert sweeps(lambda s: normalised(s, lambda total: total + 1e-5)) == [1, 2]

@@ -92,6 +92,17 @@ def test_a_masked_score_may_be_the_first_maximum(fill, backend):
     torch.testing.assert_close(fused, eager)
 
 
+def test_masked_scores_still_tie_after_a_function():
+    """A kernel rounds each of these otherwise than PyTorch does, or may."""
+
+    def function(q, k):
+        s = (q @ k.mT - 50).masked_fill(torch.arange(200) >= 64, 0)
+        weights = (s + 1).sigmoid(), (s - 1).exp(), (s - 1).tanh(), F.softplus(s - 1)
+        return sum((x == x.amax(-1, keepdim=True)).sum(-1) for x in weights)
+
+    assert softfuse.fuse(function, strict=True)(*qkv(200, 16)[:2]).unique().tolist() == [4 * 136]
+
+
 BY_BLOCKS = {
     "looked up": lambda table, i, j: table[:, i // 32, j // 32],
     "repeated": lambda table, i, j: table.repeat_interleave(32, 1).repeat_interleave(32, 2),

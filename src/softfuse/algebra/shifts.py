@@ -42,11 +42,11 @@ def responses(program: Program, maximum: Node, of_gradients: bool = False) -> di
         else:
             known = [arg for arg in args if arg is not None]
             mixes_rows = bool(node.over & maximum.axes)
-            found[node] = None if len(known) < len(args) or mixes_rows else _respond(node, known)
+            found[node] = None if len(known) < len(args) or mixes_rows else _respond(node, known, of_gradients)
     return found
 
 
-def _respond(node: Node, args: list[Response]) -> Response | None:
+def _respond(node: Node, args: list[Response], of_gradients: bool) -> Response | None:
     a, b = args[0], args[-1]
     x, y = node.args[0], node.args[-1]
     sign = -1 if node.op in ("sub", "div") else 1
@@ -70,7 +70,7 @@ def _respond(node: Node, args: list[Response]) -> Response | None:
             return Response(shift=a.scale)
         case "sum" if not shifts:
             return a
-        case "max" | "pivot":
+        case "max" | "pivot" if of_gradients:  # as a value, it could hide the NaN of an empty row
             return a
         case "cast" | "narrow" if node.dtype.is_floating_point:
             return a

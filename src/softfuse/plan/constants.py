@@ -11,15 +11,15 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from softfuse.ir.nodes import BOOL, DOUBLE, FALSE, FLOAT, TRUE, Node, const, rebuild
+from softfuse.ir.nodes import BOOL, DOUBLE, FALSE, FLOAT, TRUE, Node, const, lowest, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.ranges import Ranges
 
 # Below this an exponential is exactly 0.
 UNDERFLOW = {FLOAT: -104.0, DOUBLE: -746.0}
-# At this multiple of that, a function has reached its limit.
-_LEVELLING = {"exp": 1, "exp2": 1.45, "expm1": 1, "sigmoid": 1, "tanh": 1, "erf": 1, "logsigmoid": -1}
+# Functions that have reached their least value at this multiple of that.
+_BOUNDED_BELOW = {"exp": 1, "exp2": 1.45, "expm1": 1, "sigmoid": 1, "tanh": 1, "erf": 1}
 _MOST_CASES = 4
 
 # For each constant, a condition on the tile that implies it.
@@ -78,22 +78,28 @@ class Constants:
                 yield number, where_true & (test.get(True, FALSE) | no.get(number, FALSE))
             return
         for combination in itertools.product(*(cases.items() for cases in args)):
-            folded = rebuild(
-                node, (const(number, arg.dtype) for (number, _), arg in zip(combination, node.args, strict=True))
-            )
-            yield folded.number, all_of(condition for _, condition in combination)
+            numbers = [number for number, _ in combination]
+            folded = rebuild(node, (const(x, arg.dtype) for x, arg in zip(numbers, node.args, strict=True))).number
+            if not node.is_approximate or _is_exact(folded, numbers):
+                yield folded, all_of(condition for _, condition in combination)
         if len(args) == 2 and node.dtype.is_floating_point:
             yield from self._absorbed(node, *node.args)
             if node.op in ("add", "mul"):
                 yield from self._absorbed(node, *reversed(node.args))
-        if node.op in _LEVELLING and has_finite_mask(x := node.args[0]):
-            reach = _LEVELLING[node.op]
-            limit = rebuild(node, [const(-math.inf * reach, x.dtype)]).number
-            yield limit, self.below(x if reach > 0 else -x, UNDERFLOW[node.dtype] * abs(reach))
-        if node.op in ("maximum", "at_least") and node.args[1].number is not None and has_finite_mask(node.args[0]):
-            yield node.args[1].number, self.below(*node.args)
         if node.op in OPS and OPS[node.op].predicate:
             yield from self._compared(node)
+        elif node.dtype.is_floating_point:
+            yield from self._levelled(node, node.args[0])
+
+    def _levelled(self, node: Node, x: Node) -> Iterable[tuple[float, Node]]:
+        """A finite mask may push `x` to where the function no longer changes."""
+        if node.op in _BOUNDED_BELOW and has_finite_mask(x):
+            least = rebuild(node, [lowest(x.dtype)]).number
+            yield least, self.below(x, UNDERFLOW[x.dtype] * _BOUNDED_BELOW[node.op])
+        elif node.op == "logsigmoid" and has_finite_mask(x):  # as in softplus
+            yield 0.0, self.below(-x, UNDERFLOW[x.dtype])
+        elif node.op in ("maximum", "at_least") and node.args[1].number is not None and has_finite_mask(x):
+            yield node.args[1].number, self.below(*node.args)
 
     def _compared(self, node: Node) -> Iterable[tuple[float, Node]]:
         """Masked scores against a threshold, such as their row's maximum."""
@@ -102,7 +108,10 @@ class Constants:
                 continue
             cases = self._cases[scores] if threshold.number is None else {}
             known = {const(number, scores.dtype): condition for number, condition in cases.items()}
-            for value, condition in (known | {scores: TRUE} if has_finite_mask(scores) else known).items():
+            # The bound of a function may be rounded otherwise than its values are.
+            if has_finite_mask(scores) and not any(x.is_large and x.is_approximate for x in walk([scores])):
+                known[scores] = TRUE
+            for value, condition in known.items():
                 for outcome, proof in self._of_test(rebuild(node, (value if x is scores else x for x in node.args))):
                     yield outcome, condition & proof
 
@@ -132,6 +141,12 @@ class Constants:
         return self.below(node.apply("abs"), math.inf)
 
 
+def _is_exact(result: float, args: Iterable[float]) -> bool:
+    """Whether a kernel's function gives just what PyTorch's does. Any other may differ by a bit, and so lose a tie."""
+    are_extreme = all(x == 0 or abs(x) > -UNDERFLOW[FLOAT] for x in args)
+    return abs(result) in (0, math.inf) or (abs(result) == 1 and are_extreme)
+
+
 def all_of(conditions: Iterable[Node]) -> Node:
     result = TRUE
     for condition in conditions:
@@ -151,7 +166,7 @@ def has_finite_mask(exponent: Node) -> bool:
         exponent, was_shift = exponent.args[0], exponent.args[1].op != "log"
         if was_shift:
             break
-    for node in walk([exponent], lambda node: node.is_large and not node.over and _LEVELLING.get(node.op, 0) <= 0):
+    for node in walk([exponent], lambda node: node.is_large and not node.over and node.op not in _BOUNDED_BELOW):
         if node.op == "where" and node.is_large and any(_is_low(arg) for arg in node.args[1:]):
             return True
         biases = [x for x in node.args if not x.inexact and any(axis.long for axis in x.axes)]

@@ -54,7 +54,7 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = 
     ranges = Ranges(sweep, blocks, tiles)
     maxima = {x: state for x, state in sweep.recurrence.finish.items() if x.op in ("pivot", "max")}
     maxima = {x: state for x, state in maxima.items() if x.dtype.is_floating_point}
-    ranges.floors = {x: const(x.op == "max", x.dtype) for x in maxima}  # a guess, by which a maximum beats 0
+    ranges.floors = {x: const(1 if x.op == "max" else 0, x.dtype) for x in maxima}  # guesses; a maximum beats a 0
     constants = Constants(ranges)
     looks_dead = _dead(sweep, constants)
     when_full = dict(_settled(sweep, constants))
@@ -122,7 +122,8 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
         dead |= constants.below(x, found + UNDERFLOW[x.dtype])
     if update.op != "pivot":  # whose sums need more than a lower score
         for number, condition in constants.cases(x).items():
-            dead |= condition & (found > number) if number != -math.inf else FALSE
+            if number > -math.inf:
+                dead |= condition & (found > number)
     return dead
 
 
