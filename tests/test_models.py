@@ -262,7 +262,9 @@ def test_a_layer_of_the_users_keeps_the_hint_of_a_causal_mask():
     model = nn.TransformerEncoder(Layer(32, 4, 64, 0.0, batch_first=True), 2)
     x, mask = torch.randn(2, 70, 32), nn.Transformer.generate_square_subsequent_mask(70)
     with running_on(Chunks):
-        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x, mask), model(x, mask))
+        with pytest.warns(softfuse.FallbackWarning, match="is_causal"):
+            torch.testing.assert_close(softfuse.fuse(model)(x, mask), model(x, mask))
+        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x, mask, is_causal=True), model(x, mask))
 
 
 def test_other_backends_keep_the_hint_of_a_causal_mask():

@@ -32,8 +32,12 @@ configure = compat.config_setter(
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
 SKIPPED = (
-    "Dynamo gave up on a function, most likely at a graph break inside a loop or inside torch.nn, and nothing was"
-    " fused. TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
+    "Dynamo gave up on a function, most likely at a graph break inside a loop, and nothing was fused."
+    " TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
+)
+LAYERS_SKIPPED = (
+    "There is a graph break inside torch.nn's transformer, so PyTorch's own attention runs unfused there. If it has a"
+    " mask and layers of yours, pass `is_causal`. Otherwise, TORCH_LOGS=graph_breaks shows where."
 )
 
 
@@ -114,19 +118,25 @@ def _backend(options: Options) -> Callable:
     return functools.partial(regions_only, options=options)
 
 
+def _report(message: str, strict: bool, is_new: bool) -> None:
+    if not recording.note(Unfused(message, True)) and (strict or is_new):
+        report_fallback(message, strict)
+
+
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic, tune) = unfused(function), options
-    traced, frames_skipped = function if is_users(function) else own_frame(function), 0
+    traced, frames_skipped, layers_skipped = function if is_users(function) else own_frame(function), 0, 0
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
-        nonlocal frames_skipped
-        restore, before = configure(), compat.frames_skipped()
+        nonlocal frames_skipped, layers_skipped
+        restore, frames, layers = configure(), compat.frames_skipped(), compat.breaks_in_stock_layers()
         try:
             yield
         finally:
             restore()
-            frames_skipped += compat.frames_skipped() > before
+            frames_skipped += compat.frames_skipped() > frames
+            layers_skipped += compat.breaks_in_stock_layers() > layers
 
     compiled = compat.compiled(traced, _backend(options), compiling)
 
@@ -141,7 +151,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             return function(*args, **kwargs)
         if _has_shards(args, kwargs):
             return sharded()(*args, **kwargs)
-        skipped, calls, cause = frames_skipped, RegionCall.calls, None
+        frames, layers, calls, cause = frames_skipped, layers_skipped, RegionCall.calls, None
         try:
             result = compiled(args, kwargs)
         except compat.TorchRuntimeError as error:
@@ -149,9 +159,10 @@ def _fused_function(function: Callable, options: Options) -> Callable:
         if cause:
             result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
             report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
-        unseen = frames_skipped and RegionCall.calls == calls and not recording.note(Unfused(SKIPPED, True))
-        if unseen and (strict or frames_skipped > skipped):
-            report_fallback(SKIPPED, strict)
+        if layers_skipped > layers:  # even if others were fused
+            _report(LAYERS_SKIPPED, strict, is_new=True)
+        elif (frames_skipped or layers_skipped) and RegionCall.calls == calls:
+            _report(LAYERS_SKIPPED if layers_skipped else SKIPPED, strict, is_new=frames_skipped > frames)
         return result
 
     run_apart = torch.compiler.disable(run)  # an outer torch.compile would take the code for its own backend

@@ -153,9 +153,14 @@ def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def frames_skipped() -> int:
     """How many frames Dynamo has given up on, and left to run in eager."""
-    frames, breaks = torch._dynamo.utils.counters["frames"], torch._dynamo.utils.graph_break_reasons
-    in_layers = sum(any(x.filename == transformer.__file__ for x in cause.user_stack) for cause in breaks)
-    return frames["total"] - frames["ok"] + in_layers  # it never resumes within PyTorch's own code
+    frames = torch._dynamo.utils.counters["frames"]
+    return frames["total"] - frames["ok"]
+
+
+def breaks_in_stock_layers() -> int:
+    """Dynamo never resumes within PyTorch's own code."""
+    breaks = torch._dynamo.utils.graph_break_reasons
+    return sum(any(x.filename == transformer.__file__ for x in cause.user_stack) for cause in breaks)
 
 
 def checkpoints_skipped() -> int:

@@ -24,12 +24,14 @@ def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
     """
     detect, canonical = map(_copied, (compat.detect_causal_mask, compat.canonical_mask))
 
+    is_ours = torch.compiler.assume_constant_result(is_traced_for_us)
+
     @torch.compiler.assume_constant_result
-    def is_ours(needs_stock_layers: bool) -> bool:
-        return is_traced_for_us() and (not needs_stock_layers or _has_stock_layers(compat.calling_module()))
+    def needs_no_hint() -> bool:
+        return is_traced_for_us() and _has_stock_layers(compat.calling_module())
 
     def hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-        return is_causal is True if is_ours(True) else detect(mask, is_causal, size)
+        return is_causal is True if needs_no_hint() else detect(mask, is_causal, size)
 
     def quiet(
         mask: Tensor | None,
@@ -39,7 +41,7 @@ def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
         target_type: Any,
         check_other: bool = True,
     ) -> Tensor | None:
-        return canonical(mask, mask_name, other_type, other_name, target_type, check_other and not is_ours(False))
+        return canonical(mask, mask_name, other_type, other_name, target_type, check_other and not is_ours())
 
     for original, stand_in in ((compat.detect_causal_mask, hint), (compat.canonical_mask, quiet)):
         with contextlib.suppress(ValueError, TypeError):  # someone else was first, or its arguments have changed

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
-from softfuse.api import SKIPPED, configure
+from softfuse.api import LAYERS_SKIPPED, SKIPPED, configure
 from softfuse.frontend.backend import CompiledGraph
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import capture
@@ -86,7 +86,8 @@ class Observation:
 
     def observed(self) -> Any:
         self.frame = inspect.currentframe()
-        token, restore, skipped = _current.set(self), configure(), compat.frames_skipped()
+        token, restore = _current.set(self), configure()
+        frames, layers = compat.frames_skipped(), compat.breaks_in_stock_layers()
         try:
             with recording.observing(), noting_variables(), compat.faking_meta_constants():
                 result = self.call()
@@ -97,7 +98,9 @@ class Observation:
             restore()
             _current.reset(token)
             self.frame = None
-        if compat.frames_skipped() > skipped and not any(run.sites for run in self.runs):
+        if compat.breaks_in_stock_layers() > layers:
+            self.unfused.append(Unfused(LAYERS_SKIPPED, True))
+        elif compat.frames_skipped() > frames and not any(run.sites for run in self.runs):
             self.unfused.append(Unfused(SKIPPED, True))
         return result
 
