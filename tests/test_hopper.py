@@ -49,6 +49,16 @@ def test_work_on_slices(name):
         assert any(pipeline.slices > 1 for pipeline, _ in simulated(*CASES[name]()))
 
 
+def test_an_empty_row_beside_a_slice_that_lies_past_the_end():
+    def function(q, k):
+        i, j = positions(s := q @ k.mT)
+        return s.masked_fill((j > i) | (i < 9), -torch.inf).argmax(-1)
+
+    args = [torch.randint(-2, 3, (length, 32)).bfloat16() for length in (140, 70)]
+    with in_slices():
+        assert [pipeline.slices for pipeline, _ in simulated(function, args)] == [8]
+
+
 def test_a_tile_is_no_longer_than_the_line_of_a_grid():
     (forward, _), *_ = simulated(*viewed_as_grid(7, 20))
     assert sorted(forward.blocks.values()) == [32, 64, 64, 128]

@@ -326,7 +326,8 @@ class _Builder:
         if node.op == "argmax":
             hit = x.apply("eq", reduce("max", x, over, node.args[1])) | x.apply("ne", x)
             nowhere = -torch.iinfo(self.widths.dtype(node)).max
-            return self.derived(-reduce("max", hit.where(-node.args[1], nowhere), over))
+            # A slice may lie wholly past the end. It then gives the lowest integer, which has no negative.
+            return self.derived(-reduce("max", hit.where(-node.args[1], nowhere), over).apply("maximum", nowhere))
         if long_axes(over):
             return self.block_reduction(node)
         if node.op == "pivot":
