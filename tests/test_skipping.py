@@ -12,7 +12,7 @@ from backends import running_on, tile_interpreter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_agrees, calls_of, leaves, qkv, step, sweep_tiles
-from programs import PROGRAMS, Shape, positions, scores
+from programs import PROGRAMS, Shape, hide_future, positions, scores
 
 import softfuse
 from softfuse.plan.target import CPU, GPU
@@ -41,20 +41,16 @@ def live_shares(function, args):
     return [float((kinds != 0).float().mean()) for kinds in sweep_tiles(*call, backward=True).values()]
 
 
-def hidden(s, fill=-math.inf):
-    return s.masked_fill(~torch.ones_like(s, dtype=torch.bool).tril(), fill)
-
-
 def lowered(s, fill=-1e9):
-    return s + hidden(torch.zeros_like(s), fill)
+    return s + hide_future(torch.zeros_like(s), fill)
 
 
 BEYOND_SOFTMAX = {
-    "the place of a maximum": lambda s, v: hidden(s).max(-1),
-    "that of a minimum": lambda s, v: hidden(s, 1e9).min(-1),
+    "the place of a maximum": lambda s, v: hide_future(s).max(-1),
+    "that of a minimum": lambda s, v: hide_future(s, 1e9).min(-1),
     "that under an added mask": lambda s, v: lowered(s).max(-1),
-    "the greatest weight": lambda s, v: hidden(s).softmax(-1).max(-1),
-    "that of each key": lambda s, v: hidden(s).softmax(-1).amax(-2),
+    "the greatest weight": lambda s, v: hide_future(s).softmax(-1).max(-1),
+    "that of each key": lambda s, v: hide_future(s).softmax(-1).amax(-2),
     "a count of ties": lambda s, v: lowered(s, -math.inf).amax(-1),
     "relu": lambda s, v: lowered(s).relu() @ v,
     "softplus": lambda s, v: F.softplus(lowered(s)) @ v,

@@ -117,7 +117,7 @@ def _shifts_from(maximum: Node, program: Program) -> dict[Node, Node]:
         if node.op in _SELECTIONS and not node.is_large and not stopped.keys().isdisjoint(node.args):
             stopped[node] = rebuild(node, (stopped.get(x, x) for x in node.args))
     subtracted = {x.args[1] for x in nodes if x.op == "sub" and x.args[0] is maximum.args[0]}
-    return {shift: copy for shift, copy in stopped.items() if shift is maximum or shift in subtracted}
+    return {x: stopped[x] for x in nodes if x in stopped and (x is maximum or x in subtracted)}
 
 
 def _without_guards(program: Program, maximum: Node, shift: Node) -> Program:

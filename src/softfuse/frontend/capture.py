@@ -192,7 +192,7 @@ class _Tracer(fx.Interpreter):
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
         self.layouts = Layouts(module.graph)
-        self.recording, self.edited = torch.is_grad_enabled(), edited_storages(*module.graph.nodes)
+        self.recording, self.edited = torch.is_grad_enabled(), set(self.layouts.edits_to_come)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
         values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
@@ -211,7 +211,7 @@ class _Tracer(fx.Interpreter):
         )
         self.tag(node)
         if edited:
-            self.layouts.after_edit(node, tensors_in([self.env[x] for x in edited_nodes(node)]))
+            self.layouts.after_edit(tensors_in([self.env[x] for x in edited_nodes(node)]), edited)
             self.tag(node)
         for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
             self.mark(node, at, result if holder is node else self.env[holder])

@@ -13,7 +13,6 @@ from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.edits import (
     aliases_an_argument,
-    edited_by,
     edited_storages,
     example,
     given_to,
@@ -45,10 +44,10 @@ class Layouts:
         models = iter(examples)
         return compat.tree_map_only(Tensor, lambda x: self._laid_out_like(x, next(models)), result)
 
-    def after_edit(self, node: fx.Node, edited: Sequence[Tensor]) -> None:
+    def after_edit(self, edited: Sequence[Tensor], models: Sequence[Tensor]) -> None:
         """An edit is traced as an op that makes a new tensor, whose strides only a fresh view shows."""
-        self.edits_to_come.subtract(edited_storages(node))
-        for x, model in zip(edited, edited_by(node), strict=True):
+        self.edits_to_come.subtract(set(map(compat.storage, models)))
+        for x, model in zip(edited, models, strict=True):
             now = torch.ops.aten.alias(x)
             if (restored := self._laid_out_like(now, model)) is not now:
                 x.copy_(restored)

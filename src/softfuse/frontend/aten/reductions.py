@@ -56,14 +56,13 @@ def max_over(x: Node, over: Dim) -> Node:
     return reduce("max", x, x.axes.intersection(over)) if x.axes.intersection(over) else x
 
 
-def _shifted(x: Node, over: Dim) -> tuple[Node, Node, Node]:
-    """The pivot, x less the pivot, and the sum of its exponentials."""
-    pivot = reduce("pivot", x, x.axes.intersection(over)) if x.axes.intersection(over) else detached(x)
-    return pivot, x - pivot, sum_over((x - pivot).apply("exp"), over)
+def _pivot(x: Node, over: Dim) -> Node:
+    return reduce("pivot", x, x.axes.intersection(over)) if x.axes.intersection(over) else detached(x)
 
 
 def _logsumexp(x: Node, over: Dim) -> Node:
-    pivot, _, total = _shifted(x, over)
+    pivot = _pivot(x, over)
+    total = sum_over((x - pivot).apply("exp"), over)
     return pivot.apply("eq", math.inf).where(pivot, pivot + total.apply("log"))
 
 
@@ -134,7 +133,7 @@ def _normaliser(name: str, formula: Callable[[Node, Node], Node]) -> None:
     def lower(call: Call, x: Value, dim: int, *options: Any) -> Value:
         over = _along(x, dim, True)[0]
         scores = cast(unshifted(x.expr, over), compute_dtype(call.dtype))
-        u = scores if peaks_at_zero(scores, over) else _shifted(scores, over)[1]
+        u = scores if peaks_at_zero(scores, over) else scores - _pivot(scores, over)
         return Value(formula(u, sum_over(u.apply("exp"), over)), x.dims, call.dtype)
 
 
