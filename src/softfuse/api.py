@@ -8,6 +8,7 @@ import inspect
 import sys
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
@@ -17,7 +18,7 @@ from softfuse import compat
 from softfuse.errors import report_fallback
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
-from softfuse.frontend.regions import Unfused
+from softfuse.frontend.skips import skips_so_far, worth_reporting
 from softfuse.frontend.stock_modules import avoid_breaks_over_masks
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -31,14 +32,6 @@ configure = compat.config_setter(
 )
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()
-SKIPPED = (
-    "Dynamo gave up on a function, most likely at a graph break inside a loop, and nothing was fused."
-    " TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside."
-)
-LAYERS_SKIPPED = (
-    "There is a graph break inside torch.nn's transformer, so PyTorch's own attention runs unfused there. If it has a"
-    " mask and layers of yours, pass `is_causal`. Otherwise, TORCH_LOGS=graph_breaks shows where."
-)
 
 
 @overload
@@ -118,25 +111,19 @@ def _backend(options: Options) -> Callable:
     return functools.partial(regions_only, options=options)
 
 
-def _report(message: str, strict: bool, is_new: bool) -> None:
-    if not recording.note(Unfused(message, True)) and (strict or is_new):
-        report_fallback(message, strict)
-
-
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic, tune) = unfused(function), options
-    traced, frames_skipped, layers_skipped = function if is_users(function) else own_frame(function), 0, 0
+    traced, skips = function if is_users(function) else own_frame(function), Counter[Any]()
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
-        nonlocal frames_skipped, layers_skipped
-        restore, frames, layers = configure(), compat.frames_skipped(), compat.breaks_in_stock_layers()
+        nonlocal skips
+        restore, before = configure(), skips_so_far()
         try:
             yield
         finally:
             restore()
-            frames_skipped += compat.frames_skipped() > frames
-            layers_skipped += compat.breaks_in_stock_layers() > layers
+            skips = skips + (skips_so_far() - before)
 
     compiled = compat.compiled(traced, _backend(options), compiling)
 
@@ -151,7 +138,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             return function(*args, **kwargs)
         if _has_shards(args, kwargs):
             return sharded()(*args, **kwargs)
-        frames, layers, calls, cause = frames_skipped, layers_skipped, RegionCall.calls, None
+        earlier, calls, cause = skips, RegionCall.calls, None
         try:
             result = compiled(args, kwargs)
         except compat.TorchRuntimeError as error:
@@ -159,10 +146,11 @@ def _fused_function(function: Callable, options: Options) -> Callable:
         if cause:
             result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
             report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
-        if layers_skipped > layers:  # even if others were fused
-            _report(LAYERS_SKIPPED, strict, is_new=True)
-        elif (frames_skipped or layers_skipped) and RegionCall.calls == calls:
-            _report(LAYERS_SKIPPED if layers_skipped else SKIPPED, strict, is_new=frames_skipped > frames)
+        ran_a_region = RegionCall.calls > calls
+        if skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
+            new.report(strict, is_new=True)
+        elif not ran_a_region and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
+            old.report(strict, is_new=False)
         return result
 
     run_apart = torch.compiler.disable(run)  # an outer torch.compile would take the code for its own backend

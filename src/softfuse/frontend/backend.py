@@ -22,15 +22,14 @@ from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
+from softfuse.frontend.skips import newly_skipped_checkpoints
 from softfuse.frontend.splice import Splicer
 from softfuse.frontend.stock_modules import fast_paths
-from softfuse.observe import recording
 from softfuse.options import Options
 from softfuse.runtime.progress import log, working_on
 
 _MAY_EXPAND = ("matmul", "mm", "einsum", "softmax", "attention", "cross_entropy", "logsumexp")
 _machine_faults_reported: set[str] = set()
-_checkpoints_reported = compat.checkpoints_skipped()
 
 
 def is_disabled() -> bool:
@@ -46,19 +45,8 @@ def backend(
     if is_disabled():
         raise compat.SkipFrame("SOFTFUSE_DISABLE is set")
     graph = CompiledGraph(module, Options(**{name: bool(x) for name, x in (options or {}).items()}))
-    graph.unfused += _skipped_checkpoints()
+    graph.unfused += newly_skipped_checkpoints()
     return graph.with_rest_by(inductor(mode), inputs)
-
-
-def _skipped_checkpoints() -> list[Unfused]:
-    """No backend is ever shown their code, so only Dynamo's count of them tells."""
-    global _checkpoints_reported
-    before, _checkpoints_reported = _checkpoints_reported, compat.checkpoints_skipped()
-    message = (
-        "Dynamo could not trace an activation checkpoint, so its code runs unfused. If a side effect is the cause,"
-        " set torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint, as softfuse.fuse does."
-    )
-    return [Unfused(message, True)] * (_checkpoints_reported > before)
 
 
 def beside(outer: Callable, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable:
@@ -147,9 +135,8 @@ class CompiledGraph:
             self.unfused.append(Unfused(message, True, advice, frames_of(nodes[0])[-1]))
 
     def report_machine_fault(self, message: str) -> None:
-        if not recording.note(Unfused(message, True)) and (self.strict or message not in _machine_faults_reported):
+        if Unfused(message, True).report(self.strict, is_new=message not in _machine_faults_reported):
             _machine_faults_reported.add(message)
-            report_fallback(message, self.strict)
 
     def __call__(self, *args: Any) -> Any:
         if self.failed:  # if the input is at fault, eager's error comes first
@@ -162,8 +149,7 @@ class CompiledGraph:
 
     def report(self) -> None:
         for unfused in self.unfused:
-            if not recording.note(unfused) and unfused.fallback and (self.strict or not self.warned):
-                report_fallback(unfused.message, self.strict)
+            unfused.report(self.strict, is_new=not self.warned)
         self.warned = True
 
     def run(self, args: Sequence[Any]) -> Any:

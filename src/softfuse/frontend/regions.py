@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
+from softfuse.errors import report_fallback
 from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
@@ -21,6 +22,7 @@ from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import dependents, walk
+from softfuse.observe import recording
 from softfuse.plan.sweep import BY_PYTORCH
 from softfuse.plan.wide import WIDE
 
@@ -41,6 +43,12 @@ class Unfused:
     fallback: bool
     advice: str = ""
     frame: Frame | None = None
+
+    def report(self, strict: bool, is_new: bool) -> bool:
+        """To whoever watches the call, or else as an error, or as a warning if it is new. Says whether it warned."""
+        if is_due := not recording.note(self) and self.fallback and (strict or is_new):
+            report_fallback(self.message, strict)
+        return is_due
 
 
 def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | None]]:

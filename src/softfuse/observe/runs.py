@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, fx
 
 from softfuse import compat
-from softfuse.api import LAYERS_SKIPPED, SKIPPED, configure
+from softfuse.api import configure
 from softfuse.frontend.backend import CompiledGraph
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import capture
 from softfuse.frontend.checkpoints import without_checkpoints
 from softfuse.frontend.regions import Unfused
+from softfuse.frontend.skips import skips_so_far, worth_reporting
 from softfuse.frontend.splice import Site, Splicer
 from softfuse.ir.interpret import allocate
 from softfuse.observe import recording
@@ -86,8 +87,7 @@ class Observation:
 
     def observed(self) -> Any:
         self.frame = inspect.currentframe()
-        token, restore = _current.set(self), configure()
-        frames, layers = compat.frames_skipped(), compat.breaks_in_stock_layers()
+        token, restore, before = _current.set(self), configure(), skips_so_far()
         try:
             with recording.observing(), noting_variables(), compat.faking_meta_constants():
                 result = self.call()
@@ -98,10 +98,8 @@ class Observation:
             restore()
             _current.reset(token)
             self.frame = None
-        if compat.breaks_in_stock_layers() > layers:
-            self.unfused.append(Unfused(LAYERS_SKIPPED, True))
-        elif compat.frames_skipped() > frames and not any(run.sites for run in self.runs):
-            self.unfused.append(Unfused(SKIPPED, True))
+        if skip := worth_reporting(skips_so_far() - before, any(run.sites for run in self.runs)):
+            self.unfused.append(skip)
         return result
 
     def enter(self, graph: ObservedGraph, args: Sequence[Any]) -> Any:
