@@ -166,11 +166,11 @@ def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
     return {seed for seed in seeds if op_name(seed) in ("mm", "addmm") and hinted_shape(matrices(seed)[0])[-1] >= WIDE}
 
 
-def _expansion(node: fx.Node, size: int) -> fx.Node | None:
-    """The op where a tensor of this size first arose, unless it came from outside the graph."""
+def _expansion(node: fx.Node, size: int, fused: Container[fx.Node]) -> fx.Node | None:
+    """The op where a tensor of this size first arose or left a region, unless it came from outside the graph."""
     while node.op == "call_function" and numel(node) >= size:
         sources = [arg for arg in node.all_input_nodes if numel(arg) >= size]
-        if not sources:
+        if not sources or node in fused:
             return node
         node = max(sources, key=numel)
     return None
@@ -187,7 +187,7 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             message = f"{quoted(node)} stores a random number for each score (`{op_name(node)}`)."
             found.append(Unfused(message, True, "Use `F.dropout`, whose bits are recomputed.", frames_of(node)[-1]))
-        elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer])):
+        elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer], values)):
             message = f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors."
             found.append(Unfused(message, True, _REBUILD, frames_of(maker)[-1]))
     for label in (node.label for node in nodes if node.op in BY_PYTORCH and node.label):
