@@ -15,6 +15,8 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame
 from torch._dynamo.exc import RestartAnalysis, ShortenTraceback, SkipFrame, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext, TracingContext
@@ -228,7 +230,7 @@ def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]
                 return inner(*args, **kwargs)
             except BaseException as error:
                 set_eval_frame(None)
-                torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)  # a graph has no `finally`
+                end_transforms()
                 if isinstance(error, ShortenTraceback):
                     raise error.remove_dynamo_frames() from None
                 raise
@@ -335,6 +337,20 @@ def noting_assignments(note: Callable[[torch.fx.Node, str, Mapping[str, Any], in
         TensorVariable.set_name_hint = original  # type: ignore[method-assign]
 
 
+def break_at_custom_functions(must_break: Callable[[list[torch.Tensor]], bool], cause: str) -> None:
+    """Dynamo then leaves an `autograd.Function` to eager, if the examples of its arguments call for that."""
+    original = AutogradFunctionVariable.call_apply
+
+    def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        given: list[Any] = []
+        VariableTracker.visit(given.append, (args, kwargs))
+        if must_break([x.as_proxy().node.meta["example_value"] for x in given if x.is_tensor()]):
+            torch._dynamo.exc.unimplemented(gb_type=cause, context=self.fn_cls.__name__, explanation=cause, hints=[])
+        return original(self, tx, args, kwargs)
+
+    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign]
+
+
 def argument_source(placeholder: torch.fx.Node) -> str:
     """The Python expression that Dynamo reads an argument of its graph from, such as `L['self'].weight`."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
@@ -387,6 +403,14 @@ def faking_meta_constants() -> Iterator[None]:
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def end_transforms() -> None:
+    """Those that an error has left at work. A graph has no `finally`."""
+    functorch = torch._C._functorch
+    while (top := functorch.peek_interpreter_stack()) and top.key() == functorch.TransformType.Vmap:
+        functorch._vmap_decrement_nesting()  # in 2.11, the call below would end each twice
+    functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
 
 
 @contextlib.contextmanager

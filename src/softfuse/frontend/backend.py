@@ -16,7 +16,8 @@ from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.call import RequirementFailed
 from softfuse.frontend.capture import Captured, capture
 from softfuse.frontend.checkpoints import runnable, without_checkpoints
-from softfuse.frontend.edits import aliases_an_argument, example
+from softfuse.frontend.custom_functions import refuse_second_derivatives
+from softfuse.frontend.edits import aliases_an_argument, example, learns
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
@@ -71,6 +72,7 @@ class CompiledGraph:
         self.must_run_op_by_op = False
         self.edited: list[int] = []
         self.failed = False
+        refuse_second_derivatives(original)
         self.eager = compat.bare_forward(runnable(original))
         try:
             with working_on(f"finding the regions of {compat.root_code().co_name}"):
@@ -204,10 +206,10 @@ def _foreign_calls(graph: fx.Graph) -> set[fx.Node]:
 
     def is_foreign(source: fx.Node, nodes: list[fx.Node]) -> bool:
         results, arguments = compat.tree_leaves(example(source)), list(map(example, source.all_input_nodes))
-        learns = bool(results) and all(isinstance(x, Tensor) for x in results) and any(x.requires_grad for x in results)
+        is_recorded = all(isinstance(x, Tensor) for x in results) and any(map(learns, results))
         passable = not any(isinstance(x, torch.SymFloat | torch.SymBool) for x in arguments)
         unknown = any(kind(node) is None and node.users and not op_name(node).startswith("sym_") for node in nodes)
         useful = any(kind(node) in ("product", "random") for node in nodes)
-        return learns and passable and unknown and not useful and not aliases_an_argument(source)
+        return is_recorded and passable and unknown and not useful and not aliases_an_argument(source)
 
     return {source for source, nodes in ops.items() if is_foreign(source, nodes)}

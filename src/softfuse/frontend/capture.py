@@ -20,6 +20,7 @@ from softfuse.frontend.edits import (
     edited_storages,
     example,
     given_to,
+    learns,
     require_visible_edits,
     reshaped_examples,
     tensors_in,
@@ -29,6 +30,7 @@ from softfuse.frontend.layouts import Layouts, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
+from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
 _ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
@@ -47,12 +49,12 @@ class Captured:
     named: list[tuple[Any, fx.Node]]  # each variable in the `assignments` of Dynamo's nodes, with the op for its value
 
 
-def _stands_alone(reshaped: Container[int], layer: Layer) -> bool:
+def _stands_alone(reshaped: Container[int], mapped: Container[fx.Node], layer: Layer) -> bool:
     """Whether a layer is a pure function, with results that are new tensors."""
     given, results = ([example(node) for node in nodes] for nodes in (layer.inputs, layer.outputs))
     if not all(isinstance(x, Tensor | torch.SymInt) for x in given) or not all(isinstance(x, Tensor) for x in results):
         return False
-    if any(id(x) in reshaped for x in (*given, *results)):
+    if layer.nodes[0] in mapped or layer.nodes[-1] in mapped or any(id(x) in reshaped for x in (*given, *results)):
         return False
     storages = {compat.storage(x) for x in tensors_in(given)}
     edited = edited_storages(*layer.nodes)
@@ -79,7 +81,7 @@ def _stops_gradients(node: fx.Node) -> bool:
 
 def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed: bool) -> Captured:
     calls: list[OpaqueCall] = []
-    stands_alone = functools.partial(_stands_alone, reshaped_examples(module.graph.nodes))
+    stands_alone = functools.partial(_stands_alone, reshaped_examples(module.graph.nodes), mapped_nodes(module.graph))
     layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, stands_alone)
     tracer = _Tracer(module, opaque, calls, layers, is_transformed)
     traced, scalars = _trace(module, tracer)
@@ -146,9 +148,11 @@ def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, lis
     items = [node for node in items if compat.hint(example(node)) is not None]
 
     def run(*args: Any) -> Any:
-        return tracer.run(
-            *args[: len(placeholders)], initial_env=dict(zip(items, args[len(placeholders) :], strict=True))
-        )
+        numbers = dict(zip(items, args[len(placeholders) :], strict=True))
+        try:
+            return tracer.run(*args[: len(placeholders)], initial_env=numbers)
+        finally:
+            compat.end_transforms()
 
     examples += map(example, items)
     with compat.fake_mode(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
@@ -191,12 +195,12 @@ class _Tracer(fx.Interpreter):
         self.opaque, self.calls, self.is_transformed = opaque, calls, is_transformed
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
-        self.layouts = Layouts(module.graph)
+        self.layouts, self.mapped = Layouts(module.graph), mapped_nodes(module.graph)
         self.recording, self.edited = torch.is_grad_enabled(), set(self.layouts.edits_to_come)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
         values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
-        self.learning = {compat.storage(x) for x in values if x.requires_grad}
+        self.learning = {compat.storage(x) for x in values if learns(x)}
 
     def run_node(self, node: fx.Node) -> Any:
         if node.target is compat.SET_GRAD_ENABLED:
@@ -237,12 +241,13 @@ class _Tracer(fx.Interpreter):
     def check(self, node: fx.Node, edited: list[Tensor]) -> None:
         name = target_name(node)
         origin = f"{getattr(node.target, '__module__', '')}.{name}"
-        if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or any(part in origin for part in _TRANSFORMS)):
+        transforms = any(part in origin for part in _TRANSFORMS) and (self.is_transformed or not is_part_of_vmap(node))
+        if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or transforms):
             raise Unsupported(
                 f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
                 "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
-        unseen = (x for x in edited if not (self.recording and x.requires_grad))
+        unseen = (x for x in edited if not (self.recording and learns(x)))
         if self.ever_recording and not self.learning.isdisjoint(map(compat.storage, unseen)):
             raise Unsupported(
                 f"edits a tensor behind autograd's back at {label_of(node).place}",
@@ -251,13 +256,18 @@ class _Tracer(fx.Interpreter):
 
     def call(self, node: fx.Node, edits: bool) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
-        learns = not self.is_transformed and any(x.requires_grad for x in given_to(node))
-        if learns and not self.recording and edits:
+        may_stop = not self.is_transformed and any(map(learns, given_to(node)))
+        if may_stop and not self.recording and edits:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
             result = respelled(example(node))
         elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
+            if node in self.mapped:
+                raise Unsupported(
+                    f"calls `{target_name(node)}` under `vmap` at {label_of(node).place}",
+                    "Put the `vmap` outside, as in `torch.vmap(softfuse.fuse(f))`.",
+                )
             if not self.layouts.reshaped.isdisjoint(map(id, tensors_in(example(node)))):
                 raise Unsupported(
                     f"changes the shape of the result of {label_of(node).place} in place",
@@ -270,24 +280,24 @@ class _Tracer(fx.Interpreter):
         if edits:
             return result
         result = self.layouts.of_result(node, result, arguments)
-        return self.with_stops(node, result, arguments) if learns else result
+        return self.with_stops(node, result, arguments) if may_stop else result
 
     def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:
         """Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops."""
         examples, given = iter(tensors_in(example(node))), tensors_in(arguments)
 
         def stopped(x: Tensor) -> Tensor:
-            flows = next(examples, x).requires_grad and (self.recording or any(x is other for other in given))
+            flows = learns(next(examples, x)) and (self.recording or any(x is other for other in given))
             return x if flows or not x.is_floating_point() else x.detach()
 
         return compat.tree_map_only(Tensor, stopped, result)
 
     def tag(self, source: fx.Node) -> None:
         label = label_of(source)
-        learns = self.is_transformed or (self.recording and any(x.requires_grad for x in given_to(source)))
+        is_recorded = self.is_transformed or (self.recording and any(map(learns, given_to(source))))
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":
                 break
-            node.meta.update(source=source, label=label, learns=learns)
+            node.meta.update(source=source, label=label, learns=is_recorded)
             if not isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)):  # dynamic sizes are traced after it
                 label = label._replace(name=None)  # only the last op yields the named value

@@ -104,7 +104,13 @@ def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
     return new.to(old.device, old.dtype).expand(old.shape).clone()
 
 
+def _cast_number(x: Any, dtype: Any = None, **_: Any) -> Any:
+    """`vmap` casts a Python number that meets a batch of scalars."""
+    return NotImplemented if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device="cpu")
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    aten._to_copy.default: _cast_number,
     aten.copy.default: _copy,
     aten.zeros_like.default: _filled(0, like=True),
     aten.ones_like.default: _filled(1, like=True),

@@ -35,6 +35,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [x for x in compat.tree_leaves(value) if isinstance(x, Tensor)]
 
 
+def learns(x: Tensor) -> bool:
+    """Under `vmap`, only the whole batch says so."""
+    return compat.unwrapped(x).requires_grad
+
+
 def given_to(node: fx.Node) -> list[Tensor]:
     return tensors_in(list(map(example, node.all_input_nodes)))
 
