@@ -141,28 +141,45 @@ def over_grouped_heads(q, k, v):
     return over_heads(q, k[:, :2].repeat_interleave(2, 1), v)
 
 
+def mean_of_weights(q, k, v):
+    return (q @ k.mT / 3).softmax(-1).mean(1, keepdim=True) @ v
+
+
+def best_of_heads(q, k, v):
+    return (q @ k.mT / 3).amax(1, keepdim=True).softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
     ("function", "heads", "products"),
-    [(mean_of_heads, 4, 7), (mean_of_heads, 12, 15), (talking_with_one_key_head, 4, 7), (over_grouped_heads, 4, 9)],
+    [
+        (mean_of_heads, 4, 7),
+        (mean_of_heads, 12, 8),
+        (talking_with_one_key_head, 4, 7),
+        (over_grouped_heads, 4, 9),
+        (mean_of_weights, 4, 10),
+        (mean_of_weights, 12, 10),
+        (best_of_heads, 12, 8),
+    ],
 )
 def test_scores_are_not_found_again_for_each_head_or_feature(function, heads, products):
-    args = *qkv(1, heads, 40, 8), torch.randn(heads, heads)
+    """A batch of rows counts as 128 of them."""
+    args = *qkv(1, heads, 128, 16), torch.randn(heads, heads)
     with running_on(noting_sweeps(tile_interpreter(block=64), prepared := [])):
         assert_agrees(function, args[: function.__code__.co_argcount])
     multiplications = sum(
         hinted_extent({*x.batch, *x.streamed, *y.left.axes, *y.right.axes}) for x in prepared for y in x.products
     )
-    assert 0 < multiplications <= products * heads * 40 * 40 * 8
+    assert 0 < multiplications <= products * heads * 128 * 128 * 16
 
 
-def test_many_heads_with_ties_run_in_chunks_of_all_heads():
-    """A kernel, or a chunk for each head, would compute a score hundreds of times."""
-
-    def function(q, k, weights):
-        return mixed(q @ k.mT, weights).amax(-1)
-
-    args = *qkv(1, 17, 40, 8)[:2], torch.randn(17, 17)
-    with pytest.warns(softfuse.FallbackWarning, match="each score 17 times"):
+@pytest.mark.parametrize(
+    ("function", "heads"),
+    [(lambda q, k, v, weights: mixed(q @ k.mT, weights).amax(-1), 17), (lambda *args: best_of_heads(*args[:3]), 18)],
+)
+def test_many_heads_with_ties_run_in_chunks_of_all_heads(function, heads):
+    """A kernel, or a chunk for each head, would compute a score many times."""
+    args = *qkv(1, heads, 80, 8), torch.randn(heads, heads)
+    with pytest.warns(softfuse.FallbackWarning, match=f"each score {heads} times"):
         assert_agrees(function, args, softfuse.fuse(function))
     ((variant, _, symbols),) = calls_of(function, *leaves(args))
     sweeps = [*variant.forward.sweeps, *variant.backward().executable.sweeps]

@@ -16,7 +16,7 @@ from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import Seed, broadcast_seeds, guard_growth, matrices, op_name, product_seeds
+from softfuse.frontend.seeds import Seed, broadcast_seeds, guard_growth, kind, matrices, op_name, product_seeds
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
@@ -138,7 +138,7 @@ def _not_worth_fusing(
         reasons.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
     dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
-        dropped |= choosy & _without_a_kernel(lowered)
+        dropped |= choosy & (_without_a_kernel(lowered) | _multiplied_again(lowered))
     return dropped, reasons
 
 
@@ -160,6 +160,12 @@ def _without_a_kernel(lowered: Lowered) -> set[fx.Node]:
     return {seed for x in values if x.value.expr in in_chunks for seed in x.seeds}
 
 
+def _multiplied_again(lowered: Lowered) -> set[fx.Node]:
+    """A projection that is pooled over a few neighbours is no pair of anything, and goes on to the next layer."""
+    products = (x for node, x in lowered.tracked.items() if kind(node) == "product" and node not in lowered.seeds)
+    return {seed for x in products for seed in x.seeds}
+
+
 def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
     """A wide product that is stored in any case is not worth computing again."""
     seeds = (seed for node in returned if lowered.tracked[node].is_large for seed in lowered.tracked[node].seeds)
@@ -168,10 +174,12 @@ def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
 
 def _expansion(node: fx.Node, size: int, fused: Container[fx.Node]) -> fx.Node | None:
     """The op where a tensor of this size first arose or left a region, unless it came from outside the graph."""
+    result = None
     while node.op == "call_function" and numel(node) >= size:
+        result = result or (node if node in fused else None)
         sources = [arg for arg in node.all_input_nodes if numel(arg) >= size]
-        if not sources or node in fused:
-            return node
+        if not sources:
+            return result or node
         node = max(sources, key=numel)
     return None
 

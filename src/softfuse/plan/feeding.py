@@ -20,7 +20,7 @@ from softfuse.ir.nodes import Node, const, index
 from softfuse.ir.program import Output, Program, output_of
 from softfuse.ir.ties import is_loose
 from softfuse.ir.transform import dependents, expand_axes, frontier, walk
-from softfuse.plan.mixing import mixings
+from softfuse.plan.mixing import mixings, shared_by_heads
 from softfuse.plan.sweep import BY_PYTORCH, Sweep, are_few
 
 
@@ -50,7 +50,8 @@ def chunked_axes(sweep: Sweep) -> Dim:
     added = {output.value for output in sweep.shared}
     added |= {node for node in walk(output.value for output in sweep.crossing) if node.over == {sweep.rows}}
     grid = sweep.batch if sweep.has_few_rows else (*sweep.batch, sweep.rows)
-    whole = frozenset().union(*mixings(sweep.nodes).values(), *(x.over for x in sweep.nodes if x not in added))
+    repeating = (*mixings(sweep.nodes).values(), *shared_by_heads(sweep.nodes))
+    whole = frozenset().union(*repeating, *(x.over for x in sweep.nodes if x not in added))
     return tuple(x for x in grid if x not in whole)
 
 

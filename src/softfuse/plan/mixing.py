@@ -48,7 +48,17 @@ def repeats_of_a_score(nodes: Sequence[Node]) -> Size:
     for node in (x for x in nodes if x.is_large):
         below = max((chains.get(x, ()) for x in node.args), key=hinted_extent, default=())
         chains[node] = (*below, *added.get(node, ()))
-    return extent(max(chains.values(), key=hinted_extent, default=()))
+    return extent(max([*chains.values(), *map(ordered, shared_by_heads(nodes))], key=hinted_extent, default=()))
+
+
+def _looped(node: Node) -> frozenset[Axis]:
+    """The axes that it reduces, but for the depth of a product."""
+    product = as_matrix_product(node)
+    return node.over - {product.depth} if product else node.over
+
+
+def reduces_products(total: Node) -> bool:
+    return total.args[0].inexact or as_matrix_product(total) is not None
 
 
 def spread_again(nodes: Sequence[Node], counts: Callable[[Node], bool]) -> dict[Node, frozenset[Axis]]:
@@ -62,23 +72,28 @@ def spread_again(nodes: Sequence[Node], counts: Callable[[Node], bool]) -> dict[
     found: dict[Node, frozenset[Axis]] = {}
     for node in (x for x in nodes if x.is_large):
         below = [x for x in node.args if x.is_large]
-        own = {node} if below and node.over and not as_matrix_product(node) and counts(node) else set()
+        own = {node} if below and _looped(node) and counts(node) else set()
         beneath[node] = own.union(*(beneath[x] for x in below))
         for x in below:
             new = node.axes - x.axes - {widths.get(node)}
-            if not any(total.args[0].inexact for total in beneath[x]):
+            if not any(map(reduces_products, beneath[x])):
                 new &= set().union(*(total.over for total in beneath[x] if node not in widths))
             found |= {x: new} if new else {}
     return found
 
 
+def shared_by_heads(nodes: Sequence[Node]) -> Iterable[frozenset[Axis]]:
+    """For each reduction over many heads, the axes along which a kernel would repeat it."""
+    return spread_again(nodes, lambda total: reduces_products(total) and _is_wide(total)).values()
+
+
+def _is_wide(total: Node) -> bool:
+    return hinted_extent(_looped(total)) > (MOST_IN_A_TILE if reduces_products(total) else _MOST_REPEATS)
+
+
 def _worth_storing(nodes: Sequence[Node]) -> list[Node]:
     """Fewer heads stay within a tile."""
-
-    def is_wide(total: Node) -> bool:
-        return hinted_extent(total.over) > (MOST_IN_A_TILE if total.args[0].inexact else _MOST_REPEATS)
-
-    return [x for x, axes in spread_again(nodes, is_wide).items() if hinted_extent(axes) > MOST_IN_A_TILE]
+    return [x for x, axes in spread_again(nodes, _is_wide).items() if hinted_extent(axes) > MOST_IN_A_TILE]
 
 
 def with_stored_mixings(program: Program, target: Target) -> list[Program | RowBatches] | None:

@@ -13,7 +13,7 @@ from softfuse.ir.axes import Axis, extent, hinted_extent, long_axes, ordered
 from softfuse.ir.nodes import BOOL, Node, const, index, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import rewrite, substitute, walk
-from softfuse.plan.mixing import MOST_IN_A_TILE, large_factors, mixings, new_axes, spread_again
+from softfuse.plan.mixing import MOST_IN_A_TILE, large_factors, mixings, new_axes, reduces_products, spread_again
 from softfuse.plan.target import Target
 
 # Mixing grows the kernel with the square of this.
@@ -27,7 +27,7 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
     products = {node: product for node in nodes if (product := as_matrix_product(node))}
     found = {axis for node, new in mixings(nodes).items() for axis in _no_longer_than(_LONGEST, node.over | new)}
     if not target.tiles_in_registers:
-        found |= _normalised_axes(nodes)
+        found |= _normalised_axes(nodes, _LONGEST if target.keeps_ties else MOST_IN_A_TILE)  # or else they are stored
     for node in nodes:
         if node.op == "sum" and node.is_large and not node.args[0].inexact and node not in products:
             new, is_pairwise = new_axes(node), any(x.op == "sub" and x.is_large for x in walk(large_factors(node)))
@@ -36,12 +36,10 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
     return found - {product.feature for product in products.values()}
 
 
-def _normalised_axes(nodes: list[Node]) -> set[Axis]:
+def _normalised_axes(nodes: list[Node], most: int) -> set[Axis]:
     """As by a softmax over heads. On a GPU, so many tiles at once would spill, and take minutes to compile."""
-    spread = spread_again(nodes, lambda total: total.args[0].inexact).values()
-    return {
-        x for axes in spread if hinted_extent(axes) <= MOST_IN_A_TILE for x in _no_longer_than(MOST_IN_A_TILE, axes)
-    }
+    spread = spread_again(nodes, reduces_products).values()
+    return {x for axes in spread if hinted_extent(axes) <= most for x in _no_longer_than(most, axes)}
 
 
 def _no_longer_than(limit: int, axes: frozenset[Axis]) -> set[Axis]:
