@@ -15,6 +15,7 @@ from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
 from softfuse.frontend.edits import (
+    aliases_an_argument,
     edited_by,
     edited_nodes,
     edited_storages,
@@ -30,6 +31,7 @@ from softfuse.frontend.layouts import Layouts, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
+from softfuse.frontend.stops import stops_to_copy
 from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
@@ -199,6 +201,7 @@ class _Tracer(fx.Interpreter):
         self.recording, self.edited = torch.is_grad_enabled(), set(self.layouts.edits_to_come)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
+        self.copied = stops_to_copy(module.graph, is_transformed)
         values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
         self.learning = {compat.storage(x) for x in values if learns(x)}
 
@@ -280,6 +283,8 @@ class _Tracer(fx.Interpreter):
         if edits:
             return result
         result = self.layouts.of_result(node, result, arguments)
+        if node in self.copied:
+            return result.detach().clone()
         return self.with_stops(node, result, arguments) if may_stop else result
 
     def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:
@@ -287,8 +292,12 @@ class _Tracer(fx.Interpreter):
         examples, given = iter(tensors_in(example(node))), tensors_in(arguments)
 
         def stopped(x: Tensor) -> Tensor:
-            flows = learns(next(examples, x)) and (self.recording or any(x is other for other in given))
-            return x if flows or not x.is_floating_point() else x.detach()
+            model = next(examples, x)
+            flows = learns(model) and (self.recording or any(x is other for other in given))
+            if flows or not x.is_floating_point():
+                return x
+            gains_a_gradient = learns(model) and not aliases_an_argument(node)  # by an edit: see stops.py
+            return x.detach().clone() if gains_a_gradient else x.detach()
 
         return compat.tree_map_only(Tensor, stopped, result)
 

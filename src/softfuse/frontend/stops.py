@@ -1,0 +1,61 @@
+"""Tensors whose gradient was stopped, and that an edit in place gives a new one, as in `mask.detach().add_(bias)`.
+
+Tracing writes an edit to the base of all aliases, and makes them anew from that. A `detach` on the way would then stop
+the new gradient too. So such a tensor is traced as a copy, which is right while nothing else reads its memory.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from softfuse import compat
+from softfuse.errors import Unsupported
+from softfuse.frontend.edits import edited_nodes, example, given_to, learns, tensors_in
+from softfuse.frontend.labels import label_of, target_name
+
+_STOPS = ("detach", "detach.default", "_get_data_attr")
+
+
+def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
+    """Among Dynamo's nodes. Under a transform, their examples do not tell what has a gradient."""
+    nodes, found = list(graph.nodes), set()
+    edits = [(at, x) for at, node in enumerate(nodes) for x in edited_nodes(node)]
+    for start, stop in enumerate(nodes if edits else ()):
+        if stop.op.startswith("call") and target_name(stop) == "detach_":
+            _require_unused(stop, nodes[:start], [x for at, x in edits if at > start])
+        if not stop.op.startswith("call") or target_name(stop) not in _STOPS:
+            continue
+        later = [(at, x) for at, x in edits if at > start and _storages(x) == _storages(stop)]
+        views = _aliases(stop, nodes[start:], through_stops=False) if later else set()
+        if not any(x in views and (is_transformed or any(map(learns, tensors_in(example(x))))) for _, x in later):
+            continue
+        read = [*graph.find_nodes(op="placeholder"), *(x for y in nodes[later[0][0] :] for x in y.all_input_nodes)]
+        own = _aliases(stop, nodes[start:], through_stops=True)
+        if any(x not in own and not _storages(x).isdisjoint(_storages(stop)) for x in read):
+            raise Unsupported(
+                f"gives a gradient to what it has detached at {label_of(stop).place}, which shares its memory",
+                "Edit a `clone` of it.",
+            )
+        found.add(stop)
+    return found
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return set(map(compat.storage, tensors_in(example(node))))
+
+
+def _aliases(first: fx.Node, nodes: list[fx.Node], through_stops: bool) -> set[fx.Node]:
+    found = {first}
+    for node in nodes:
+        is_alias = not found.isdisjoint(node.all_input_nodes) and not _storages(node).isdisjoint(_storages(first))
+        if is_alias and (through_stops or target_name(node) not in _STOPS):
+            found.add(node)
+    return found
+
+
+def _require_unused(stop: fx.Node, earlier: list[fx.Node], edited_later: list[fx.Node]) -> None:
+    """After `detach_`, the example has no gradient at earlier nodes either."""
+    (tensor,) = given_to(stop)
+    is_used = any(x is tensor for node in earlier for x in given_to(node))
+    if is_used or stop.all_input_nodes[0].op == "placeholder" or _storages(stop) in map(_storages, edited_later):
+        raise Unsupported(f"calls `detach_` at {label_of(stop).place}", "Use `detach` instead.")

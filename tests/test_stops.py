@@ -1,0 +1,89 @@
+"""A tensor whose gradient was stopped, and to which an edit in place gives a new one."""
+
+import pytest
+import torch
+from backends import Chunks, running_on
+from oracle import assert_agrees, qkv
+
+import softfuse
+
+
+def without_grad(function):
+    def run(x):
+        with torch.no_grad():
+            return function(x)
+
+    return run
+
+
+def plain(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+STOPS = {
+    "detach": lambda x: (x * 2).detach(),
+    "an overload": lambda x: torch.ops.aten.detach.default(x * 2),
+    "data": lambda x: (x * 2).data,
+    "no_grad": without_grad(lambda x: x * 2),
+    "a constant": lambda x: torch.ones_like(x).detach(),
+    "a view under no_grad": without_grad(lambda x: x.flatten(1).sin().view_as(x).detach()),
+    "torch.tensor": lambda x: x.new_tensor(x),
+}
+EDITS = {
+    "whole": lambda x, y: x.add_(y),
+    "through a view": lambda x, y: x.mT[:, 3:9].copy_(y.mT[:, :6]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("stop", STOPS)
+def test_the_new_gradient_flows_and_the_old_one_does_not(stop, edit):
+    def function(q, k, v):
+        x = STOPS[stop](q)
+        EDITS[edit](x, k)
+        return plain(x, k, v)
+
+    with running_on(Chunks):
+        assert_agrees(function, qkv(2, 70, 16))
+
+
+def test_detached_scores_that_are_scaled():
+    with running_on(Chunks):
+        assert_agrees(lambda q, k, v: (q @ k.mT).detach().mul_(v[..., :1] / 4).softmax(-1) @ v, qkv(2, 70, 16))
+
+
+def test_under_a_transform():
+    def function(q, k, v):
+        return plain((q * 2).detach().add_(k), k, v)
+
+    with running_on(Chunks):
+        assert_agrees(torch.vmap(function), qkv(2, 70, 16), torch.vmap(softfuse.fuse(function, strict=True)))
+
+
+def reads_the_original(q, k, v):
+    ones = torch.ones_like(q)
+    return plain(ones.detach().add_(q), k, v) * ones
+
+
+def detaches_in_place_after_a_use(q, k, v):
+    x = q * 2
+    gate = x.tanh()
+    return plain(x.detach_(), k, v) * gate
+
+
+def detaches_in_place_before_an_edit(q, k, v):
+    return plain((q * 2).detach_().add_(k), k, v)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (reads_the_original, "shares its memory"),
+        (detaches_in_place_after_a_use, "`detach_`"),
+        (detaches_in_place_before_an_edit, "`detach_`"),
+    ],
+)
+def test_what_tracing_would_get_wrong(function, cause):
+    with pytest.warns(softfuse.FallbackWarning, match=cause):
+        assert_agrees(function, qkv(2, 70, 16), softfuse.fuse(function))
