@@ -84,10 +84,20 @@ def test_a_threshold_passes_it_no_gradient():
     assert sweeps(lambda s: torch.where(lowered(s) > -1, lowered(s), -math.inf).softmax(-1)) == [2, 1]
 
 
-def test_an_empty_row_keeps_its_nan_under_a_second_maximum():
+UNSHIFTED = {
+    "a second maximum": lambda s, top: (s - top).exp().amax(-1, keepdim=True) * top.exp(),
+    "a sum": lambda s, top: (s - top).exp().sum(-1, keepdim=True) * top.exp(),
+    "a sum in the denominator": lambda s, top: (-top).exp() / (s - top).exp().sum(-1, keepdim=True),
+    "a sink": lambda s, top: ((e := (s - top).exp()) / (e.sum(-1, keepdim=True) + (-top).exp())).sum(-1),
+    "added again": lambda s, top: (s - top + top).exp().sum(-1),
+}
+
+
+@pytest.mark.parametrize("name", UNSHIFTED)
+def test_an_empty_row_keeps_its_nan_where_the_maximum_comes_back(name):
     def function(q, k):
         s = with_empty_rows(scores(q, k))
-        return lowered(s).exp().amax(-1) * s.amax(-1).exp()
+        return UNSHIFTED[name](s, s.amax(-1, keepdim=True))
 
     with running_on(tile_interpreter(block=64)):
         assert_agrees(function, qkv(2, LENGTH, 16)[:2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from softfuse.algebra.detaching import detached
@@ -89,8 +89,7 @@ def drop_ignored_maxima(program: Program) -> Program:
     maxima = [node for node in walk(program.values) if node.op == "max" and node.dtype.is_floating_point]
     for maximum in reversed(maxima):
         found = responses(program, maximum)
-        # log(0) would hide the NaN that a true maximum of -inf gives an empty row.
-        if any(node.op == "log" and response != _STEADY for node, response in found.items()):
+        if _hides_an_empty_row(maximum, found, [x for x in program.values if found[x] == _STEADY]):
             stand_in = detached(maximum)
         else:
             stand_in = labelled(reduce("pivot", maximum.args[0], maximum.over), maximum.label)
@@ -100,6 +99,13 @@ def drop_ignored_maxima(program: Program) -> Program:
             found = responses(bare, shift, of_gradients=True)
             program = _replaced(program, shift, stopped, [found[x] == _STEADY for x in bare.values])
     return program
+
+
+def _hides_an_empty_row(maximum: Node, found: Mapping[Node, Response | None], values: Sequence[Node]) -> bool:
+    """A true maximum of -inf makes its weights NaN. A pivot makes them 0, and only 0 / 0 gives the NaN back."""
+    has_log = any(node.op == "log" and response != _STEADY for node, response in found.items())
+    users = (x for x in walk(values) if maximum in x.args)
+    return has_log or any(x is not maximum.args[0] - maximum for x in users)
 
 
 def _replaced(program: Program, old: Node, new: Node, in_outputs: Sequence[bool]) -> Program:
