@@ -262,9 +262,8 @@ def test_a_layer_of_the_users_keeps_the_hint_of_a_causal_mask():
     model = nn.TransformerEncoder(Layer(32, 4, 64, 0.0, batch_first=True), 2)
     x, mask = torch.randn(2, 70, 32), nn.Transformer.generate_square_subsequent_mask(70)
     with running_on(Chunks):
-        with pytest.warns(softfuse.FallbackWarning, match="is_causal"):
-            torch.testing.assert_close(softfuse.fuse(model)(x, mask), model(x, mask))
-        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x, mask, is_causal=True), model(x, mask))
+        torch.testing.assert_close(softfuse.fuse(model, strict=True)(x, mask), model(x, mask))
+        assert len(calls_of(model, x, mask)) == 2
 
 
 def test_other_backends_keep_the_hint_of_a_causal_mask():
@@ -285,10 +284,25 @@ def test_the_fast_path_for_inference_is_reported(monkeypatch):
         assert len(calls_of(model, x)) == 2
 
 
-def test_a_break_within_a_stock_layer_is_reported():
-    def activation(x):
-        torch._dynamo.graph_break()
-        return x.relu()
+def relu_after_a_break(x):
+    torch._dynamo.graph_break()
+    return x.relu()
 
-    with pytest.warns(softfuse.FallbackWarning, match="inside torch.nn"):
-        softfuse.fuse(encoder(activation=activation))(torch.randn(2, 70, 32))
+
+@pytest.mark.parametrize("before", [nn.Identity, nn.Tanh])
+def test_a_break_within_a_stock_layer_is_reported_once(before):
+    with pytest.warns(softfuse.FallbackWarning, match="inside torch.nn") as caught:
+        softfuse.fuse(nn.Sequential(before(), encoder(activation=relu_after_a_break)))(torch.randn(2, 70, 32))
+    assert sum(x.category is softfuse.FallbackWarning for x in caught) == 1
+
+
+@pytest.mark.parametrize(
+    "strictly", [softfuse.fuse(strict=True), torch.compile(backend="softfuse", options={"strict": True})]
+)
+def test_a_break_within_a_stock_layer_raises_at_each_call_though_others_fuse(strictly):
+    whole, broken = encoder(), encoder(activation=relu_after_a_break)
+    with running_on(Chunks):
+        fused = strictly(lambda x: broken(whole(x)))
+        for _ in range(2):
+            with pytest.raises(softfuse.FusionError, match=r"inside torch\.nn"):
+                fused(torch.randn(2, 70, 32))

@@ -160,9 +160,22 @@ def frames_skipped() -> int:
 
 
 def breaks_in_stock_layers() -> int:
-    """Dynamo never resumes within PyTorch's own code."""
-    breaks = torch._dynamo.utils.graph_break_reasons
-    return sum(any(x.filename == transformer.__file__ for x in cause.user_stack) for cause in breaks)
+    """Those that no graph has claimed."""
+    return sum(_is_in_stock_layers(x) and not hasattr(x, "is_claimed") for x in torch._dynamo.utils.graph_break_reasons)
+
+
+def claim_break_in_stock_layers(module: torch.fx.GraphModule) -> bool:
+    """Whether the graph ends in one."""
+    if (reason := getattr(module, "compile_subgraph_reason", None)) is None:
+        return False
+    reason.is_claimed = True
+    return reason.graph_break and _is_in_stock_layers(reason)
+
+
+def _is_in_stock_layers(reason: Any) -> bool:
+    """Dynamo never resumes within PyTorch's own code. A mask is read only for layers of the user's, where it does."""
+    functions = {x.name for x in reason.user_stack if x.filename == transformer.__file__}
+    return bool(functions) and detect_causal_mask.__name__ not in functions
 
 
 def checkpoints_skipped() -> int:

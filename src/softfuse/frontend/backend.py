@@ -23,7 +23,7 @@ from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
-from softfuse.frontend.skips import newly_skipped_checkpoints
+from softfuse.frontend.skips import newly_skipped_checkpoints, skipped_after
 from softfuse.frontend.splice import Splicer
 from softfuse.frontend.stock_modules import fast_paths
 from softfuse.options import Options
@@ -81,6 +81,7 @@ class CompiledGraph:
             self.failed = not isinstance(error, Unsupported)
             self.give_up(error)
         self.unfused += fast_paths(x for x in original.graph.nodes if not only_marked or is_in_fused_function(x))
+        self.unfused += [] if only_marked else skipped_after(original)
         if self.fused and compat.is_last_recompilation():
             message = "Dynamo has reached its recompile limit, so calls of any further kind will run unfused."
             self.unfused.append(Unfused(f"{message} Raise torch._dynamo.config.recompile_limit.", True))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
+from torch import fx
+
 from softfuse import compat
 from softfuse.frontend.regions import Unfused
 
@@ -14,8 +16,8 @@ _FRAME = Unfused(
     True,
 )
 _STOCK_LAYERS = Unfused(
-    "There is a graph break inside torch.nn's transformer, so PyTorch's own attention runs unfused there. If it has a"
-    " mask and layers of yours, pass `is_causal`. Otherwise, TORCH_LOGS=graph_breaks shows where.",
+    "There is a graph break inside torch.nn's transformer, so PyTorch's own attention runs unfused there."
+    " TORCH_LOGS=graph_breaks shows where.",
     True,
 )
 _CHECKPOINT = Unfused(
@@ -35,6 +37,11 @@ def worth_reporting(skips: Container[Unfused], ran_a_region: bool) -> Unfused | 
     if _STOCK_LAYERS in skips:
         return _STOCK_LAYERS
     return _FRAME if _FRAME in skips and not ran_a_region else None
+
+
+def skipped_after(module: fx.GraphModule) -> list[Unfused]:
+    """The graph before a break can report it at each call, and under `torch.compile` too."""
+    return [_STOCK_LAYERS] * compat.claim_break_in_stock_layers(module)
 
 
 def newly_skipped_checkpoints() -> list[Unfused]:
