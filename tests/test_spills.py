@@ -59,6 +59,15 @@ def test_a_few_spills_do_not_cost_a_smaller_tile(tiles, chosen, compiled):
     assert len(built) == compiled
 
 
+def test_products_that_wait_one_by_one_lose_to_a_later_way():
+    def products(*ends):
+        return "STACK:0", "".join(f"/*{16 * at:04x}*/ HGMMA.64x64x16 R24{x} ;" for at, x in enumerate(ends * 8))
+
+    ways = [("serial", products(", gsb0", ", gsb0"))], [("grouped", products("", ", gsb0"))]
+    assert first_with_few_spills(ways)[1] == "grouped"
+    assert first_with_few_spills(ways[:1])[1] == "serial"
+
+
 def test_a_share_of_registers_that_cannot_help_is_not_compiled():
     class Backend(hopper.HopperBackend):
         card = CARDS[90]

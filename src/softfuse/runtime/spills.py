@@ -37,12 +37,16 @@ class Spills(NamedTuple):
 
 
 def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tuple[Spills, Choice] | None:
-    """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary."""
+    """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary.
+
+    A forced wait counts as a spill.
+    """
     found: list[tuple[Spills, Choice]] = []
     for ways in tiles:
         for choice, compiled in ways:
-            found.append((spills_of(compiled), choice))
-            if not found[-1][0].bytes:
+            spills = spills_of(compiled)
+            found.append((spills._replace(in_loop=spills.in_loop + forced_waits(compiled)), choice))
+            if not any(found[-1][0]):
                 break
         if any(spills.are_few for spills, _ in found):
             break
@@ -92,6 +96,12 @@ def spills_of(compiled: Any) -> Spills:
     if (code and not local) or (has_array and stack <= _ARRAY_BYTES):
         return Spills(0, 0)
     return Spills(max((sum(at in loop for at in local) for loop in _tile_loops(code)), default=len(local)), stack)
+
+
+def forced_waits(compiled: Any) -> int:
+    """Short of registers, ptxas may spill nothing, and instead wait for each instruction of each product."""
+    products = [text for text in _code(compiled).values() if "HGMMA" in text]
+    return len(products) * all("gsb0" in text for text in products)
 
 
 def _tile_loops(code: dict[int, str]) -> list[range]:
