@@ -220,3 +220,9 @@ def test_losses(agrees, name):
 @pytest.mark.parametrize("way", ["sm_90", "gluon"])
 def test_subscripts(agrees, name, way):
     agrees(way, test_lookups.biased(test_lookups.PROVED[name]), [x.bfloat16() for x in test_lookups.arguments(48)])
+
+
+@pytest.mark.parametrize("name", ["upcast_scores", "all_upcast"])
+@pytest.mark.parametrize("way", PORTABLE)
+def test_upcasts(agrees, name, way):
+    assert not any("tf32" in x for x in agrees(way, *hopper_cases.CASES[name]()))

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from programs import PROGRAMS, Shape, hide_future, positions, scores
+from programs import PROGRAMS, Shape, hide_future, positions, scores, widen
 
 
 def program(name, dim=64, dtype=torch.bfloat16, length=300, heads=2):
@@ -202,6 +202,22 @@ def viewed_as_grid(height=5, width=40):
     return function, (*shape.qkv(), *(shape.randn(1, 2, height * width, size) for size in (height, width)))
 
 
+def upcast_scores(dim=128):
+    """As in GPT-J. The scores' gradient is float32, and is multiplied in two parts."""
+
+    def function(q, k, v):
+        return hide_future(scores(widen(q), widen(k))).softmax(-1).to(v.dtype) @ v
+
+    return function, Shape(1, 2, 200, dim, torch.bfloat16).qkv()
+
+
+def all_upcast(dim=96):
+    def function(q, k, v):
+        return (hide_future(scores(widen(q), widen(k))).softmax(-1) @ widen(v)).to(v.dtype)
+
+    return function, Shape(1, 2, 200, dim, torch.bfloat16).qkv()
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
@@ -213,6 +229,8 @@ CASES = {
     "untied_positions": untied_positions,
     "two_values": two_values,
     "sinks_by_hand": sinks_by_hand,
+    "upcast_scores": upcast_scores,
+    "all_upcast": all_upcast,
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),
@@ -237,4 +255,4 @@ CASES = {
     "learned_temperature": learned_temperature,
 }
 # Between them, these give a slice every kind of operand and result.
-SLICED = ("decaying", "gated", "given_biases", "learned_offsets", "routines", "documents")
+SLICED = ("decaying", "gated", "given_biases", "learned_offsets", "routines", "documents", "all_upcast")

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand
+from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand, upcast_scores
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 
@@ -21,7 +21,9 @@ CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if pr
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
+OTHERS |= {"upcast_scores": upcast_scores}
 THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
+THOROUGH += [("upcast_scores", 128, torch.bfloat16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")
@@ -48,6 +50,7 @@ SPILLS = {
         ("neighbourhood", 128, ATOMIC): (1, 8),
         ("forgetting", 128, ATOMIC): (4, 24),
         ("retention", 128, ATOMIC): (4, 16),
+        ("upcast_scores", 128, ATOMIC): (4, 24),
     },
 }
 
@@ -56,7 +59,7 @@ def order(name, sweep, pipeline):
     """A product that ptxas had serialised would be followed at once by a wait for 0."""
 
     def pieces(products):
-        return [pipeline.blocks[x.feature].bit_count() for x in products]
+        return [pipeline.blocks[x.feature].bit_count() * x.parts for x in products]
 
     scores = pieces(x for x in sweep.products if not x.depth.long)
     sums = pieces(x for x in sweep.products if x.depth.long)

@@ -137,11 +137,42 @@ def test_matrices_are_read_from_before_an_upcast_and_lose_nothing(backend, depth
     assert all((x != y).float().mean() < 0.02 for x, y in zip(found[1], wanted[1], strict=True))
 
 
-def test_upcast_scores_take_a_pipeline():
+UPCAST = {
+    "scores": (lambda s, v: s.softmax(-1).to(v.dtype) @ v, [2, 7]),
+    "everything": (lambda s, v: (s.softmax(-1) @ widen(v)).to(v.dtype), [3, 8]),
+}
+
+
+@pytest.mark.parametrize("name", UPCAST)
+def test_upcast_matrices_take_pipelines_and_keep_their_bits(name):
+    """With this mean in the keys, a gradient of the scores that was rounded once would be many times as far out."""
+    (q, k, v), (rest, products) = qkv(1, 150, 32, dtype=torch.bfloat16), UPCAST[name]
     with running_on(gluon_simulator(launches := [])):
-        fused = softfuse.fuse(lambda q, k, v: (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v, strict=True)
-        fused(*qkv(1, 100, 32, dtype=torch.bfloat16))
-    assert len(launches) == 1
+        assert_agrees(lambda q, k, v: rest(widen(q) / 6 @ widen(k).mT, v), (q, k + 16 * (name == "everything"), v))
+    assert [sum(x.parts for x in sweep.products) for sweep, _, _ in launches] == products
+
+
+WEIGHTS = {"softmax": lambda s: s.softmax(-1), "a moment": lambda s: s.softmax(-1) * s.log_softmax(-1)}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_float32_weights_keep_16_bits_beside_upcast_values(name):
+    def function(q, k, v):
+        return WEIGHTS[name](widen(q) @ widen(k).mT / 6) @ widen(v)
+
+    args = qkv(1, 300, 32, dtype=torch.bfloat16)
+    with running_on(gluon_simulator(launches := [])):
+        found, exact = softfuse.fuse(function, strict=True)(*args), function(*(x.double() for x in args))
+    assert launches and (found - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_equal_layers_are_told_apart_by_their_upcasts():
+    def function(q, k, v, exact):
+        return tuple(((x @ widen(k).mT / 6).softmax(-1) @ widen(v)) for x in (widen(q), exact))
+
+    args = *qkv(1, 100, 32, dtype=torch.bfloat16), torch.randn(1, 100, 32)
+    with running_on(gluon_simulator()):
+        torch.testing.assert_close(softfuse.fuse(function)(*leaves(args)), function(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_the_gradient_of_an_upcast_is_added_up_before_it_is_rounded():

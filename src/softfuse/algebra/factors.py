@@ -10,7 +10,7 @@ import torch
 
 from softfuse.ir.affine import cancels
 from softfuse.ir.axes import Axis, largest, long_axes, ordered
-from softfuse.ir.nodes import HALVES, Node, const, labelled, rebuild
+from softfuse.ir.nodes import HALVES, IN_PARTS, Node, const, labelled, rebuild
 from softfuse.ir.transform import frontier, replace, walk
 
 _MULTIPLICATIVE = ("mul", "div", "neg")
@@ -67,6 +67,8 @@ class MatrixProduct(NamedTuple):
 
     A banded product has a matrix with one row for each diagonal of the large value: `right`, or the result if that
     is a scatter. `across` is then the long axis that a band of diagonals takes the place of.
+
+    With several `parts`, the weights in `left` are a sum of so many halves, each of which is multiplied.
     """
 
     left: Node
@@ -74,6 +76,7 @@ class MatrixProduct(NamedTuple):
     depth: Axis
     width: Axis
     across: Axis | None = None
+    parts: int = 1
 
     @property
     def feature(self) -> Axis:
@@ -90,15 +93,6 @@ def widened(root: Node, feature: Axis) -> Node:
     """The same value, for a product that may not round its other side to half precision."""
     halves = (x for x in _matrices(root, feature) if _stored_dtype(x) in HALVES)
     return replace([root], {x: x.apply("widen") for x in halves})[0]
-
-
-def scores_of_halves(node: Node) -> Node | None:
-    """The product of two halves is exact in float32, so their scores lose nothing on a unit for half precision."""
-    product = as_matrix_product(node) if node.op == "sum" and node.is_large else None
-    if product is None or product.across or any(side.op != "widen" for side in product[:2]):
-        return None
-    left, right = (side.args[0] for side in product[:2])
-    return rebuild(node, [left * right]) if _stored_dtype(left) == _stored_dtype(right) else None
 
 
 def _stored_dtype(matrix: Node) -> torch.dtype:
@@ -198,7 +192,7 @@ def _plain(node: Node) -> MatrixProduct | None:
     depths, widths = (long_axes(shared), ordered(own)) if large else (ordered(shared), long_axes(own))
     if not _has_one_long(right) or not depths or not widths:
         return None
-    return MatrixProduct(left, right, largest(depths), largest(widths))
+    return MatrixProduct(left, right, largest(depths), largest(widths), parts=1 + (term.attr == IN_PARTS))
 
 
 def group_matrix_product(node: Node) -> Node | None:

@@ -17,7 +17,7 @@ import torch
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.moments import SHIFTS, Moment, expansions
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import Node, const, lowest, reduce, var
+from softfuse.ir.nodes import Node, const, lowest, rebuild, reduce, var, with_precision
 from softfuse.ir.transform import replace
 
 Values: TypeAlias = Mapping[Node, Node]
@@ -94,7 +94,8 @@ class _States:
             for lower in (moment._replace(degree=degree) for degree in range(moment.degree)):
                 if (shift, lower) not in self.by_moment:
                     extra = reduce("sum", lower.term(shift.args[0] - shift), node.over)
-                    extra = group_matrix_product(extra) or extra
+                    if grouped := group_matrix_product(extra):
+                        extra = rebuild(grouped, [with_precision(grouped.args[0], node.args[0].attr)])
                     self.by_moment[shift, lower] = extra
                     if lower[1:] != (0, 0):
                         moments[extra] = (shift, lower)

@@ -215,8 +215,8 @@ class _Lowerer:
     def matrix(self, node: fx.Node, is_read_once: bool) -> Value:
         """A product's operand, read from before any broadcast or upcast, so that neither is copied."""
         chain = [node]
-        while (kind(last := chain[-1]) == "view" and last.target is not operator.getitem) or _is_scaled_upcast(last):
-            chain.append(last.all_input_nodes[0])
+        while _is_read_through(chain[-1]):
+            chain.append(chain[-1].all_input_nodes[0])
         if is_read_once and (paged := self.paged(chain)):
             return paged
         for base in reversed(range(1, len(chain))):
@@ -283,7 +283,7 @@ class _Lowerer:
         if node.op == "get_attr" and (formula := _as_formula(node, dims)):
             return Value(formula, dims, tensor.dtype)
         if node not in self.result.buffers:
-            self.result.buffers[node] = buffer_for(node, "x")
+            self.result.buffers[node] = replace(buffer_for(node, "x"), upcast=_upcast_from(node) == torch.bfloat16)
         return Value(load(self.result.buffers[node], map(position, dims)), dims, tensor.dtype)
 
     # ---- ops ------------------------------------------------------------------------------------
@@ -342,14 +342,24 @@ def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:
     return position(dims[0]) if counts else None
 
 
-def _is_scaled_upcast(node: fx.Node) -> bool:
-    """The scale is optional. One that has a gradient does not count: its terms must be added up in float32."""
-    if op_name(node) in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
-        return _is_scaled_upcast(node.all_input_nodes[0])
-    if op_name(node) != "_to_copy" or node.meta.get("learns", True):
-        return False
+def _upcast_from(node: fx.Node) -> torch.dtype | None:
+    """The half-precision dtype, if this is such a tensor in float32, or a view of that."""
+    while kind(node) == "view":
+        node = node.all_input_nodes[0]
+    if op_name(node) != "_to_copy":
+        return None
     new, old = (x.meta["val"] for x in (node, node.all_input_nodes[0]))
-    return new.dtype == torch.float32 and old.dtype in HALVES and new.device == old.device
+    return old.dtype if new.dtype == torch.float32 and old.dtype in HALVES and new.device == old.device else None
+
+
+def _is_read_through(node: fx.Node) -> bool:
+    """A view, an upcast or a scale of one. The terms of an upcast's gradient must be added up in float32."""
+    if kind(node) == "view":
+        return node.target is not operator.getitem
+    if op_name(node) in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
+        scaled = node.all_input_nodes[0]
+        return _upcast_from(scaled) is not None or (kind(scaled) != "view" and _is_read_through(scaled))
+    return _upcast_from(node) is not None and not node.meta.get("learns", True)
 
 
 def _require_plain(tensor: Any) -> None:

@@ -20,7 +20,7 @@ def structure(program: Program) -> Hashable:
         if isinstance(part, Axis):
             return numbers.setdefault(part, len(numbers)), part.size, part.long, describe(part.pieces)
         if isinstance(part, Buffer):
-            return numbers.setdefault(part, len(numbers)), part.shape, part.dtype, part.order
+            return numbers.setdefault(part, len(numbers)), part.shape, part.dtype, part.order, part.upcast
         if isinstance(part, frozenset | tuple):
             return tuple(map(describe, ordered(part) if isinstance(part, frozenset) else part))
         return repr(part) if isinstance(part, float) else part  # 0.0 is not -0.0

@@ -50,6 +50,8 @@ OF_NORMAL = "quick, of a normal number"
 FINE = "fine"
 # Of a sum of matrix products: they share one accumulator.
 IN_PLACE = "in place"
+# Of the terms of a matrix product: its weights are not rounded once, but multiplied as a sum of two halves.
+IN_PARTS = "in parts"
 
 Operand: TypeAlias = "Node | int | float | bool"
 
@@ -66,6 +68,7 @@ class Buffer:
     """A tensor in memory. `order` lists its dimensions from the largest stride down, if we allocate it.
 
     An `inexact` one holds scores that a product has left there. A `cotangent` is one, or is made from one.
+    An `upcast` one is float32, but has only numbers of bfloat16.
     """
 
     name: str
@@ -74,6 +77,7 @@ class Buffer:
     order: tuple[int, ...] | None = None
     inexact: bool = False
     cotangent: bool = False
+    upcast: bool = False
 
 
 class Label(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
@@ -155,12 +155,17 @@ def _skeletons(sweep: Sweep) -> tuple[str, ...]:
     return (OVERLAPPED, IN_TURN) if late and late.isdisjoint(early) else (IN_TURN,)
 
 
+def _weights(products: Iterable[MatrixProduct]) -> int:
+    """How many tiles of halves they multiply."""
+    return sum(parts for _, parts in {(x.left, x.parts) for x in products})
+
+
 def _registers(sweep: Sweep, widths: Mapping[Axis, int], columns: int, skeleton: str) -> int:
     """A thread holds 1/128 of each tile of its warpgroup."""
     accumulators = sum(widths[x.width] // 2 for x in sweep.products if x.depth is sweep.columns)
     tiles = sum(not x.depth.long for x in sweep.products) - sum(bool(terms_in_place(x)) for x in sweep.nodes)
     scores = tiles * columns // 2
-    weights = len({x.left for x in sweep.products if x.depth.long}) * columns // 4
+    weights = _weights(x for x in sweep.products if x.depth.long) * columns // 4
     added = sum(columns * widths[x.width] // 256 for x in sweep.products if x.depth is sweep.rows)
     in_flight = scores + weights if skeleton == OVERLAPPED else max(scores, weights + added)
     return accumulators + in_flight + _BOOKKEEPING
@@ -170,7 +175,7 @@ def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int,
     """The shared memory for the whole sweep, and for each stage."""
     operands = {side: widths[product.feature] for product in sweep.products for side in _operands(product)}
     fixed = sum(ROWS * width for x, width in operands.items() if sweep.rows in x.axes)
-    fixed += ROWS * columns * len({x.left for x in sweep.products if x.depth is sweep.rows})
+    fixed += ROWS * columns * _weights(x for x in sweep.products if x.depth is sweep.rows)
     if any(x.op == "sum" and x.over == {sweep.rows} and not as_matrix_product(x) for x in sweep.nodes):
         fixed += ROWS * columns  # half as many lines, of twice the bytes
     stage = sum(columns * width for x, width in operands.items() if sweep.rows not in x.axes)

@@ -28,7 +28,10 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """target = target * keep + sum over `depth` of left * right. Without `keep`, only the sum."""
+    """target = target * keep + sum over `depth` of left * right. Without `keep`, only the sum.
+
+    With two `parts`, `left` is rounded to the dtype of `right`, and what that takes from it is multiplied too.
+    """
 
     target: Node
     left: Node
@@ -36,6 +39,7 @@ class Product:
     depth: Axis
     keep: Node | None = None
     label: Label | None = None
+    parts: int = 1
 
     @property
     def factor(self) -> Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,9 +28,22 @@ class Sums(NamedTuple):
         """The variable after which what they share is named."""
         return self.products[0].target
 
+    @property
+    def parts(self) -> range:
+        return range(self.products[0].parts)
+
 
 def _products(groups: Iterable[Sums]) -> list[Product]:
     return [product for sums in groups for product in sums.products]
+
+
+def _instructions(groups: Iterable[Sums]) -> int:
+    """How many a wait counts for them."""
+    return sum(product.parts for product in _products(groups))
+
+
+def _part(weights: str, part: int) -> str:
+    return f"rounded_off({weights})" if part else weights
 
 
 class Consumer(Registers):
@@ -38,7 +52,7 @@ class Consumer(Registers):
         roles = self.roles
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
-        lefts = list(zip(*bodies, strict=True))
+        lefts = list(zip(*bodies, (x.parts for x in roles.sums), strict=True))
         self.weights = [self.derived_name(roles.sums[lefts.index(pair)].target, "weights") for pair in lefts]
         self.accumulations, self.additions = (self.sums_over(axis) for axis in (self.columns, self.rows))
 
@@ -59,7 +73,8 @@ class Consumer(Registers):
         self.body(roles.before)
         for sums in self.accumulations if self.late else ():
             zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
-            self.out.add(f"{self.operand(sums)} = {zeros}")
+            for part in sums.parts:
+                self.out.add(f"{self.operand(sums, part)} = {zeros}")
         with self.each_pass():
             self.one_pass()
         if self.late:
@@ -127,7 +142,7 @@ class Consumer(Registers):
     def elementwise(self, work: Work, whole: set[Axis], kind: int) -> None:
         outside, self.whole = self.whole, self.whole | whole
         scores = [x.target for x in self.roles.scores]
-        behind = len(_products(self.accumulations)) * bool(self.late)
+        behind = _instructions(self.accumulations) * bool(self.late)
         if self.pipeline.slices > 1:
             self.out.add(f"untraced(gl.full([], {kind}, tl.float32))  # or work that the branches share would go first")
         self.body(work.loads)
@@ -164,12 +179,16 @@ class Consumer(Registers):
                     self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.name(factor)}")
                 if (name := next(weights)) not in given:
                     given.add(name)
-                    yield name, self.weights_of(statement)
+                    for part in range(1 if self.late else statement.parts):
+                        yield self.name_of_part(name, part), self.weights_of(statement, part)
 
-    def weights_of(self, product: Product) -> str:
+    def name_of_part(self, name: str, part: int) -> str:
+        return self.names.of((name, part), f"{name}_remainder") if part else name
+
+    def weights_of(self, product: Product, part: int) -> str:
         """Rounded at once, they free registers early. Late ones must wait for those of the tile before."""
         text = self.masked(product.left, self.scores if self.additions else (self.columns,))
-        rounded = f"{text}.to({triton_type(self.half)})"
+        rounded = f"{_part(text, part)}.to({triton_type(self.half)})"
         return text if self.late else f"packed({rounded})" if self.is_in_slice else rounded
 
     def in_slices(self, body: list[Statement]) -> None:
@@ -177,7 +196,9 @@ class Consumer(Registers):
         sums = [x for x in body if isinstance(x, Let) and self.sums_columns(x)]
         summed = downstream(body, {x.target for x in sums})
         last = [x for x in body if not summed.isdisjoint(reads(x))]
-        weights, pairs = dict.fromkeys(self.weights), {self.derived_name(x.target, "pairs"): x for x in sums}
+        parts = ((name, part) for name, x in zip(self.weights, self.roles.sums, strict=True) for part in range(x.parts))
+        weights = [self.name_of_part(name, part) for name, part in dict.fromkeys(parts) if not (part and self.late)]
+        pairs = {self.derived_name(x.target, "pairs"): x for x in sums}
         for name in (*weights, *pairs):
             self.out.add(f"{name} = ()")
         with self.each_slice(x for statement in body for x in writes(statement)):
@@ -197,8 +218,8 @@ class Consumer(Registers):
     def pending(self, target: Node) -> str:
         return self.derived_name(target, "pending")
 
-    def operand(self, sums: Sums) -> str:
-        return self.derived_name(sums.first, "operand")
+    def operand(self, sums: Sums, part: int) -> str:
+        return self.name_of_part(self.derived_name(sums.first, "operand"), part)
 
     def operand_layout(self, sums: Sums) -> str:
         return self.layouts.operand(self.layout(layout(sums.first)))
@@ -206,11 +227,13 @@ class Consumer(Registers):
     def matrix(self, variable: Node) -> str:
         return f"{self.shared(variable)}.index({'own' if variable in self.resident else 'slot'})"
 
-    def multiply(self, product: Product, a: str, b: str) -> None:
+    def multiply(self, product: Product, a: str, b: str, part: int = 0) -> None:
         target = product.target
         start = f"{self.full(layout(target), '0.0', FLOAT)}, use_acc=False"
-        if product.keep:  # a piece of the scores goes on from the one before, which is still running
-            start = self.pending(target) if target.is_large else self.name(target)
+        if (
+            product.keep or part
+        ):  # a part, or a piece of the scores, goes on from the one before, which is still running
+            start = self.pending(target) if target.is_large or part else self.name(target)
         self.out.cite(product.label)
         self.out.add(f"{self.pending(target)} = warpgroup_mma({a}, {b}, {start}, is_async=True)")
 
@@ -221,8 +244,10 @@ class Consumer(Registers):
 
     def prepare_to_accumulate(self) -> None:
         for sums in self.accumulations:
-            rounded = f"{sums.weights}.to({triton_type(self.half)})" if self.late else sums.weights
-            self.out.add(f"{self.operand(sums)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
+            for part in sums.parts:
+                rounded_now = f"{_part(sums.weights, part)}.to({triton_type(self.half)})"
+                rounded = rounded_now if self.late else self.name_of_part(sums.weights, part)
+                self.out.add(f"{self.operand(sums, part)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
         for product in _products(self.accumulations):
             if product.factor:
                 factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
@@ -232,13 +257,14 @@ class Consumer(Registers):
 
     def accumulate(self, groups: list[Sums]) -> None:
         for sums in groups:
-            for product in sums.products:
-                self.multiply(product, self.operand(sums), self.matrix(product.right))
+            for product, part in itertools.product(sums.products, sums.parts):
+                self.multiply(product, self.operand(sums, part), self.matrix(product.right), part)
 
     def finish_sums(self, groups: list[Sums], behind: int = 0) -> None:
         """A wait must name the operands too, or their registers would be given away while they are read."""
         results = {self.name(x.target): self.pending(x.target) for x in _products(groups)}
-        self.wait(behind, results | {self.operand(x): self.operand(x) for x in groups if x in self.accumulations})
+        operands = [self.operand(x, part) for x in groups if x in self.accumulations for part in x.parts]
+        self.wait(behind, results | {x: x for x in operands})
 
     def sums_at_once(self) -> list[Sums]:
         """One accumulation hides the trip of the weights through shared memory. The last, which is left running, hides
@@ -248,14 +274,15 @@ class Consumer(Registers):
         first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
         for sums in self.additions:
-            self.out.add(f"{self.shared(sums.first)}.index(own).store({sums.weights})")
+            places = [f"{self.shared(sums.first)}.index(own{' + 1' * part})" for part in sums.parts]
+            for part, place in enumerate(places):
+                self.out.add(f"{place}.store({self.name_of_part(sums.weights, part)})")
             self.out.add("fence_async_shared()")
             self.out.add("barrier()")
-            for product in sums.products:
-                turned = f"{self.shared(sums.first)}.index(own).permute((1, 0))"
-                self.multiply(product, turned, self.matrix(product.right))
+            for product, part in itertools.product(sums.products, sums.parts):
+                self.multiply(product, f"{places[part]}.permute((1, 0))", self.matrix(product.right), part)
         self.accumulate(last)
-        self.finish_sums([*first, *self.additions], len(_products(last)))
+        self.finish_sums([*first, *self.additions], _instructions(last))
         for store in self.roles.additions.values():
             self.add_fragments(store)
         return last

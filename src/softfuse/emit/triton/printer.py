@@ -182,8 +182,8 @@ class _Printer(Values):
         stored = {self.stored_as[x] for x in (a, b) if x in self.stored_as and any(not y.long for y in x.axes)}
         dtype = stored.pop() if len(stored) == 1 and stored <= {*HALVES} else product.target.dtype
 
-        def side(x: Node, depth_at: int) -> str:
-            text = self.name(x)
+        def side(x: Node, depth_at: int, part: int) -> str:
+            text = f"rounded_off({self.name(x)})" if part and x is product.left else self.name(x)
             if x not in self.stored_as and (mask := self.mask([product.depth], layout(x))):
                 text = f"tl.where({mask}, {text}, 0.0)"
             if x not in self.stored_as and any(y.itemsize == 1 for y in self.stored_as.values()):
@@ -191,13 +191,13 @@ class _Printer(Values):
             text += "" if self.stored_as.get(x, x.dtype) == dtype else f".to({triton_type(dtype)})"
             return text if layout(x)[depth_at] is product.depth else f"tl.trans({text})"
 
-        operands = [side(a, 1), side(b, 0)]
-        if product.keep is not None:
-            operands.append(self.expression(product.target * product.keep, axes))
+        start = [self.expression(product.target * product.keep, axes)] if product.keep is not None else []
         # The three passes add up in another order once a tile is turned, or its features are cut otherwise.
         precision = "ieee" if self.kernel.keeps_ties and product.target.is_large else "tf32x3"
-        operands += {FLOAT: [f'input_precision="{precision}"'], DOUBLE: ["out_dtype=tl.float64"]}.get(dtype, [])
-        self.out.add(f"{target} = tl.dot({', '.join(operands)})")
+        options = {FLOAT: [f'input_precision="{precision}"'], DOUBLE: ["out_dtype=tl.float64"]}.get(dtype, [])
+        for part in range(product.parts):
+            operands = [side(a, 1, part), side(b, 0, part), *([target] if part else start), *options]
+            self.out.add(f"{target} = tl.dot({', '.join(operands)})")
 
     def let(self, let: Let) -> str:
         if let not in self.signature.described:

@@ -79,6 +79,12 @@ def logaddexp(a, b):
     gap = tl.where(a == b, 0.0, a - b)
     return tl.maximum(a, b, tl.PropagateNan.ALL) + libdevice.log1p(tl.exp(-tl.abs(gap)))
 """,
+    "rounded_off": '''
+@triton.jit
+def rounded_off(x):
+    """What rounding to bfloat16 takes away."""
+    return x - x.to(tl.bfloat16).to(tl.float32)
+''',
     "round_to_bfloat16": '''
 @triton.jit
 def round_to_bfloat16(x):
