@@ -16,13 +16,23 @@ from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
-from softfuse.frontend.seeds import Seed, broadcast_seeds, guard_growth, kind, matrices, op_name, product_seeds
+from softfuse.frontend.seeds import (
+    Seed,
+    broadcast_seeds,
+    guard_growth,
+    is_dense_layer,
+    kind,
+    matrices,
+    op_name,
+    product_seeds,
+)
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import dependents, walk
 from softfuse.observe import recording
+from softfuse.plan.biases import is_by_offset
 from softfuse.plan.sweep import BY_PYTORCH
 from softfuse.plan.wide import WIDE
 
@@ -96,7 +106,7 @@ def find_regions(
             lowered = lower(graph, seeds, Shapes(hints, shape_env))
             dropped, reasons = _obstructed(lowered, seeds)
             if not dropped:
-                dropped, reasons = _not_worth_fusing(graph, lowered, seeds, graph_break)
+                dropped, reasons = _not_worth_fusing(graph, lowered, seeds, parameters, graph_break)
             unfused.extend(reasons)
             if not dropped:
                 return lowered
@@ -129,7 +139,11 @@ def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx
 
 
 def _not_worth_fusing(
-    graph: fx.Graph, lowered: Lowered, seeds: Mapping[fx.Node, Seed], graph_break: str | None
+    graph: fx.Graph,
+    lowered: Lowered,
+    seeds: Mapping[fx.Node, Seed],
+    parameters: Container[fx.Node],
+    graph_break: str | None,
 ) -> tuple[set[fx.Node], list[Unfused]]:
     returned, reasons = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked], []
     for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
@@ -137,8 +151,9 @@ def _not_worth_fusing(
         is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)
         reasons.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
     dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
+    dropped |= {x for x in _fed_to_a_layer(lowered, parameters) if not seeds[x].evident and kind(x) == "pointwise"}
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
-        dropped |= choosy & (_without_a_kernel(lowered) | _multiplied_again(lowered))
+        dropped |= choosy & (_without_a_kernel(lowered) | _not_enclosed(lowered, returned))
     return dropped, reasons
 
 
@@ -160,10 +175,17 @@ def _without_a_kernel(lowered: Lowered) -> set[fx.Node]:
     return {seed for x in values if x.value.expr in in_chunks for seed in x.seeds}
 
 
-def _multiplied_again(lowered: Lowered) -> set[fx.Node]:
-    """A projection that is pooled over a few neighbours is no pair of anything, and goes on to the next layer."""
-    products = (x for node, x in lowered.tracked.items() if kind(node) == "product" and node not in lowered.seeds)
-    return {seed for x in products for seed in x.seeds}
+def _not_enclosed(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
+    """A projection that is pooled over a few neighbours or experts stays large, and goes on or is returned."""
+    products = [x for x in lowered.tracked if kind(x) == "product" and x not in lowered.seeds]
+    ends = (*products, *(x for x in returned if lowered.tracked[x].is_large))
+    return {seed for x in ends for seed in lowered.tracked[x].seeds}
+
+
+def _fed_to_a_layer(lowered: Lowered, parameters: Container[fx.Node]) -> set[fx.Node]:
+    """A linear layer shows that one long axis is only a hidden size, as the frequencies of an embedding are."""
+    layers = (x for x, own in lowered.tracked.items() if kind(x) == "product" and not own.is_large)
+    return {seed for x in layers if is_dense_layer(x, parameters) for seed in lowered.tracked[x].seeds}
 
 
 def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
@@ -190,7 +212,7 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
     values = {node: tracked.value.expr for node, tracked in lowered.tracked.items() if isinstance(tracked.value, Value)}
     nodes = walk(values.values())
     loads = (node for node in nodes if node.op == "load" and node.is_large and all(map(affine, node.args)))
-    large = {node.attr: hinted_extent(long_axes(node.axes)) for node in loads}
+    large = {node.attr: hinted_extent(long_axes(node.axes)) for node in loads if not is_by_offset(node)}
     for node, buffer in lowered.buffers.items():
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             message = f"{quoted(node)} stores a random number for each score (`{op_name(node)}`)."

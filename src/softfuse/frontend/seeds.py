@@ -172,7 +172,10 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         weights = [side for side in matrices(node) if origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
-            if (normalised and width > 4 * depth) or (width >= _FEWEST_PAIRED and _is_attended(users)):
+            # A few weights for samples that are stored, as in deformable attention, would save nothing.
+            weighs_samples = any(kind(x) == "pointwise" and numel(x) > _WIDEST_MLP * numel(node) for x in users)
+            is_attended = width >= _FEWEST_PAIRED and _is_attended(users) and not weighs_samples
+            if (normalised and width > 4 * depth) or is_attended:
                 seeds[Seed(node, False)] = 0
             continue
         may_grow = _grows_both_ways(node) and _may_be_a_head(node)
@@ -182,6 +185,13 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
     likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, FULL_GROWN)}
     kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
     return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
+
+
+def is_dense_layer(product: fx.Node, parameters: Container[fx.Node]) -> bool:
+    """Whether it multiplies by a parameter, and narrows no more than an MLP does."""
+    weights = matrices(product)[1]
+    depth, width = [0, 0, *(size or 0 for size in hinted_shape(weights))][-2:]
+    return origin(weights) in parameters and 0 < depth <= _WIDEST_MLP * width
 
 
 def guard_growth(graph: fx.Graph, settled: Container[fx.Node] = ()) -> None:
