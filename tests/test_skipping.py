@@ -216,6 +216,18 @@ def test_a_mask_argument_is_summarised_at_every_call(name):
         assert_agrees(function, (*args, mask), fused)
 
 
+@pytest.mark.parametrize("order", [(1, 2, 0), (0, 2, 1), (2, 0, 1)])
+def test_a_given_mask_is_summarised_in_any_layout(order):
+    def function(q, k, v, keep):
+        return scores(q, k).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    keep = torch.stack([torch.ones(150, 200).tril(reach) for reach in (0, 70, 200)]).bool()
+    moved = keep.permute(order).contiguous().permute([order.index(dim) for dim in range(3)])
+    args = torch.randn(3, 150, 16), *qkv(3, 200, 16)[1:]
+    assert_agrees(function, (*args, moved))
+    assert live_shares(function, (*args, moved)) == live_shares(function, (*args, keep))
+
+
 def test_a_window_may_change_at_run_time():
     function = PROGRAMS["sliding_window"].fn
     args, fused = qkv(1, 2, 300, 16), softfuse.fuse(function, strict=True)

@@ -49,8 +49,7 @@ def summariser(
             if summary.norm_along:
                 tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=summary.value.dtype)
             tensor = tensor.view(torch.uint8) if tensor.dtype == BOOL else tensor  # which PyTorch reduces faster
-            for dim in sorted((at for at, x in enumerate(axes) if x.long), key=tensor.stride().__getitem__)[::-1]:
-                tensor = _pooled(tensor, dim, blocks[axes[dim]], extreme)
+            tensor = _pooled_in_memory_order(tensor, {at: blocks[x] for at, x in enumerate(axes) if x.long}, extreme)
             tensor = tensor.view(BOOL) if value.tensor.dtype == BOOL else tensor
             wanted = allocate(summary.buffer, symbols, _META)
             is_laid_out = tensor.is_contiguous() and (tensor.shape, tensor.dtype) == (wanted.shape, wanted.dtype)
@@ -91,6 +90,16 @@ def _reduction(summary: Summary) -> tuple[Node, Callable[..., Tensor]]:
     if summary.greatest and value.op == "abs" and value.dtype.is_floating_point and len(long_axes(value.axes)) == 1:
         return value.args[0], functools.partial(torch.linalg.vector_norm, ord=math.inf, dtype=value.dtype)
     return value, torch.amax if summary.greatest else torch.amin
+
+
+def _pooled_in_memory_order(tensor: Tensor, blocks: Mapping[int, int], extreme: Callable[..., Tensor]) -> Tensor:
+    """PyTorch lays a result out as its dimensions are listed. In any other order, it reduces without vectors."""
+    if len(blocks) < 2:
+        return next((_pooled(tensor, dim, block, extreme) for dim, block in blocks.items()), tensor)
+    tensor = tensor.permute(order := compat.stride_order(tensor))
+    for at, dim in enumerate(order):
+        tensor = _pooled(tensor, at, blocks[dim], extreme) if dim in blocks else tensor
+    return tensor.permute([order.index(dim) for dim in range(tensor.ndim)])
 
 
 def _pooled(tensor: Tensor, dim: int, block: int, extreme: Callable[..., Tensor]) -> Tensor:
