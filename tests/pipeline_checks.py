@@ -59,7 +59,7 @@ def order(name, sweep, pipeline):
     """A product that ptxas had serialised would be followed at once by a wait for 0."""
 
     def pieces(products):
-        return [pipeline.blocks[x.feature].bit_count() * x.parts for x in products]
+        return [pipeline.blocks[x.feature].bit_count() * x.limbs for x in products]
 
     scores = pieces(x for x in sweep.products if not x.depth.long)
     sums = pieces(x for x in sweep.products if x.depth.long)

@@ -81,6 +81,19 @@ def test_under_a_vmap_in_the_fused_code(compiled):
         assert_agrees(function, qkv(2, 70, 16), compiled(lambda *args: function(*args)))
 
 
+def test_under_vmap_without_gradients_it_is_no_graph_break():
+    layer = attention_after(lambda x: Sine.apply(x))
+
+    def function(q, k, v):
+        for _ in range(2):
+            q = layer(q, k, v)
+        return q
+
+    with torch.no_grad():
+        args = qkv(2, 70, 16)
+        torch.testing.assert_close(func.vmap(softfuse.fuse(function, strict=True))(*args), func.vmap(function)(*args))
+
+
 def test_a_second_derivative_is_refused_only_when_it_is_taken():
     function, args = attention_after(lambda x: Sine.apply(x)), leaves(qkv(2, 70, 16))
     first = gradient_by_autograd(softfuse.fuse(function, strict=True))(*args)

@@ -149,7 +149,18 @@ def test_upcast_matrices_take_pipelines_and_keep_their_bits(name):
     (q, k, v), (rest, products) = qkv(1, 150, 32, dtype=torch.bfloat16), UPCAST[name]
     with running_on(gluon_simulator(launches := [])):
         assert_agrees(lambda q, k, v: rest(widen(q) / 6 @ widen(k).mT, v), (q, k + 16 * (name == "everything"), v))
-    assert [sum(x.parts for x in sweep.products) for sweep, _, _ in launches] == products
+    assert [sum(x.limbs for x in sweep.products) for sweep, _, _ in launches] == products
+
+
+@pytest.mark.parametrize("parted", [lambda x: x.chunk(3, -1), lambda x: x.unflatten(-1, (3, -1)).unbind(-2)])
+def test_parts_of_an_upcast_take_pipelines(parted):
+    def function(packed):
+        q, k, v = parted(widen(packed))
+        return ((q @ k.mT / 6).softmax(-1) @ v).to(packed.dtype)
+
+    with running_on(gluon_simulator(launches := [])):
+        assert_agrees(function, [torch.randn(1, 150, 96).bfloat16()])
+    assert len(launches) == 2
 
 
 WEIGHTS = {"softmax": lambda s: s.softmax(-1), "a moment": lambda s: s.softmax(-1) * s.log_softmax(-1)}

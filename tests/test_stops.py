@@ -61,6 +61,33 @@ def test_under_a_transform():
         assert_agrees(torch.vmap(function), qkv(2, 70, 16), torch.vmap(softfuse.fuse(function, strict=True)))
 
 
+@pytest.mark.parametrize(
+    "unrecorded",
+    [lambda x: torch.fft.fft(x).abs(), torch.vmap(lambda x: x.to(x.dtype)), torch.vmap(lambda x: x * 2)],
+    ids=["through complex numbers", "a vmap that returns its argument", "a vmap"],
+)
+def test_what_no_grad_stops(unrecorded):
+    with running_on(Chunks):
+        assert_agrees(lambda q, k, v: plain(without_grad(unrecorded)(q), k, v), qkv(2, 70, 16))
+
+
+@pytest.mark.parametrize("stop", [lambda x: x.detach_(), lambda x: torch.asarray(x, requires_grad=False)])
+def test_stops_that_a_transform_hides(stop):
+    def gradient(f):
+        return torch.func.grad(lambda *args: f(*args).square().sum())
+
+    def function(q, k, v):
+        return plain(stop(q * 2) + q, k, v)
+
+    args = qkv(2, 70, 16)
+    with pytest.warns(softfuse.FallbackWarning, match=r"stops gradients at test_stops\.py"):
+        torch.testing.assert_close(gradient(softfuse.fuse(function))(*args), gradient(function)(*args))
+
+
+def edits_an_array(q, k, v):
+    return plain(torch.asarray(q * 2, requires_grad=False).add_(v), k, v)
+
+
 def reads_the_original(q, k, v):
     ones = torch.ones_like(q)
     return plain(ones.detach().add_(q), k, v) * ones
@@ -80,6 +107,7 @@ def detaches_in_place_before_an_edit(q, k, v):
     ("function", "cause"),
     [
         (reads_the_original, "shares its memory"),
+        (edits_an_array, "`asarray`"),
         (detaches_in_place_after_a_use, "`detach_`"),
         (detaches_in_place_before_an_edit, "`detach_`"),
     ],

@@ -418,6 +418,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_only_mapped() -> bool:
+    """Whether no transform but `vmap` is at work."""
+    kinds = {x.key() for x in torch._C._functorch.get_interpreter_stack() or ()}
+    return kinds <= {torch._C._functorch.TransformType.Vmap} and forward_ad._current_level < 0
+
+
 def end_transforms() -> None:
     """Those that an error has left at work. A graph has no `finally`."""
     functorch = torch._C._functorch

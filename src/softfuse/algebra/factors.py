@@ -10,7 +10,7 @@ import torch
 
 from softfuse.ir.affine import cancels
 from softfuse.ir.axes import Axis, largest, long_axes, ordered
-from softfuse.ir.nodes import HALVES, IN_PARTS, Node, const, labelled, rebuild
+from softfuse.ir.nodes import HALVES, IN_LIMBS, Node, const, labelled, rebuild
 from softfuse.ir.transform import frontier, replace, walk
 
 _MULTIPLICATIVE = ("mul", "div", "neg")
@@ -68,7 +68,7 @@ class MatrixProduct(NamedTuple):
     A banded product has a matrix with one row for each diagonal of the large value: `right`, or the result if that
     is a scatter. `across` is then the long axis that a band of diagonals takes the place of.
 
-    With several `parts`, the weights in `left` are a sum of so many halves, each of which is multiplied.
+    With several `limbs`, the weights in `left` are a sum of so many halves, each of which is multiplied.
     """
 
     left: Node
@@ -76,7 +76,7 @@ class MatrixProduct(NamedTuple):
     depth: Axis
     width: Axis
     across: Axis | None = None
-    parts: int = 1
+    limbs: int = 1
 
     @property
     def feature(self) -> Axis:
@@ -192,7 +192,7 @@ def _plain(node: Node) -> MatrixProduct | None:
     depths, widths = (long_axes(shared), ordered(own)) if large else (ordered(shared), long_axes(own))
     if not _has_one_long(right) or not depths or not widths:
         return None
-    return MatrixProduct(left, right, largest(depths), largest(widths), parts=1 + (term.attr == IN_PARTS))
+    return MatrixProduct(left, right, largest(depths), largest(widths), limbs=1 + (term.attr == IN_LIMBS))
 
 
 def group_matrix_product(node: Node) -> Node | None:

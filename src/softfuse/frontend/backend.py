@@ -189,7 +189,7 @@ def _edits_mislead_inductor(edits: Mapping[Any, Any], graph: fx.Graph) -> bool:
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
-    is_saved = any(node.meta.get("learns") for node in found)
+    is_saved = any(node.meta.get("is_recorded") for node in found)
     return is_saved or any(origin(new) in edits.keys() - {edited} for edited, new in edits.items())
 
 

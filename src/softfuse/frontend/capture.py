@@ -15,7 +15,6 @@ from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.decompositions import DECOMPOSITIONS, respelling
 from softfuse.frontend.edits import (
-    aliases_an_argument,
     edited_by,
     edited_nodes,
     edited_storages,
@@ -26,12 +25,12 @@ from softfuse.frontend.edits import (
     reshaped_examples,
     tensors_in,
 )
-from softfuse.frontend.labels import label_of, target_name
+from softfuse.frontend.labels import label_of, place_near, target_name
 from softfuse.frontend.layouts import Layouts, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
-from softfuse.frontend.stops import stops_to_copy
+from softfuse.frontend.stops import stops_to_copy, with_stops
 from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
@@ -71,14 +70,14 @@ def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Capture
     require_visible_edits(module)
     is_transformed = compat.is_transformed()
     if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
-        raise Unsupported(f"stops gradients at {label_of(stop).place} under a transform", "Use `detach` for that.")
+        raise Unsupported(f"stops gradients at {place_near(stop)} under a transform", "Use `detach` for that.")
     with compat.without_transforms():
         return _capture(module, opaque, is_transformed)
 
 
 def _stops_gradients(node: fx.Node) -> bool:
     """Under a transform, Dynamo's examples no longer tell where."""
-    return node.target is compat.SET_GRAD_ENABLED or target_name(node) == "_get_data_attr"
+    return node.target is compat.SET_GRAD_ENABLED or target_name(node) in ("_get_data_attr", "detach_", "asarray")
 
 
 def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed: bool) -> Captured:
@@ -246,8 +245,9 @@ class _Tracer(fx.Interpreter):
         origin = f"{getattr(node.target, '__module__', '')}.{name}"
         transforms = any(part in origin for part in _TRANSFORMS) and (self.is_transformed or not is_part_of_vmap(node))
         if node.op.startswith("call") and (name in _ABOUT_AUTOGRAD or transforms):
+            name = "vmap" if is_part_of_vmap(node) else name
             raise Unsupported(
-                f"calls `{name}` at {label_of(node).place}, which acts on autograd itself",
+                f"calls `{name}` at {place_near(node)}, which acts on autograd itself",
                 "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
         unseen = (x for x in edited if not (self.recording and learns(x)))
@@ -285,21 +285,7 @@ class _Tracer(fx.Interpreter):
         result = self.layouts.of_result(node, result, arguments)
         if node in self.copied:
             return result.detach().clone()
-        return self.with_stops(node, result, arguments) if may_stop else result
-
-    def with_stops(self, node: fx.Node, result: Any, arguments: Any) -> Any:
-        """Tracing records neither no_grad nor `.data`. Dynamo's examples know where the gradient stops."""
-        examples, given = iter(tensors_in(example(node))), tensors_in(arguments)
-
-        def stopped(x: Tensor) -> Tensor:
-            model = next(examples, x)
-            flows = learns(model) and (self.recording or any(x is other for other in given))
-            if flows or not x.is_floating_point():
-                return x
-            gains_a_gradient = learns(model) and not aliases_an_argument(node)  # by an edit: see stops.py
-            return x.detach().clone() if gains_a_gradient else x.detach()
-
-        return compat.tree_map_only(Tensor, stopped, result)
+        return with_stops(node, result, arguments, self.recording) if may_stop else result
 
     def tag(self, source: fx.Node) -> None:
         label = label_of(source)
@@ -307,6 +293,6 @@ class _Tracer(fx.Interpreter):
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":
                 break
-            node.meta.update(source=source, label=label, learns=is_recorded)
+            node.meta.update(source=source, label=label, is_recorded=is_recorded)
             if not isinstance(node.meta.get("val"), (*compat.SYMBOLIC, int)):  # dynamic sizes are traced after it
                 label = label._replace(name=None)  # only the last op yields the named value

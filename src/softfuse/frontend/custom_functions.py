@@ -18,6 +18,7 @@ def leave_to_eager_under_transforms(is_traced_for_us: Callable[[], bool]) -> Non
 
     def must_break(given: list[Tensor]) -> bool:
         may_have_derivatives = any(x.is_floating_point() or x.is_complex() for x in given)
+        may_have_derivatives &= torch.is_grad_enabled() or not compat.is_only_mapped()
         return compat.is_transformed() and may_have_derivatives and is_traced_for_us()
 
     compat.break_at_custom_functions(must_break, "an autograd.Function under a transform")

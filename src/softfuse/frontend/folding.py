@@ -12,7 +12,7 @@ from softfuse.frontend.sizes import hinted_shape
 
 def unexpanded_operands(product: fx.Node) -> list[fx.Node] | None:
     """Those of a `bmm` of a batch with one matrix, whose gradient would otherwise be found for each of the batch."""
-    if op_name(product) != "bmm" or not product.meta.get("learns"):
+    if op_name(product) != "bmm" or not product.meta.get("is_recorded"):
         return None
     given = [x for x in product.args if isinstance(x, fx.Node)]
     operands = [_matrix_behind(x, product) or x for x in given]

@@ -33,6 +33,13 @@ def label_of(node: fx.Node) -> Label:
     return Label(_name(node), last.place, last.code)
 
 
+def place_near(node: fx.Node) -> str:
+    """A switch of modes has no line of its own."""
+    while not node.meta.get("stack_trace") and node.next.op not in ("output", "root"):
+        node = node.next
+    return label_of(node).place
+
+
 def frames_of(node: fx.Node) -> tuple[Frame, ...]:
     """The calls in the user's code that led to a node of either graph, from the outermost."""
     return _frames(node.meta.get("source", node).meta.get("stack_trace") or "")

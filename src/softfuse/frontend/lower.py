@@ -343,8 +343,8 @@ def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:
 
 
 def _upcast_from(node: fx.Node) -> torch.dtype | None:
-    """The half-precision dtype, if this is such a tensor in float32, or a view of that."""
-    while kind(node) == "view":
+    """The half-precision dtype, if this is such a tensor in float32, or a part of that."""
+    while kind(node) == "view" or op_name(node) in ("slice", "select", "split", "split_with_sizes", "unbind"):
         node = node.all_input_nodes[0]
     if op_name(node) != "_to_copy":
         return None
@@ -359,7 +359,7 @@ def _is_read_through(node: fx.Node) -> bool:
     if op_name(node) in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
         scaled = node.all_input_nodes[0]
         return _upcast_from(scaled) is not None or (kind(scaled) != "view" and _is_read_through(scaled))
-    return _upcast_from(node) is not None and not node.meta.get("learns", True)
+    return _upcast_from(node) is not None and not node.meta.get("is_recorded", True)
 
 
 def _require_plain(tensor: Any) -> None:

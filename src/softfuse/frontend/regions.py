@@ -20,7 +20,7 @@ from softfuse.frontend.seeds import (
     Seed,
     broadcast_seeds,
     guard_growth,
-    is_dense_layer,
+    is_hidden_layer,
     kind,
     matrices,
     op_name,
@@ -183,9 +183,9 @@ def _not_enclosed(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
 
 
 def _fed_to_a_layer(lowered: Lowered, parameters: Container[fx.Node]) -> set[fx.Node]:
-    """A linear layer shows that one long axis is only a hidden size, as the frequencies of an embedding are."""
+    """Seeds that are only a hidden layer, as a sinusoidal embedding is."""
     layers = (x for x, own in lowered.tracked.items() if kind(x) == "product" and not own.is_large)
-    return {seed for x in layers if is_dense_layer(x, parameters) for seed in lowered.tracked[x].seeds}
+    return {seed for x in layers for seed in lowered.tracked[x].seeds if is_hidden_layer(seed, x, parameters)}
 
 
 def _returned_logits(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:

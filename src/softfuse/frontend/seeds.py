@@ -187,11 +187,10 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
     return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
 
 
-def is_dense_layer(product: fx.Node, parameters: Container[fx.Node]) -> bool:
-    """Whether it multiplies by a parameter, and narrows no more than an MLP does."""
-    weights = matrices(product)[1]
-    depth, width = [0, 0, *(size or 0 for size in hinted_shape(weights))][-2:]
-    return origin(weights) in parameters and 0 < depth <= _WIDEST_MLP * width
+def is_hidden_layer(seed: fx.Node, product: fx.Node, parameters: Container[fx.Node]) -> bool:
+    """Whether it goes into a linear layer, and is no larger beside the result than in an MLP."""
+    hidden, weights = matrices(product)
+    return origin(weights) in parameters and max(numel(seed), numel(hidden)) <= _WIDEST_MLP * numel(product)
 
 
 def guard_growth(graph: fx.Graph, settled: Container[fx.Node] = ()) -> None:

@@ -1,19 +1,35 @@
-"""Tensors whose gradient was stopped, and that an edit in place gives a new one, as in `mask.detach().add_(bias)`.
+"""Where gradients stop. Tracing records neither `no_grad` nor `.data`, but Dynamo's examples tell.
 
-Tracing writes an edit to the base of all aliases, and makes them anew from that. A `detach` on the way would then stop
-the new gradient too. So such a tensor is traced as a copy, which is right while nothing else reads its memory.
+An edit in place may give such a tensor a new gradient, as in `mask.detach().add_(bias)`. Tracing writes an edit to the
+base of all aliases, and makes them anew from that, so a `detach` on the way would stop the new gradient too. The tensor
+is therefore traced as a copy, which is right while nothing else reads its memory.
 """
 
 from __future__ import annotations
 
-from torch import fx
+from typing import Any
+
+from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.edits import edited_nodes, example, given_to, learns, tensors_in
+from softfuse.frontend.edits import aliases_an_argument, edited_nodes, example, given_to, learns, tensors_in
 from softfuse.frontend.labels import label_of, target_name
 
-_STOPS = ("detach", "detach.default", "_get_data_attr")
+
+def with_stops(node: fx.Node, result: Any, arguments: Any, recording: bool) -> Any:
+    """The traced result of one of Dynamo's nodes, detached where eager's has no gradient."""
+    examples, given = iter(tensors_in(example(node))), list(map(compat.unwrapped, tensors_in(arguments)))
+
+    def stopped(x: Tensor) -> Tensor:
+        model = next(examples, x)
+        flows = learns(model) and (recording or any(compat.unwrapped(x) is other for other in given))
+        if flows or not (x.is_floating_point() or x.is_complex()):
+            return x
+        gains_a_gradient = learns(model) and not aliases_an_argument(node)
+        return x.detach().clone() if gains_a_gradient else x.detach()
+
+    return compat.tree_map_only(Tensor, stopped, result)
 
 
 def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
@@ -23,12 +39,14 @@ def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
     for start, stop in enumerate(nodes if edits else ()):
         if stop.op.startswith("call") and target_name(stop) == "detach_":
             _require_unused(stop, nodes[:start], [x for at, x in edits if at > start])
-        if not stop.op.startswith("call") or target_name(stop) not in _STOPS:
+        if not _is_stop(stop):
             continue
         later = [(at, x) for at, x in edits if at > start and _storages(x) == _storages(stop)]
         views = _aliases(stop, nodes[start:], through_stops=False) if later else set()
         if not any(x in views and (is_transformed or any(map(learns, tensors_in(example(x))))) for _, x in later):
             continue
+        if target_name(stop) == "asarray":  # which detaches or not, by its arguments and PyTorch's release
+            raise Unsupported(f"edits what `asarray` gives at {label_of(stop).place}", "Use `clone` instead.")
         read = [*graph.find_nodes(op="placeholder"), *(x for y in nodes[later[0][0] :] for x in y.all_input_nodes)]
         own = _aliases(stop, nodes[start:], through_stops=True)
         if any(x not in own and not _storages(x).isdisjoint(_storages(stop)) for x in read):
@@ -40,6 +58,10 @@ def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
     return found
 
 
+def _is_stop(node: fx.Node) -> bool:
+    return node.op.startswith("call") and target_name(node) in ("detach", "detach.default", "_get_data_attr", "asarray")
+
+
 def _storages(node: fx.Node) -> set[int]:
     return set(map(compat.storage, tensors_in(example(node))))
 
@@ -48,7 +70,7 @@ def _aliases(first: fx.Node, nodes: list[fx.Node], through_stops: bool) -> set[f
     found = {first}
     for node in nodes:
         is_alias = not found.isdisjoint(node.all_input_nodes) and not _storages(node).isdisjoint(_storages(first))
-        if is_alias and (through_stops or target_name(node) not in _STOPS):
+        if is_alias and (through_stops or not _is_stop(node)):
             found.add(node)
     return found
 

@@ -51,7 +51,7 @@ FINE = "fine"
 # Of a sum of matrix products: they share one accumulator.
 IN_PLACE = "in place"
 # Of the terms of a matrix product: its weights are not rounded once, but multiplied as a sum of two halves.
-IN_PARTS = "in parts"
+IN_LIMBS = "in limbs"
 
 Operand: TypeAlias = "Node | int | float | bool"
 

@@ -157,7 +157,7 @@ def _skeletons(sweep: Sweep) -> tuple[str, ...]:
 
 def _weights(products: Iterable[MatrixProduct]) -> int:
     """How many tiles of halves they multiply."""
-    return sum(parts for _, parts in {(x.left, x.parts) for x in products})
+    return sum(limbs for _, limbs in {(x.left, x.limbs) for x in products})
 
 
 def _registers(sweep: Sweep, widths: Mapping[Axis, int], columns: int, skeleton: str) -> int:

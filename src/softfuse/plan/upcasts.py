@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from softfuse.algebra.factors import as_matrix_product, stored_dtypes
-from softfuse.ir.nodes import FLOAT, IN_PARTS, Node, narrow, rebuild, with_precision
+from softfuse.ir.nodes import FLOAT, IN_LIMBS, Node, narrow, rebuild, with_precision
 from softfuse.plan.target import Target
 
 
@@ -26,7 +26,7 @@ def scores_of_halves(target: Target, node: Node) -> Node | None:
     return rebuild(node, [left * right]) if left and right and is_alike else None
 
 
-def weights_in_parts(target: Target, node: Node) -> Node | None:
+def weights_in_limbs(target: Target, node: Node) -> Node | None:
     """w @ v = hi @ v + (w - hi) @ v, where hi is w in bfloat16. That keeps 16 bits, for a third of TF32's three passes.
 
     Float16 has too little range for weights that eager has not rounded.
@@ -35,4 +35,4 @@ def weights_in_parts(target: Target, node: Node) -> Node | None:
     if product is None or product.across or (matrix := _before_upcast(product.right, target)) is None:
         return None
     is_bfloat16 = stored_dtypes(matrix, product.feature) == {torch.bfloat16}
-    return rebuild(node, [with_precision(product.left * matrix, IN_PARTS)]) if is_bfloat16 else None
+    return rebuild(node, [with_precision(product.left * matrix, IN_LIMBS)]) if is_bfloat16 else None

@@ -405,7 +405,7 @@ class _Builder:
                 )
         else:
             right = self.variable(product.right)
-        self.emit(Product(target, left, right, product.depth, keep, label, product.parts))
+        self.emit(Product(target, left, right, product.depth, keep, label, product.limbs))
 
 
 def _name(node: Node) -> str:

@@ -72,7 +72,7 @@ class _Cutter:
         target, keep = self.node(product.target, choice), product.keep and self.node(product.keep, choice)
         for inner in self.choices([product.depth]):
             left, right = (self.node(side, {**choice, **inner}) for side in (product.left, product.right))
-            yield Product(target, left, right, _axis(product.depth, inner), keep, product.label, product.parts)
+            yield Product(target, left, right, _axis(product.depth, inner), keep, product.label, product.limbs)
             keep = const(1, target.dtype)
 
     def choices(self, axes: Iterable[Axis]) -> list[Choice]:

@@ -30,7 +30,7 @@ class Let:
 class Product:
     """target = target * keep + sum over `depth` of left * right. Without `keep`, only the sum.
 
-    With two `parts`, `left` is rounded to the dtype of `right`, and what that takes from it is multiplied too.
+    With two `limbs`, `left` is rounded to the dtype of `right`, and what that takes from it is multiplied too.
     """
 
     target: Node
@@ -39,7 +39,7 @@ class Product:
     depth: Axis
     keep: Node | None = None
     label: Label | None = None
-    parts: int = 1
+    limbs: int = 1
 
     @property
     def factor(self) -> Node | None:

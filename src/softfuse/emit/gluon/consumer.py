@@ -29,8 +29,8 @@ class Sums(NamedTuple):
         return self.products[0].target
 
     @property
-    def parts(self) -> range:
-        return range(self.products[0].parts)
+    def limbs(self) -> range:
+        return range(self.products[0].limbs)
 
 
 def _products(groups: Iterable[Sums]) -> list[Product]:
@@ -39,11 +39,11 @@ def _products(groups: Iterable[Sums]) -> list[Product]:
 
 def _instructions(groups: Iterable[Sums]) -> int:
     """How many a wait counts for them."""
-    return sum(product.parts for product in _products(groups))
+    return sum(product.limbs for product in _products(groups))
 
 
-def _part(weights: str, part: int) -> str:
-    return f"rounded_off({weights})" if part else weights
+def _limb(weights: str, limb: int) -> str:
+    return f"rounded_off({weights})" if limb else weights
 
 
 class Consumer(Registers):
@@ -52,7 +52,7 @@ class Consumer(Registers):
         roles = self.roles
         # Sums that multiply the same weights in both kinds of tile are given them once.
         bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
-        lefts = list(zip(*bodies, (x.parts for x in roles.sums), strict=True))
+        lefts = list(zip(*bodies, (x.limbs for x in roles.sums), strict=True))
         self.weights = [self.derived_name(roles.sums[lefts.index(pair)].target, "weights") for pair in lefts]
         self.accumulations, self.additions = (self.sums_over(axis) for axis in (self.columns, self.rows))
 
@@ -73,8 +73,8 @@ class Consumer(Registers):
         self.body(roles.before)
         for sums in self.accumulations if self.late else ():
             zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
-            for part in sums.parts:
-                self.out.add(f"{self.operand(sums, part)} = {zeros}")
+            for limb in sums.limbs:
+                self.out.add(f"{self.operand(sums, limb)} = {zeros}")
         with self.each_pass():
             self.one_pass()
         if self.late:
@@ -179,16 +179,16 @@ class Consumer(Registers):
                     self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.name(factor)}")
                 if (name := next(weights)) not in given:
                     given.add(name)
-                    for part in range(1 if self.late else statement.parts):
-                        yield self.name_of_part(name, part), self.weights_of(statement, part)
+                    for limb in range(1 if self.late else statement.limbs):
+                        yield self.name_of_limb(name, limb), self.weights_of(statement, limb)
 
-    def name_of_part(self, name: str, part: int) -> str:
-        return self.names.of((name, part), f"{name}_remainder") if part else name
+    def name_of_limb(self, name: str, limb: int) -> str:
+        return self.names.of((name, limb), f"{name}_remainder") if limb else name
 
-    def weights_of(self, product: Product, part: int) -> str:
+    def weights_of(self, product: Product, limb: int) -> str:
         """Rounded at once, they free registers early. Late ones must wait for those of the tile before."""
         text = self.masked(product.left, self.scores if self.additions else (self.columns,))
-        rounded = f"{_part(text, part)}.to({triton_type(self.half)})"
+        rounded = f"{_limb(text, limb)}.to({triton_type(self.half)})"
         return text if self.late else f"packed({rounded})" if self.is_in_slice else rounded
 
     def in_slices(self, body: list[Statement]) -> None:
@@ -196,8 +196,8 @@ class Consumer(Registers):
         sums = [x for x in body if isinstance(x, Let) and self.sums_columns(x)]
         summed = downstream(body, {x.target for x in sums})
         last = [x for x in body if not summed.isdisjoint(reads(x))]
-        parts = ((name, part) for name, x in zip(self.weights, self.roles.sums, strict=True) for part in range(x.parts))
-        weights = [self.name_of_part(name, part) for name, part in dict.fromkeys(parts) if not (part and self.late)]
+        limbs = ((name, limb) for name, x in zip(self.weights, self.roles.sums, strict=True) for limb in range(x.limbs))
+        weights = [self.name_of_limb(name, limb) for name, limb in dict.fromkeys(limbs) if not (limb and self.late)]
         pairs = {self.derived_name(x.target, "pairs"): x for x in sums}
         for name in (*weights, *pairs):
             self.out.add(f"{name} = ()")
@@ -218,8 +218,8 @@ class Consumer(Registers):
     def pending(self, target: Node) -> str:
         return self.derived_name(target, "pending")
 
-    def operand(self, sums: Sums, part: int) -> str:
-        return self.name_of_part(self.derived_name(sums.first, "operand"), part)
+    def operand(self, sums: Sums, limb: int) -> str:
+        return self.name_of_limb(self.derived_name(sums.first, "operand"), limb)
 
     def operand_layout(self, sums: Sums) -> str:
         return self.layouts.operand(self.layout(layout(sums.first)))
@@ -227,13 +227,11 @@ class Consumer(Registers):
     def matrix(self, variable: Node) -> str:
         return f"{self.shared(variable)}.index({'own' if variable in self.resident else 'slot'})"
 
-    def multiply(self, product: Product, a: str, b: str, part: int = 0) -> None:
+    def multiply(self, product: Product, a: str, b: str, limb: int = 0) -> None:
         target = product.target
         start = f"{self.full(layout(target), '0.0', FLOAT)}, use_acc=False"
-        if (
-            product.keep or part
-        ):  # a part, or a piece of the scores, goes on from the one before, which is still running
-            start = self.pending(target) if target.is_large or part else self.name(target)
+        if product.keep or limb:  # a limb, or a piece of the scores, goes on from one that is still running
+            start = self.pending(target) if target.is_large or limb else self.name(target)
         self.out.cite(product.label)
         self.out.add(f"{self.pending(target)} = warpgroup_mma({a}, {b}, {start}, is_async=True)")
 
@@ -244,10 +242,10 @@ class Consumer(Registers):
 
     def prepare_to_accumulate(self) -> None:
         for sums in self.accumulations:
-            for part in sums.parts:
-                rounded_now = f"{_part(sums.weights, part)}.to({triton_type(self.half)})"
-                rounded = rounded_now if self.late else self.name_of_part(sums.weights, part)
-                self.out.add(f"{self.operand(sums, part)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
+            for limb in sums.limbs:
+                rounded_now = f"{_limb(sums.weights, limb)}.to({triton_type(self.half)})"
+                rounded = rounded_now if self.late else self.name_of_limb(sums.weights, limb)
+                self.out.add(f"{self.operand(sums, limb)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
         for product in _products(self.accumulations):
             if product.factor:
                 factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
@@ -257,13 +255,13 @@ class Consumer(Registers):
 
     def accumulate(self, groups: list[Sums]) -> None:
         for sums in groups:
-            for product, part in itertools.product(sums.products, sums.parts):
-                self.multiply(product, self.operand(sums, part), self.matrix(product.right), part)
+            for product, limb in itertools.product(sums.products, sums.limbs):
+                self.multiply(product, self.operand(sums, limb), self.matrix(product.right), limb)
 
     def finish_sums(self, groups: list[Sums], behind: int = 0) -> None:
         """A wait must name the operands too, or their registers would be given away while they are read."""
         results = {self.name(x.target): self.pending(x.target) for x in _products(groups)}
-        operands = [self.operand(x, part) for x in groups if x in self.accumulations for part in x.parts]
+        operands = [self.operand(x, limb) for x in groups if x in self.accumulations for limb in x.limbs]
         self.wait(behind, results | {x: x for x in operands})
 
     def sums_at_once(self) -> list[Sums]:
@@ -274,13 +272,13 @@ class Consumer(Registers):
         first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
         for sums in self.additions:
-            places = [f"{self.shared(sums.first)}.index(own{' + 1' * part})" for part in sums.parts]
-            for part, place in enumerate(places):
-                self.out.add(f"{place}.store({self.name_of_part(sums.weights, part)})")
+            places = [f"{self.shared(sums.first)}.index(own{' + 1' * limb})" for limb in sums.limbs]
+            for limb, place in enumerate(places):
+                self.out.add(f"{place}.store({self.name_of_limb(sums.weights, limb)})")
             self.out.add("fence_async_shared()")
             self.out.add("barrier()")
-            for product, part in itertools.product(sums.products, sums.parts):
-                self.multiply(product, f"{places[part]}.permute((1, 0))", self.matrix(product.right), part)
+            for product, limb in itertools.product(sums.products, sums.limbs):
+                self.multiply(product, f"{places[limb]}.permute((1, 0))", self.matrix(product.right), limb)
         self.accumulate(last)
         self.finish_sums([*first, *self.additions], _instructions(last))
         for store in self.roles.additions.values():

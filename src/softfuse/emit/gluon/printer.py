@@ -86,7 +86,7 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
 
     copied = zip((roles.resident, roles.streamed, roles.biases), (groups, stages, stages * groups), strict=True)
     matrices = [(x.target, count, role.lines(x), x.value.attr.dtype) for lets, count in copied for x in lets]
-    matrices += [(sums.first, len(sums.parts), role.scores, role.half) for sums in role.additions]
+    matrices += [(sums.first, len(sums.limbs), role.scores, role.half) for sums in role.additions]
     for variable, count, axes, dtype in matrices:
         shape, dtype = [role.blocks[axis] for axis in axes], torch.uint8 if dtype == BOOL else dtype
         allocate(role.shared(variable), triton_type(dtype), [count, *shape], layouts.shared(shape[1], dtype))

@@ -182,8 +182,8 @@ class _Printer(Values):
         stored = {self.stored_as[x] for x in (a, b) if x in self.stored_as and any(not y.long for y in x.axes)}
         dtype = stored.pop() if len(stored) == 1 and stored <= {*HALVES} else product.target.dtype
 
-        def side(x: Node, depth_at: int, part: int) -> str:
-            text = f"rounded_off({self.name(x)})" if part and x is product.left else self.name(x)
+        def side(x: Node, depth_at: int, limb: int) -> str:
+            text = f"rounded_off({self.name(x)})" if limb and x is product.left else self.name(x)
             if x not in self.stored_as and (mask := self.mask([product.depth], layout(x))):
                 text = f"tl.where({mask}, {text}, 0.0)"
             if x not in self.stored_as and any(y.itemsize == 1 for y in self.stored_as.values()):
@@ -195,8 +195,8 @@ class _Printer(Values):
         # The three passes add up in another order once a tile is turned, or its features are cut otherwise.
         precision = "ieee" if self.kernel.keeps_ties and product.target.is_large else "tf32x3"
         options = {FLOAT: [f'input_precision="{precision}"'], DOUBLE: ["out_dtype=tl.float64"]}.get(dtype, [])
-        for part in range(product.parts):
-            operands = [side(a, 1, part), side(b, 0, part), *([target] if part else start), *options]
+        for limb in range(product.limbs):
+            operands = [side(a, 1, limb), side(b, 0, limb), *([target] if limb else start), *options]
             self.out.add(f"{target} = tl.dot({', '.join(operands)})")
 
     def let(self, let: Let) -> str:
