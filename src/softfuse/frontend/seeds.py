@@ -181,7 +181,9 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         may_grow = _grows_both_ways(node) and _may_be_a_head(node)
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users, parameters))
         if length is not None:
-            seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
+            # Linear attention's values may have a column more than its features.
+            is_wide = normalised or min(grown(node, FULL_GROWN)[-2:]) > depth + 1
+            seeds[Seed(node, (_expands(node) and is_wide) or (normalised and len(shape) == 3))] = length
     likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, FULL_GROWN)}
     kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
     return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
