@@ -72,6 +72,7 @@ RESULTS = [
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)", "F.silu(p @ v).double()",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
     "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
+    "(p.to(wide := torch.promote_types(v.dtype, torch.float32)) @ v.to(wide)).to(v.dtype)",
     # Each sweep must find the same last bits of `u`.
     "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",
     "((u >= u.sort(-1).values[..., -1:]) * t).sum({axis})",

@@ -36,6 +36,8 @@ _DTYPES = (
 
 
 MOST_OPS = 400
+_MOST_NODES = 4000  # of one op. A loop over rows, each made from those before, doubles them at every step
+_OVERGROWN = "is in a loop whose formula grows too long", "Take that loop out of the fused code."
 
 Edits: TypeAlias = Mapping[fx.Node, Callable[[Value], Value]]
 
@@ -106,6 +108,7 @@ class _Lowerer:
         self.result, self.shapes, self.inlining, self.edits = result, result.shapes, Inlining(), edits
         self.tracked, self.ops = self.result.tracked, Counter[fx.Node]()
         self.checked: set[Node] = set()
+        self.overgrown: set[fx.Node] = set()
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
@@ -146,6 +149,9 @@ class _Lowerer:
     def check_new_nodes(self, value: Any) -> None:
         roots = [x.expr for x in compat.tree_leaves(value) if isinstance(x, Value)]
         new = set(walk(roots, lambda x: x not in self.checked)) - self.checked
+        if len(new) > _MOST_NODES:
+            self.overgrown |= self.seeds
+            raise Unsupported(*_OVERGROWN)
         if any(len(long_axes(x.axes)) > 2 for x in new):
             raise Unsupported("makes a value with more than two long axes")
         require_equal_copies(new)
@@ -153,6 +159,8 @@ class _Lowerer:
 
     def count_op(self, seeds: Iterable[fx.Node]) -> None:
         for seed in seeds:
+            if seed in self.overgrown:  # or each later step would take as long to fail
+                raise Unsupported(*_OVERGROWN)
             self.ops[seed] += 1
             if self.ops[seed] > MOST_OPS:
                 raise Unsupported(
