@@ -350,14 +350,14 @@ def noting_assignments(note: Callable[[torch.fx.Node, str, Mapping[str, Any], in
         TensorVariable.set_name_hint = original  # type: ignore[method-assign]
 
 
-def break_at_custom_functions(must_break: Callable[[list[torch.Tensor]], bool], cause: str) -> None:
-    """Dynamo then leaves an `autograd.Function` to eager, if the examples of its arguments call for that."""
+def break_at_custom_functions(must_break: Callable[[list[torch.dtype]], bool], cause: str) -> None:
+    """Dynamo then leaves an `autograd.Function` to eager, if the dtypes of its tensors call for that."""
     original = AutogradFunctionVariable.call_apply
 
     def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         given: list[Any] = []
         VariableTracker.visit(given.append, (args, kwargs))
-        if must_break([x.as_proxy().node.meta["example_value"] for x in given if x.is_tensor()]):
+        if must_break([x.dtype for x in given if x.is_tensor()]):
             torch._dynamo.exc.unimplemented(gb_type=cause, context=self.fn_cls.__name__, explanation=cause, hints=[])
         return original(self, tx, args, kwargs)
 

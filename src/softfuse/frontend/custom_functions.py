@@ -16,8 +16,8 @@ from softfuse.frontend.labels import label_of, target_name
 def leave_to_eager_under_transforms(is_traced_for_us: Callable[[], bool]) -> None:
     """There Dynamo cannot tell which tensors have derivatives, and would trace the bare `forward`."""
 
-    def must_break(given: list[Tensor]) -> bool:
-        may_have_derivatives = any(x.is_floating_point() or x.is_complex() for x in given)
+    def must_break(dtypes: list[torch.dtype]) -> bool:
+        may_have_derivatives = any(x.is_floating_point or x.is_complex for x in dtypes)
         may_have_derivatives &= torch.is_grad_enabled() or not compat.is_only_mapped()
         return compat.is_transformed() and may_have_derivatives and is_traced_for_us()
 
