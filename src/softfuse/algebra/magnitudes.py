@@ -12,6 +12,14 @@ from softfuse.ir.ops import SCRAMBLED_RANGE
 _NO_LARGER_THAN_ARGUMENTS = ("neg", "abs", "sign", "where", "maximum", "minimum", "at_least", "at_most", "max")
 
 
+def as_clamp(node: Node) -> tuple[Node, Node, Node] | None:
+    """What is clamped, and the lower and the upper end."""
+    if node.op not in ("minimum", "at_most") or node.args[0].op not in ("maximum", "at_least"):
+        return None
+    (x, low), high = node.args[0].args, node.args[1]
+    return x, low, high
+
+
 class Magnitudes:
     """Holds while no size exceeds `limit`, and no run-time integer exceeds `integers`, which is by default the same."""
 
@@ -25,10 +33,8 @@ class Magnitudes:
         return self._magnitudes[node]
 
     def _magnitude(self, node: Node) -> float:
-        if node.op == "minimum" and node.args[0].op == "maximum":  # a clamp
-            low, high = node.args[0].args[1].number, node.args[1].number
-            if low is not None and high is not None:
-                return max(abs(low), abs(high))
+        if clamp := as_clamp(node):
+            return max(self.magnitude(end) if end.number is None else abs(end.number) for end in clamp[1:])
         if node.dtype != INT:
             return 1 if node.dtype == BOOL else math.inf
         if node.op == "const":
@@ -45,6 +51,8 @@ class Magnitudes:
                 return sum(args)
             case "mul":
                 return math.prod(args) if all(args) else 0
+            case "floordiv" if node.args[1].number and args[0] < math.inf:
+                return -(-args[0] // args[1])
             case "cast" | "floordiv" | "shift_right":
                 return args[0]
             case "mod" | "argmax":

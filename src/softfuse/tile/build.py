@@ -25,7 +25,7 @@ from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
 from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.comparisons import cheaper_comparison
-from softfuse.tile.integers import INT32, Widths
+from softfuse.tile.integers import INT32, Widths, sum_by_lines
 from softfuse.tile.pieces import in_pieces
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
 
@@ -300,11 +300,14 @@ class _Builder:
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         if cheaper := (
-            in_base_two(node) or power_by_logarithm(node) or cheaper_comparison(node, self.sweep.columns, self.widths)
+            in_base_two(node)
+            or power_by_logarithm(node)
+            or cheaper_comparison(node, self.sweep.columns, self.widths)
+            or sum_by_lines(node, self.sweep.columns)
+            or self.widths.clamp_before_cast(node)
+            or (self.target.is_hopper and self.widths.cast_by_lines(node))
         ):
             return self.derived(cheaper)
-        if self.target.is_hopper and (by_lines := self.widths.cast_by_lines(node)):
-            return self.derived(by_lines)
         args = [self.argument(arg, node) for arg in node.args]
         if node.op == "cast":
             return cast(args[0], self.widths.dtype(node))

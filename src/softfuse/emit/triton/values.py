@@ -200,11 +200,11 @@ class Values(abc.ABC):
                 *(self.arguments.dimension(view.buffer, dim)[1] for dim in view.gathered),
             }
             self.note_alignment(place)
-        for dim, subscript in view.gathered.items():
+        # Those that vary most go last, so that each score adds the fewest. In this order, a clamp is one instruction.
+        for dim, at in sorted(view.gathered.items(), key=lambda pair: [x in pair[1].axes for x in reversed(axes)]):
             last, stride = self.arguments.dimension(view.buffer, dim)
-            terms.append(
-                f"tl.minimum(tl.maximum({self.expression(subscript, axes)}, 0), {last}).to(tl.int64) * {stride}"
-            )
+            self.signature.aligned |= {stride} if place.is_large and axes[-1] in at.axes else set()  # it may be 1
+            terms.append(f"tl.maximum(tl.minimum({self.expression(at, axes)}, {last}), 0).to(tl.int64) * {stride}")
         return " + ".join(terms)
 
     def note_alignment(self, place: Node) -> None:

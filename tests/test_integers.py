@@ -1,0 +1,44 @@
+"""Integers of scores are regrouped and narrowed before they are printed, and must keep their values."""
+
+import pytest
+import torch
+from backends import gluon_simulator, running_on
+
+import softfuse
+from softfuse.runtime.cpu import CppBackend
+
+LOWEST, HIGHEST = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
+
+
+def integers(i, j, rows, columns, x, reach):
+    """`rows` and `columns` have any 64 bits, and `x` is a float that may not fit 32."""
+    return [
+        (i // 12 - j // 12 + 13) * 23 + (i % 12 - j % 12 + 11),
+        -(3 * (j - i) - (i - 2 * j) * reach) // 7,
+        ((rows - columns) * 5 + (i - j)) >> 31,  # which wraps around
+        ((i - j) * 2**40 + j) // 2**20,
+        (rows - columns).clamp(-40, 40) * 2**26,
+        (rows + j).clamp(-reach, reach) * 2**26 // -3,
+        (rows + j).maximum(columns).clamp(max=5),
+        x.long().clamp(-7, 90),
+        x.long().clamp(20, 3) + (x / 2).long().clamp(-(2**24), 2**24) + x.long().clamp(1 - 2**31, 2**24 + 1),
+    ]
+
+
+def checksums(q, k, rows, columns, x, y, reach):
+    s = (q @ k.mT).float()
+    found = integers(torch.arange(len(q))[:, None], torch.arange(len(k)), rows, columns, x * y, reach)
+    return [(s * (n % 251)).sum(-1) for n in found]
+
+
+@pytest.mark.parametrize("backend", [CppBackend, gluon_simulator()], ids=["cpp", "gluon"])
+def test_integers_keep_their_values(backend):
+    ends = torch.tensor([LOWEST, LOWEST + 3, -(2**32) + 5, -1, 0, 17, 90, 2**31, 2**32 + 5, HIGHEST - 3, HIGHEST])
+    floats = torch.tensor([-(2.0**20), -7.5, -1, -0.25, 0, 0.5, 1, 6.75, 90.5, 2.0**13, 2.0**20])
+    q, k = torch.eye(2, 16).bfloat16()[0].repeat(140, 1), torch.randint(256, (150, 16)).bfloat16()
+    lines = (x[torch.randint(len(x), size)] for x in (ends, floats) for size in ((140, 1), (150,)))
+    args = q, k, *lines
+    with running_on(backend):
+        fused = softfuse.fuse(checksums, strict=True)
+        for reach in (9, 70):
+            torch.testing.assert_close(fused(*args, reach), checksums(*args, reach), rtol=0, atol=0)
