@@ -137,8 +137,9 @@ def _interpreted(source):
 def _mend_interpreter():
     """Triton 3.6 takes `int` of a one-element array, which NumPy 2.4 refuses, and mistypes comparisons.
 
-    It has no `map_elementwise`. Its products round by their shape, as a card's do not, and would lose ties. Half its
-    time goes on checks for overflow that it then ignores, and on patching the language for each call within a kernel.
+    It has no `map_elementwise`. Its products round by their shape, as a card's do not, and would lose ties. Its atomics
+    ignore the strides of what `split` gives. Half its time goes on checks for overflow that it then ignores, and on
+    patching the language for each call within a kernel.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -158,6 +159,9 @@ def _mend_interpreter():
         product = np.matmul(a.data, b.data, dtype=np.float64).astype(total.data.dtype)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
+    def create_split(self, x):
+        return tuple(interpreter.TensorHandle(x.data[..., n].copy(), x.dtype.scalar) for n in (0, 1))
+
     def call(self, *args, **kwargs):
         if (module := id(self.fn.__globals__)) not in patched:
             patched.add(module)
@@ -176,7 +180,7 @@ def _mend_interpreter():
     patched, run_grid, builder = set(), interpreter.GridExecutor.__call__, interpreter.interpreter_builder
     interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__ = call, launch
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter.InterpreterBuilder.create_dot, interpreter.InterpreterBuilder.create_split = create_dot, create_split
     arithmetic, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
     interpreter._patch_lang_tensor, tl.map_elementwise = patch_more, map_elementwise
 

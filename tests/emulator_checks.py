@@ -10,6 +10,7 @@ import zlib
 import coupled_cases
 import hopper_cases
 import pytest
+import table_cases
 import test_indexing
 import test_lookups
 import test_pairwise
@@ -123,7 +124,7 @@ def test_pipelines_in_slices(agrees, name):
 
 @pytest.mark.parametrize("name", hopper_cases.CASES)
 def test_pipelines_without_atomics(agrees, name):
-    if name in ("relative_bias", "learned_offsets", "split_queries"):
+    if name in ("relative_bias", "learned_offsets", "split_queries") or name.startswith("table_"):
         pytest.skip("PyTorch then adds up the table's gradient")
     assert sum("setmaxnreg" in x for x in agrees("gluon", *hopper_cases.CASES[name](), deterministic=True)) >= 2
 
@@ -226,3 +227,11 @@ def test_subscripts(agrees, name, way):
 @pytest.mark.parametrize("way", PORTABLE)
 def test_upcasts(agrees, name, way):
     assert not any("tf32" in x for x in agrees(way, *hopper_cases.CASES[name]()))
+
+
+@pytest.mark.parametrize("name", table_cases.LOOKUPS)
+@pytest.mark.parametrize("way", WAYS)
+def test_tables(name, way):
+    (backend, card), (function, args) = WAYS[way], table_cases.looked_up(name)
+    with running_on(backend), emulating(card):
+        table_cases.assert_exact(function, args, softfuse.fuse(function, strict=True))

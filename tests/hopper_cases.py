@@ -1,8 +1,11 @@
 """The calls that exercise the Gluon pipelines: in the simulator, under the compiler, and on a card."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from programs import PROGRAMS, Shape, hide_future, positions, scores, widen
+from table_cases import looked_up
 
 
 def program(name, dim=64, dtype=torch.bfloat16, length=300, heads=2):
@@ -248,6 +251,7 @@ CASES = {
     "given_biases": given_biases,
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,
+    **{f"table_{name}": functools.partial(looked_up, name) for name in ("grid", "kinds", "for_each_query")},
     "routines": routines,
     "viewed_as_grid": viewed_as_grid,
     "chosen_blocks": chosen_blocks,
@@ -255,4 +259,4 @@ CASES = {
     "learned_temperature": learned_temperature,
 }
 # Between them, these give a slice every kind of operand and result.
-SLICED = ("decaying", "gated", "given_biases", "learned_offsets", "routines", "documents", "all_upcast")
+SLICED = ("decaying", "gated", "given_biases", "learned_offsets", "routines", "documents", "all_upcast", "table_grid")

@@ -181,16 +181,6 @@ def test_each_score_is_added_to_its_own_diagonal_once(rows, columns, step, alone
     assert (pipeline.skeleton, pipeline.blocks[sweep.columns]) == kind
 
 
-def test_a_table_with_a_line_for_each_row_has_no_diagonals_to_sum():
-    def function(q, k, v, table):
-        i, j = positions(s := q @ k.mT)
-        return (s + table[i, j - i + 139]).softmax(-1) @ v
-
-    args = *Shape(1, 1, 140, 32, torch.bfloat16).qkv(), torch.randn(140, 279).bfloat16()
-    with running_on(gluon_simulator()):
-        assert "not indexed by the offset" in " ".join(str(softfuse.explain(function, *leaves(args))).split())
-
-
 def test_a_bias_that_is_also_a_matrix_and_gets_copied():
     def function(q, k, v):
         return (q @ k / 8 + k).softmax(-1) @ v

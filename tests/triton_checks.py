@@ -14,6 +14,7 @@ from coupled_cases import CASES, shaw, transformer_xl
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import PROGRAMS, Shape, causal
+from table_cases import assert_exact, looked_up
 from test_ties import MAXIMA, maxima_inputs
 
 import softfuse
@@ -76,6 +77,15 @@ def test_interpreted_running_sums_that_tie():
 def test_interpreted_bands(function):
     with running_on(triton_interpreter(90)):
         assert_agrees(function, [x[:1, :1] if x.ndim == 4 else x[:1] if x.ndim == 3 else x for x in CASES[function]()])
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["grid", "for_each_query"])
+@pytest.mark.thinned(2)
+def test_interpreted_tables(name):
+    function, args = looked_up(name, 140, 70, dtype=torch.float16)
+    with running_on(triton_interpreter(90)):
+        assert_exact(function, args, softfuse.fuse(function, strict=True))
 
 
 @interpreted

@@ -25,12 +25,6 @@ def is_by_offset(node: Node) -> bool:
     return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
 
 
-def adds_by_offset(scatter: Node) -> bool:
-    """Whether it adds to such a view, and so sums the diagonals of the scores."""
-    pair, bins = long_axes(scatter.over), scatter.args[1:]
-    return len(pair) == 2 and any(x.is_large for x in bins) and all(cancels(x, *pair) for x in bins)
-
-
 def _if_within_rank(bias: Node, axes: Dim) -> Dim:
     return axes if len(axes) <= TMA_RANK else ()
 

@@ -15,6 +15,7 @@ from softfuse.ir.transform import frontier, walk
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
 from softfuse.plan.strands import first_strand
 from softfuse.plan.sweep import are_few, whole_axes
+from softfuse.plan.tables import has_table_for_each
 from softfuse.plan.target import CPU, Target
 
 # Below this many elements the choice is left to the program, so that new lengths keep their kernel.
@@ -134,11 +135,14 @@ def _group(
         return node.op != "scatter" and (product.depth is columns if product else columns in node.over)
 
     def can_share(node: Node) -> bool:
-        return node.op == "scatter" or (shares_sums and node.op == "sum" and columns not in node.over)
+        is_across = node.op == "sum" and columns not in node.over
+        return (node.op == "scatter" and node not in later) or (shares_sums and is_across)
 
     owned = list(filter(can_own, ready))
+    later = [node for node in ready if not target.keeps_partials and has_table_for_each(node, columns)]
     across = [node for node in ready if as_matrix_product(node) and columns not in node.over]
-    shares_sums = target.keeps_partials or (target.shares_products and _are_as_one(across) and bool(owned))
+    is_only_sweep = bool(owned) and _are_as_one(across) and not later
+    shares_sums = target.keeps_partials or (target.shares_products and is_only_sweep)
     if not target.keeps_partials:
         owned = _within_registers(owned)
     narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))

@@ -13,7 +13,7 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import BOOL, DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
-from softfuse.plan.biases import Biases, adds_by_offset, by_tma, is_bias, is_by_offset
+from softfuse.plan.biases import Biases, by_tma, is_bias, is_by_offset
 from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
 from softfuse.plan.skipping import plan_skipping
 from softfuse.plan.summed_scores import terms_in_place
@@ -131,8 +131,6 @@ def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
         yield "has no matrix product that gives scores"
     if sweep.has_numbered_blocks or any(node.op in ("scan", "take") for node in sweep.nodes):
         yield "moves scores along a tile"
-    if any(output.value.op == "scatter" and not adds_by_offset(output.value) for output in sweep.shared):
-        yield "adds to a table that is not indexed by the offset between row and column"
     if any(as_matrix_product(output.value) and not output.places for output in sweep.shared):
         yield "adds a product to a buffer that has no room for whole tiles"
     if not all(x.op == "load" and all(map(affine, x.args)) for x in operands):

@@ -29,6 +29,7 @@ from softfuse.plan.scans import scan_by_blocks
 from softfuse.plan.strands import with_joined_products
 from softfuse.plan.summed_scores import add_in_place, sum_over_batch_last
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
+from softfuse.plan.tables import copies_of, in_copies
 from softfuse.plan.target import Target
 from softfuse.plan.unrolling import unroll_mixed_axes, write_out_short_reduction
 from softfuse.plan.upcasts import scores_of_halves, weights_in_limbs
@@ -71,6 +72,7 @@ class _Scheduler:
         self.pending = list(program.outputs)
         self.steps: list[Sweep | Program] = []
         self.banded: set[Buffer | Axis] = set()
+        self.copies: set[Axis] = set()
 
     def finish(self) -> list[Sweep | Program]:
         self.use_tables(any_by_offset([output.value for output in self.pending]))
@@ -82,6 +84,8 @@ class _Scheduler:
                 self.substitute(ranked)
             elif self.store_taken(group) or self.use_bands(group) or self.use_diagonals(group):
                 continue
+            elif copied := self.tables_in_copies(group):
+                self.substitute(copied)
             elif operands := self.operands(group) or self.operands_of_epilogue(group):
                 self.store_operands(operands)
             else:
@@ -130,6 +134,13 @@ class _Scheduler:
         table = {node: staged for node in scatters if (staged := diagonals.sum_first(node))}
         self.substitute(table)
         return bool(table) or self.use_tables(diagonals.tabulate(group.members))
+
+    def tables_in_copies(self, group: Group) -> dict[Node, Node]:
+        if self.target.keeps_partials or whole_axes(group.members):  # which need no atomics
+            return {}
+        found = {x: axis for x in group.shared if self.copies.isdisjoint(x.axes) and (axis := copies_of(x, group.rows))}
+        self.copies.update(found.values())
+        return {node: in_copies(node, group.rows, axis) for node, axis in found.items()}
 
     def use_tables(self, tables: Mapping[Node, tuple[Output, Node]]) -> bool:
         if tables:

@@ -140,7 +140,7 @@ class Registers(Role):
         value = self.expression(store.value, axes)
         if store.value in self.column_sums:
             self.for_memory[axes] = self.layouts.along(self.layouts.for_column_sums(self.whole_tile), 1)
-        elif len(axes) == 2 and width in (2, 4):
+        elif len(axes) == 2 and width in (2, 4) and not self.adds_in_runs(store):
             self.for_memory[axes] = self.layouts.for_memory(self.tile(axes))
             value = f"gl.convert_layout({value}.to({triton_type(store.place.attr.dtype)}), {self.for_memory[axes]})"
         self.write(store, value)

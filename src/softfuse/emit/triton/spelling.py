@@ -157,6 +157,31 @@ def next_tile(wanted, start, COUNT: tl.constexpr):
     tiles = tl.arange(0, COUNT)
     return tl.min(tl.where(wanted & (tiles >= start), tiles, COUNT), 0)
 ''',
+    "add_in_runs": '''
+@triton.jit
+def add_in_runs(pointers, x):
+    """Adds x to memory. A thread first sums those of its own numbers that go to one address, as neighbours often do."""
+    add_folded(by_thread(pointers), by_thread(x))
+''',
+    "by_thread": '''
+@triton.jit
+def by_thread(x):
+    """A line for the numbers that a matrix instruction leaves in each thread."""
+    pieces = x.reshape([x.shape[0] // 16, 2, 8, x.shape[1] // 8, 4, 2])
+    return pieces.permute((0, 2, 4, 1, 3, 5)).reshape([x.shape[0] * 2, x.shape[1] // 2])
+''',
+    "add_folded": """
+@triton.jit
+def add_folded(pointers, x):
+    if x.shape[1] == 1:
+        tl.atomic_add(pointers, x, x != 0, sem="relaxed")
+    else:
+        kept, other = pointers.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        a, b = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        differ = kept.to(tl.int64) != other.to(tl.int64)
+        tl.atomic_add(other, b, differ & (b != 0), sem="relaxed")
+        add_folded(kept, tl.where(differ, a, a + b))
+""",
     "add_diagonals": '''
 @triton.jit
 def add_diagonals(corner, down, x, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):

@@ -221,8 +221,7 @@ class Values(abc.ABC):
 
     def write(self, store: Store, value: str) -> None:
         place, axes = store.place, layout(store.value)
-        mask = self.mask(axes, axes) or "None"
-        view = view_of(place)
+        view, mask = view_of(place), self.mask(axes, axes) or "None"
         if not store.add:
             self.out.add(
                 f"tl.store({self.addresses(place, axes)}, {value}.to({triton_type(view.buffer.dtype)}), {mask})"
@@ -234,7 +233,16 @@ class Values(abc.ABC):
             )
         else:
             addresses = f"({self.addresses(place, axes)}).broadcast_to({self.shape(axes)})"
-            self.out.add(f'tl.atomic_add({addresses}, {value}, {mask}, sem="relaxed")')
+            if self.adds_in_runs(store):
+                inside = value if mask == "None" else f"tl.where({mask}, {value}, 0)"
+                self.out.add(f"add_in_runs({addresses}, {inside})")
+            else:
+                self.out.add(f'tl.atomic_add({addresses}, {value}, {mask}, sem="relaxed")')
+
+    def adds_in_runs(self, store: Store) -> bool:
+        """See `plan/tables.py`."""
+        has_fragments = store.value.is_large and all(self.blocks[axis] >= 16 for axis in layout(store.value))
+        return store.add and has_fragments and bool(view_of(store.place).gathered)
 
     # ---- expressions ----------------------------------------------------------------------------
 

@@ -1,0 +1,57 @@
+"""The gradient of a table in which each score looks up its own entry. A GPU adds that up with atomics.
+
+Atomics on one address run one after another. So each thread first sums its neighbours that have the same entry, and
+blocks add to different copies of a small table.
+"""
+
+from __future__ import annotations
+
+import sympy
+
+from softfuse.algebra.factors import as_matrix_product
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Axis, Size, extent, hinted_extent, long_axes, ordered
+from softfuse.ir.nodes import Node, index, position, reduce, scatter, size_of
+from softfuse.ir.transform import walk
+from softfuse.plan.sweep import block_number
+
+_MOST_COPIES = 128  # about one for each multiprocessor
+_MOST_ELEMENTS = 2**20  # in all copies, which are cleared and then summed
+_ROWS_TO_A_COPY = 128
+_COPIES_TO_A_HEAD = 11  # blocks that run together may be of many heads, or of many rows
+
+
+def is_table_gradient(node: Node) -> bool:
+    """Unlike the scatters of bands and running sums, which have their own ways."""
+    if node.op != "scatter" or as_matrix_product(node) or all(map(affine, bins := node.args[1:])):
+        return False
+    pair = long_axes(node.axes.union(*(at.axes for at in bins)))
+    return len(pair) == 2 and not any(at in walk(bins, lambda x: x.op == "add") for at in map(block_number, pair))
+
+
+def has_table_for_each(node: Node, axis: Axis) -> bool:
+    """As each query has in Shaw's attention. Neighbours along that axis then never share an entry."""
+    return is_table_gradient(node) and long_axes(node.axes) == (axis,)
+
+
+def copies_of(node: Node, rows: Axis) -> Axis | None:
+    """The axis that numbers them, unless one is all that fits or is of use."""
+    if not is_table_gradient(node) or long_axes(node.axes):
+        return None
+    batch = node.over.difference(long_axes(node.over))
+
+    def count(length: Size, heads: Size, elements: Size) -> Size:
+        blocks = heads * ((length + _ROWS_TO_A_COPY - 1) // _ROWS_TO_A_COPY)
+        found = sympy.Max(1, sympy.Min(_MOST_COPIES, blocks, _MOST_ELEMENTS // (elements + 1)))
+        return int(found) if found.is_Integer else found
+
+    size = count(rows.size, extent(batch), extent(node.axes))
+    return None if size == 1 else Axis(size, count(rows.hint, hinted_extent(batch), hinted_extent(node.axes)))
+
+
+def in_copies(node: Node, rows: Axis, copies: Axis) -> Node:
+    x, *bins = node.args
+    head = position(ordered(node.over.difference(long_axes(node.over))))
+    own = (index(rows).apply("floordiv", _ROWS_TO_A_COPY) + head * _COPIES_TO_A_HEAD).apply("mod", size_of(copies))
+    places = {copies: own, **dict(zip(node.attr.targets, bins, strict=True))}
+    return reduce("sum", scatter(x, node.over, places), [copies])
