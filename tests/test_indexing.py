@@ -124,6 +124,13 @@ def test_global_tokens_in_a_pipeline():
     assert [len(sweep.products) for sweep, _, _ in launches] == [2, 5]
 
 
+@pytest.mark.parametrize("end", [torch.bmm, lambda p, k: p.sum(-2)], ids=["product", "sum"])
+def test_a_result_that_is_looked_up_many_times_is_no_table(end):
+    """As when merged tokens are copied back to their places."""
+    with running_on(Chunks):
+        assert_fuses(lambda q, k, y: end(torch.bmm(q, k.mT).softmax(-1), k)[:, y], given())
+
+
 def test_a_pick_equals_the_score_that_it_came_from():
     def function(q, k, y):
         s = q @ k.mT * 0.3

@@ -166,7 +166,8 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         ):
             continue
         users = users_of[node] = reached(node)
-        if any(_is_table(source, user) for source in (node, *users) for user in source.users):
+        still_large = (x for x in (node, *users) if 2 * numel(x) >= numel(node))
+        if any(_is_table(source, user) for source in still_large for user in source.users):
             continue
         normalised = _is_normalised(users)
         weights = [side for side in matrices(node) if origin(side) in parameters]
