@@ -11,6 +11,7 @@ import coupled_cases
 import hopper_cases
 import pytest
 import table_cases
+import test_bins
 import test_indexing
 import test_lookups
 import test_pairwise
@@ -235,3 +236,9 @@ def test_tables(name, way):
     (backend, card), (function, args) = WAYS[way], table_cases.looked_up(name)
     with running_on(backend), emulating(card):
         table_cases.assert_exact(function, args, softfuse.fuse(function, strict=True))
+
+
+@pytest.mark.parametrize("name", test_bins.SUMS)
+@pytest.mark.parametrize("way", ["sm_80", "gluon"])
+def test_sums_into_bins(agrees, name, way):
+    agrees(way, test_bins.program(name), test_bins.given(dtype=torch.bfloat16))

@@ -21,20 +21,27 @@ from softfuse.ir.axes import Size, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, position, sum_over
 
 _MOST_ADDED = 4  # the gradient of each takes a sweep
+_MOST_BINS = 64  # each finds its tiles again; with 128, eager is faster on a CPU even if most are dead
 
 
 def _of_rank(x: Value, rank: int) -> Value:
     return x.with_dims([*x.dims, *[()] * (rank - len(x.dims))])
 
 
-def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool) -> Value:
-    """`new` goes where all `hits` hold. They have the dimensions of `x`, and behind those any of several writes."""
+def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool, binned: Sequence[int] = ()) -> Value:
+    """`new` goes where all `hits` hold. They have the dimensions of `x`, and behind those any of several writes.
+
+    Along the `binned` dimensions, an index says where each write goes.
+    """
     rank, values = len(x.dims), [x, as_dtype(new, x.dtype), *hits]
     whole = max(len(y.dims) for y in values)
     (old, value, *conditions), dims = call.shapes.broadcast([_of_rank(y, whole) for y in values])
     several, hit = flatten(dims[rank:]), functools.reduce(Node.__and__, conditions, TRUE)
     most = _MOST_ADDED if adds else MOST_PICKS
-    if not are_at_most(call, several, most):
+    if adds and binned and is_long(several) and any(y.is_large for y in (new, *hits)):
+        if not are_at_most(call, flatten(dims[dim] for dim in binned), _MOST_BINS):
+            raise Unsupported(f"sorts a large value into more than {_MOST_BINS} bins", "Multiply by a one-hot matrix.")
+    elif not are_at_most(call, several, most):
         raise Unsupported(f"writes to more than {most} positions of a row", "Use `where` with a mask instead.")
     if adds and x.dtype != BOOL:
         return Value(rounded(old + sum_over(hit.where(value, 0), several), x.dtype), dims[:rank], x.dtype)
@@ -96,8 +103,9 @@ def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds
     ends = {dim: extent(shape[at]) for at, dim in counted.items()}
     short = [dim for dim, end in ends.items() if not call.shapes.equal(end, extent(x.dims[dim]))]
     hits = [Value(position(x.dims[dim]) < const(ends[dim]), x.dims, BOOL) for dim in short]
-    hits += [_hit(call, x, dim, laid_out(at, of_indices), True) for dim, at in indices.items() if dim not in ends]
-    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds)
+    binned = [dim for dim in indices if dim not in ends]
+    hits += [_hit(call, x, dim, laid_out(indices[dim], of_indices), True) for dim in binned]
+    return _written(call, x, laid_out(new, indexed_dims(range(len(x.dims)), indices, of_indices)), hits, adds, binned)
 
 
 @lowers("assignment", "index_fill")
@@ -113,11 +121,24 @@ def _scatter(call: Call, x: Value, dim: int, at: Value, source: Any, adds: bool 
     if not all(call.shapes.equal(extent(a), extent(b)) for a, b in pairs):
         raise Unsupported("scatters to only a part of a large value, or only a part of its source")
     at, new = (y.with_dims((*replaced(y, dim, ()), y.dims[dim])) for y in (at, new))
-    return _written(call, x, new, [_hit(call, x, dim, at, False)], adds)
+    return _written(call, x, new, [_hit(call, x, dim, at, False)], adds, [dim])
 
 
 lowers("assignment", "scatter.value", "scatter.src")(_scatter)
 lowers("assignment", "scatter_add")(functools.partial(_scatter, adds=True))
+
+
+@lowers("assignment", "index_add")
+def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any = 1) -> Value:
+    dim = x.wrapped(dim)
+    sizes = [extent(own) for own in replaced(x, dim, at.axes)]
+    is_alike = len(new.dims) == len(sizes) and all(map(call.shapes.equal, map(extent, new.dims), sizes))
+    if not is_alike or len(at.dims) > 1 or (new.dtype, at.expr.dtype) != (x.dtype, INT):
+        raise RefusedByEager
+    if alpha != 1:
+        raise Unsupported("adds with `alpha`", "Scale the values first.")
+    at, new = at.with_dims([*[()] * len(x.dims), at.axes]), new.with_dims((*replaced(new, dim, ()), new.dims[dim]))
+    return _written(call, x, new, [_hit(call, x, dim, at, False)], True, [dim])
 
 
 @lowers("assignment", "diagonal_scatter")
