@@ -5,11 +5,12 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import gluon_simulator, running_on
+from backends import gluon_simulator, running_on, tile_interpreter
 from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import widen
 
 import softfuse
+from softfuse.plan.target import HOPPER
 from softfuse.runtime.cpu import CppBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -175,6 +176,16 @@ def test_float32_weights_keep_16_bits_beside_upcast_values(name):
     with running_on(gluon_simulator(launches := [])):
         found, exact = softfuse.fuse(function, strict=True)(*args), function(*(x.double() for x in args))
     assert launches and (found - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_the_tile_interpreter_keeps_as_many_bits_as_a_kernel():
+    def function(q, k, v):
+        return (widen(q) @ widen(k).mT * (1 + 2**-10 + 2**-20)).abs() @ widen(v)
+
+    ones = torch.eye(1, 32, dtype=torch.bfloat16).repeat(1, 64, 1)
+    for backend in (gluon_simulator(), tile_interpreter(HOPPER)):
+        with running_on(backend):
+            assert (softfuse.fuse(function, strict=True)(ones, ones, ones)[..., 0] == 64 * (1 + 2**-10)).all()
 
 
 def test_equal_layers_are_told_apart_by_their_upcasts():

@@ -27,6 +27,11 @@ def _windows(kernel: Kernel, axis: Axis, symbols: Symbols) -> list[range]:
     return [range(start, min(start + block, size)) for start in range(0, size, block)]
 
 
+def _in_two_limbs(weights: Named) -> Named:
+    first = weights.tensor.bfloat16().float()
+    return Named(first + (weights.tensor - first).bfloat16(), weights.axes)
+
+
 class _Block:
     def __init__(
         self,
@@ -48,10 +53,11 @@ class _Block:
             match statement:
                 case Let(target, value):
                     self.variables[target] = Named(self.tile(value, layout(target)), layout(target))
-                case Product(target, left, right, _, keep):
-                    axes = layout(target)
+                case Product(target, left, right, _, keep, _, limbs):
+                    axes, weights = layout(target), self.variables[left]
                     multiply = contract_repeatably if target.is_large else contract
-                    total = multiply(self.variables[left], self.variables[right], axes).tensor
+                    weights = _in_two_limbs(weights) if limbs == 2 else weights
+                    total = multiply(weights, self.variables[right], axes).tensor
                     self.variables[target] = Named(total + self.tile(target * keep, axes) if keep else total, axes)
                 case Store(place, value, add):
                     tensor, axes = self.interpreter.buffers[place.attr], layout(value)
