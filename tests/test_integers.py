@@ -22,6 +22,10 @@ def integers(i, j, rows, columns, x, reach):
         (rows + j).maximum(columns).clamp(max=5),
         x.long().clamp(-7, 90),
         x.long().clamp(20, 3) + (x / 2).long().clamp(-(2**24), 2**24) + x.long().clamp(1 - 2**31, 2**24 + 1),
+        x.clamp(0, 2**31 - 1).long(),  # float32 rounds these ends up
+        x.clamp(0, 255.9999999).long() * 2**23,
+        rows.div(divisors := columns.where((columns < -1) | (columns > 0), 3), rounding_mode="trunc"),
+        rows.fmod(divisors) + (rows + j).div(2**60, rounding_mode="trunc") + (i - j).div(-7, rounding_mode="trunc"),
     ]
 
 

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from softfuse.ir.nodes import BOOL, INT, Node
+from softfuse.ir.nodes import BOOL, DOUBLE, INT, Node, cast
 from softfuse.ir.ops import SCRAMBLED_RANGE
 
 _NO_LARGER_THAN_ARGUMENTS = ("neg", "abs", "sign", "where", "maximum", "minimum", "at_least", "at_most", "max")
@@ -34,7 +34,9 @@ class Magnitudes:
 
     def _magnitude(self, node: Node) -> float:
         if clamp := as_clamp(node):
-            return max(self.magnitude(end) if end.number is None else abs(end.number) for end in clamp[1:])
+            return max(map(self.magnitude, clamp[1:]))
+        if node.dtype.is_floating_point and node.number is not None:
+            return abs(cast(node, DOUBLE).number)  # as its own dtype rounds it, which may be upwards
         if node.dtype != INT:
             return 1 if node.dtype == BOOL else math.inf
         if node.op == "const":

@@ -140,7 +140,8 @@ def _division(default: str | None, remainder: bool = False) -> Callable[..., Val
         if rounding_mode == "floor":
             result = x.apply("mod" if remainder else "floordiv", y)
         else:
-            result = x.apply("abs").apply("floordiv", y.apply("abs")) * (x.apply("sign") * y.apply("sign"))
+            is_negative = (x < 0).apply("xor", y < 0)  # `abs` would overflow at the lowest integer
+            result = (x + is_negative.where(y - y.apply("sign"), 0)).apply("floordiv", y)
             result = x - result * y if remainder else result
         return Value(rounded(result, call.dtype), dims, call.dtype)
 
