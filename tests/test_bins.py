@@ -29,7 +29,7 @@ def kinds_of(p, kind):
 
 SUMS = {
     "segments": lambda p, kind: zeros(p).scatter_add(-1, kind.expand_as(p), p),
-    "by index_add": lambda p, kind: (zeros(p) + 1).index_add_(-1, kind.int(), p),
+    "by index_add": lambda p, kind: (zeros(p) + 1).index_add_(-1, kind.int(), p, alpha=-0.3),
     "of rows": lambda p, kind: zeros(p, 1).index_add(1, kind[: p.shape[1]], p),
     "offsets": lambda p, kind: zeros(p).scatter_add_(-1, by_offset(p).expand_as(p), p)[..., 1:].square(),
     "pairs of kinds": lambda p, kind: p.new_zeros(BINS, BINS).index_put(kinds_of(p, kind), p[0], accumulate=True),

@@ -135,8 +135,10 @@ def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any 
     is_alike = len(new.dims) == len(sizes) and all(map(call.shapes.equal, map(extent, new.dims), sizes))
     if not is_alike or len(at.dims) > 1 or (new.dtype, at.expr.dtype) != (x.dtype, INT):
         raise RefusedByEager
-    if alpha != 1:
-        raise Unsupported("adds with `alpha`", "Scale the values first.")
+    if x.dtype.is_floating_point:
+        new = Value(rounded(new.expr * const(alpha, new.expr.dtype), x.dtype), new.dims, x.dtype)
+    elif alpha != 1:
+        raise Unsupported("adds integers with `alpha`", "Scale them first.")
     at, new = at.with_dims([*[()] * len(x.dims), at.axes]), new.with_dims((*replaced(new, dim, ()), new.dims[dim]))
     return _written(call, x, new, [_hit(call, x, dim, at, False)], True, [dim])
 
