@@ -1,17 +1,25 @@
 """The gradient of a table on a GPU. test_triton.py and emulator_checks.py run the compiled kernels."""
 
 import pytest
+import torch
 from backends import gluon_simulator, in_slices, running_on, tile_interpreter
 from table_cases import LOOKUPS, assert_exact, looked_up
 
 import softfuse
+from softfuse.ir.axes import Axis
+from softfuse.ir.interpret import run_program
+from softfuse.ir.nodes import FLOAT, const, index, scatter
+from softfuse.ir.program import Program, output_of
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED
+from softfuse.plan.tables import copies_of, in_copies
 from softfuse.plan.target import GPU
 
+CPU = torch.device("cpu")
 
-def exact_on(backend, function, args, alone=False, **options):
+
+def exact_on(backend, function, args, alone=False):
     with running_on(backend):
-        assert_exact(function, args, softfuse.fuse(function, strict=True, **options), alone)
+        assert_exact(function, args, softfuse.fuse(function, strict=True), alone)
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
@@ -29,11 +37,27 @@ def test_a_table_alone_and_in_slices(name):
     assert launches[-1][1].slices > 1
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.thinned(3)
-def test_portable_tiles_add_each_score_once(name, deterministic):
-    exact_on(tile_interpreter(GPU), *looked_up(name, batch=2), deterministic=deterministic)
+@pytest.mark.thinned(2)
+def test_portable_tiles_add_each_score_once(name):
+    exact_on(tile_interpreter(GPU), *looked_up(name, batch=2))
+
+
+@pytest.mark.parametrize("name", ["grid", "for_each_query"])
+def test_for_the_same_bits_pytorch_fills_the_copies(name):
+    function, args = looked_up(name, batch=2)
+    with running_on(gluon_simulator()), pytest.warns(softfuse.FallbackWarning, match="atomics"):
+        assert_exact(function, args, softfuse.fuse(function, deterministic=True))
+
+
+@pytest.mark.parametrize(("heads", "length", "copies"), [(11, 128, 11), (33, 256, 66), (8, 2048, 127), (300, 77, 127)])
+def test_blocks_are_spread_over_all_copies(heads, length, copies):
+    head, i, j, entry = Axis(heads, heads), Axis(length, length, True), Axis(2, 2, True), Axis(1, 1)
+    counts = scatter(const(1, FLOAT), [head, i, j], {entry: (index(i) * index(j)).apply("minimum", 0)})
+    axis = copies_of(counts, i)
+    (each,) = in_copies(counts, i, axis).args
+    (found,) = run_program(Program((output_of(each, "counts", ((axis,), (entry,)), FLOAT),)), {}, {}, CPU)
+    assert len(found) == copies and found.min() > 0 and found.max() <= 2 * found.min()
 
 
 def test_columns_that_blocks_share_out():

@@ -15,10 +15,9 @@ from softfuse.ir.nodes import Node, index, position, reduce, scatter, size_of
 from softfuse.ir.transform import walk
 from softfuse.plan.sweep import block_number
 
-_MOST_COPIES = 128  # about one for each multiprocessor
+_MOST_COPIES = 127  # about one for each multiprocessor; a prime, as blocks that run together may be at any stride
 _MOST_ELEMENTS = 2**20  # in all copies, which are cleared and then summed
 _ROWS_TO_A_COPY = 128
-_COPIES_TO_A_HEAD = 11  # blocks that run together may be of many heads, or of many rows
 
 
 def is_table_gradient(node: Node) -> bool:
@@ -52,6 +51,7 @@ def copies_of(node: Node, rows: Axis) -> Axis | None:
 def in_copies(node: Node, rows: Axis, copies: Axis) -> Node:
     x, *bins = node.args
     head = position(ordered(node.over.difference(long_axes(node.over))))
-    own = (index(rows).apply("floordiv", _ROWS_TO_A_COPY) + head * _COPIES_TO_A_HEAD).apply("mod", size_of(copies))
+    block, last = (at.apply("floordiv", _ROWS_TO_A_COPY) for at in (index(rows), size_of(rows) - 1))
+    own = (head * (last + 1) + block).apply("mod", size_of(copies))
     places = {copies: own, **dict(zip(node.attr.targets, bins, strict=True))}
     return reduce("sum", scatter(x, node.over, places), [copies])
