@@ -122,6 +122,8 @@ class _Lowerer:
         is_seed = is_seed and not any(arg in large for arg in matrices(node))
         if kind(node) == "product" or is_seed:  # its small operands are stored in any case
             sources = {arg: sources[arg] for arg in large}
+        elif large:
+            sources = {arg: x for arg, x in sources.items() if not self.is_finished(arg, large)}
         if not (is_seed or large or (sources and self.extends(node, sources))):
             return
         seeds = self.seeds = frozenset([node] if is_seed else []).union(*(source.seeds for source in sources.values()))
@@ -145,6 +147,12 @@ class _Lowerer:
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
+
+    def is_finished(self, result: fx.Node, large: list[fx.Node]) -> bool:
+        """Whether a product's result meets something other than its own scores, such as a product of low rank."""
+        own = self.tracked[result]
+        others = (own.seeds.isdisjoint(self.tracked[x].seeds) or numel(x) <= numel(result) for x in large)
+        return own.has_features and all(others)
 
     def check_new_nodes(self, value: Any) -> None:
         roots = [x.expr for x in compat.tree_leaves(value) if isinstance(x, Value)]
