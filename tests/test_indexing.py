@@ -124,11 +124,24 @@ def test_global_tokens_in_a_pipeline():
     assert [len(sweep.products) for sweep, _, _ in launches] == [2, 5]
 
 
-@pytest.mark.parametrize("end", [torch.bmm, lambda p, k: p.sum(-2)], ids=["product", "sum"])
+@pytest.mark.parametrize(
+    "end",
+    [torch.bmm, lambda p, k: p.bmm(k.repeat(1, 1, 16)), lambda p, k: p.sum(-2)],
+    ids=["product", "wide product", "sum"],
+)
 def test_a_result_that_is_looked_up_many_times_is_no_table(end):
     """As when merged tokens are copied back to their places."""
     with running_on(Chunks):
         assert_fuses(lambda q, k, y: end(torch.bmm(q, k.mT).softmax(-1), k)[:, y], given())
+
+
+def test_a_table_may_be_cut_down_before_it_is_looked_up():
+    def function(q, k, table):
+        at = (every(k, -2) - every(q, -2)[:, None]).clamp(-8, 7) + 8
+        return (q @ k.mT + (q @ table.mT)[..., :16].gather(-1, at.expand(2, -1, -1))).softmax(-1) @ k
+
+    with running_on(Chunks):
+        assert_fuses(function, (*given()[:2], torch.randn(2, 50, 8)))
 
 
 def test_a_pick_equals_the_score_that_it_came_from():

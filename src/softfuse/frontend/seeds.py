@@ -166,10 +166,10 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         ):
             continue
         users = users_of[node] = reached(node)
-        still_large = (x for x in (node, *users) if 2 * numel(x) >= numel(node))
-        if any(_is_table(source, user) for source in still_large for user in source.users):
-            continue
         normalised = _is_normalised(users)
+        results = {x for x in users if kind(x) == "product" or (normalised and 2 * numel(x) < numel(node))}
+        if any(_is_table(source, user) for source in {node, *users} - results for user in source.users):
+            continue
         weights = [side for side in matrices(node) if origin(side) in parameters]
         if weights:  # a vocabulary or learned queries, not a projection
             width = columns if weights[-1] is matrices(node)[1] else rows
