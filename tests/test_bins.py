@@ -1,6 +1,7 @@
 """Scores that are summed into a few bins."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def by_offset(p):
 
 
 def kinds_of(p, kind):
-    return kind[: p.shape[-2], None], kind[: p.shape[-1]]
+    return kind[: p.shape[-2], None] % 2, kind // 2
 
 
 SUMS = {
@@ -32,7 +33,7 @@ SUMS = {
     "by index_add": lambda p, kind: (zeros(p) + 1).index_add_(-1, kind.int(), p, alpha=-0.3),
     "of rows": lambda p, kind: zeros(p, 1).index_add(1, kind[: p.shape[1]], p),
     "offsets": lambda p, kind: zeros(p).scatter_add_(-1, by_offset(p).expand_as(p), p)[..., 1:].square(),
-    "pairs of kinds": lambda p, kind: p.new_zeros(BINS, BINS).index_put(kinds_of(p, kind), p[0], accumulate=True),
+    "pairs of kinds": lambda p, kind: p.new_zeros(2, 4).index_put(kinds_of(p, kind), p[0], accumulate=True),
     "counted from the end": lambda p, kind: zeros(p[0]).index_put((positions(p)[0], kind - BINS), p[1], True),
 }
 
@@ -67,7 +68,7 @@ def test_relative_values_at_several_lengths():
 
     fused = softfuse.fuse(function, strict=True)
     for length in (140, 200, 150):
-        assert_agrees(function, (*qkv(2, length, 16), torch.randn(BINS, 16)), fused)
+        assert_agrees(function, (*qkv(2, length, 16), torch.randn(2, BINS, 16)), fused)
 
 
 def test_a_nan_stays_in_its_bin():
@@ -89,14 +90,49 @@ def test_a_bin_out_of_range(name, outside):
         softfuse.fuse(program(name), strict=True)(q, k, kind)
 
 
-def test_a_source_is_not_broadcast():
-    with pytest.raises((IndexError, RuntimeError), match=r"indices|index"):
-        softfuse.fuse(lambda q, k, kind: zeros(s := q @ k.mT).index_add(-1, kind[:1], s))(*given())
+MISFITS = {
+    "one index": lambda s, kind: zeros(s).index_add(-1, kind[:1], s),
+    "short integers": lambda s, kind: zeros(s).index_add(-1, kind.short(), s),
+    "put by short integers": lambda s, kind: zeros(s).index_put((positions(s)[0], kind.short()), s, True),
+    "huge alpha": lambda s, kind: zeros(s).index_add(-1, kind, s, alpha=1e300),
+    "too wide": lambda s, kind: s.new_zeros(BINS, 100).index_put((kind[:140],), s, True),
+    "too few indices": lambda s, kind: zeros(s).index_put((positions(s)[0], kind[:-1]), s, True),
+    "transposed": lambda s, kind: zeros(s).index_put((positions(s)[0], kind), s.T, True),
+    "too few values": lambda s, kind: s.index_put((torch.arange(140), kind[:140]), kind[:100].float()).sum(-1),
+    "a column too many": lambda s, kind: s.index_put((positions(s)[0], kind[:3]), s[:, :4], True).sum(-1),
+}
 
 
-def test_too_many_bins():
-    with pytest.raises(softfuse.FusionError, match="more than 64 bins"):
-        softfuse.fuse(lambda q, k, kind: zeros(s := q @ k.mT, bins=65).index_add(-1, kind, s), strict=True)(*given())
+@pytest.mark.parametrize("name", MISFITS)
+def test_what_eager_refuses_is_refused(name):
+    def function(q, k, kind):
+        return MISFITS[name](q[0] @ k[0].T, kind)
+
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        function(*given())
+    with running_on(Chunks), pytest.raises(eager.type, match=re.escape(str(eager.value)[:30])):
+        softfuse.fuse(function)(*given())
+
+
+@pytest.mark.parametrize(
+    ("index", "most"),
+    [(lambda j, kind: kind, 8), (lambda j, kind: j % 8, 8), (lambda j, kind: (j // 3).clamp(max=40), 64)],
+    ids=["given", "in turn", "runs"],
+)
+def test_only_runs_may_have_many_bins(index, most):
+    def function(q, k, kind, bins):
+        return zeros(s := q @ k.mT, bins=bins).index_add(-1, index(positions(s)[1], kind), s)
+
+    with running_on(Chunks):
+        assert_fuses(function, (*given(), most))
+        with pytest.raises(softfuse.FusionError, match=f"more than {most} bins"):
+            softfuse.fuse(function, strict=True)(*given(), most + 1)
+
+
+def test_a_given_bin_for_each_score_is_left_to_eager():
+    fused = softfuse.fuse(lambda q, k, kind: SUMS["segments"](q @ k.mT, kind), strict=True)
+    with pytest.raises(softfuse.FusionError, match="a given bin for each score"):
+        fused(*given()[:2], torch.randint(BINS, (140, 150)))
 
 
 def test_a_statistic_is_sorted_into_bins_without_a_sweep():

@@ -232,6 +232,8 @@ class Shapes:
         for at in range(rank):
             present = [value for value in ranked if value.dims[at]]
             for other in present[1:]:
+                if not self.equal(extent(present[0].dims[at]), extent(other.dims[at])):
+                    raise Unsupported("")  # fake tensors let some through, and eager will say which
                 if self._may_split(present[0].dims[at], other, at):
                     self.unify(present[0].dims[at], other.dims[at])
             dim = self.factors(present[0].dims[at]) if present else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,18 +11,21 @@ from typing import Any
 import torch
 
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.lookups import broadcast_indices
+from softfuse.frontend.aten.lookups import INDEX_DTYPES, broadcast_indices
 from softfuse.frontend.aten.moves import created, is_long, replaced
 from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Size, extent, flatten
+from softfuse.ir.axes import Dim, Size, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, position, sum_over
+from softfuse.ir.transform import walk
 
 _MOST_ADDED = 4  # the gradient of each takes a sweep
-_MOST_BINS = 64  # each finds its tiles again; with 128, eager is faster on a CPU even if most are dead
+# Each bin finds its live tiles again. With more than these, eager is faster on a CPU.
+_MOST_BINS, _MOST_BINS_OF_RUNS = 8, 64
+_KEEP_RUNS = ("index", "const", "add", "sub", "neg", "mul", "floordiv", "maximum", "minimum", "at_least", "at_most")
 
 
 def _of_rank(x: Value, rank: int) -> Value:
@@ -39,8 +43,7 @@ def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool
     several, hit = flatten(dims[rank:]), functools.reduce(Node.__and__, conditions, TRUE)
     most = _MOST_ADDED if adds else MOST_PICKS
     if adds and binned and is_long(several) and any(y.is_large for y in (new, *hits)):
-        if not are_at_most(call, flatten(dims[dim] for dim in binned), _MOST_BINS):
-            raise Unsupported(f"sorts a large value into more than {_MOST_BINS} bins", "Multiply by a one-hot matrix.")
+        _require_few_bins(call, hit, flatten(dims[dim] for dim in binned))
     elif not are_at_most(call, several, most):
         raise Unsupported(f"writes to more than {most} positions of a row", "Use `where` with a mask instead.")
     if adds and x.dtype != BOOL:
@@ -48,6 +51,15 @@ def _written(call: Call, x: Value, new: Value, hits: Sequence[Value], adds: bool
     if adds or (any(new.dims[rank:]) and value.op != "const"):
         raise Unsupported("writes several values to positions that may coincide", "Add them, or write one number.")
     return Value(max_over(hit, several).where(value, old), dims[:rank], x.dtype)
+
+
+def _require_few_bins(call: Call, hit: Node, bins: Dim) -> None:
+    varying = [node for node in walk([hit]) if node.axes]
+    if any(node.op == "load" and node.is_large and node.dtype == INT for node in varying):
+        raise Unsupported("reads a given bin for each score", "Compute the bin from positions or labels instead.")
+    are_runs = all(node.op in _KEEP_RUNS or node.dtype == BOOL for node in varying)
+    if not are_at_most(call, bins, most := _MOST_BINS_OF_RUNS if are_runs else _MOST_BINS):
+        raise Unsupported(f"sorts a large value into more than {most} bins", "Multiply by a one-hot matrix.")
 
 
 def _hit(call: Call, x: Value, dim: int, at: Value, wraps: bool) -> Value:
@@ -86,8 +98,16 @@ def index_put(call: Call, x: Value, indices: Sequence[Value | None], new: Value,
     return _written(call, x, new.with_dims(()), [mask.with_dims([*[()] * len(skipped), *mask.dims])], accumulate)
 
 
+def _require_fit(call: Call, new: Value, dims: Sequence[Dim]) -> None:
+    """Fake tensors do not check that the values broadcast to the places."""
+    pairs = itertools.zip_longest(reversed(new.dims), reversed(dims), fillvalue=())
+    if not all(not own or call.shapes.equal(extent(own), extent(dim)) for own, dim in pairs):
+        raise RefusedByEager
+
+
 def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds: bool = False) -> Value:
     x, shape = call.shapes.current(x), indices[min(indices)].dims
+    _require_fit(call, new, indexed_dims(x.dims, indices, shape))
     counted = counted_dims(call, x, indices)
     # Each dimension of the indices runs along one of `x`, or else is one of several writes.
     rank = len(x.dims) + len(shape)
@@ -133,10 +153,10 @@ def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any 
     dim = x.wrapped(dim)
     sizes = [extent(own) for own in replaced(x, dim, at.axes)]
     is_alike = len(new.dims) == len(sizes) and all(map(call.shapes.equal, map(extent, new.dims), sizes))
-    if not is_alike or len(at.dims) > 1 or (new.dtype, at.expr.dtype) != (x.dtype, INT):
+    if not is_alike or len(at.dims) > 1 or new.dtype != x.dtype or at.dtype not in INDEX_DTYPES:
         raise RefusedByEager
     if x.dtype.is_floating_point:
-        new = Value(rounded(new.expr * const(alpha, new.expr.dtype), x.dtype), new.dims, x.dtype)
+        new = Value(rounded(new.expr * _as_value(alpha, x).expr, x.dtype), new.dims, x.dtype)
     elif alpha != 1:
         raise Unsupported("adds integers with `alpha`", "Scale them first.")
     at, new = at.with_dims([*[()] * len(x.dims), at.axes]), new.with_dims((*replaced(new, dim, ()), new.dims[dim]))

@@ -12,13 +12,14 @@ from softfuse.frontend.aten.moves import is_long
 from softfuse.frontend.aten.picks import are_at_most, indexed_dims, picked_by
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, as_dtype, lowers
+from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, Node, cast, sum_over
 from softfuse.ir.transform import rename
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 _LONGEST_LIST = 64  # beyond this, comparing with each entry is slower on a CPU than eager's binary search
 
 
@@ -49,6 +50,8 @@ def broadcast_indices(call: Call, indices: Sequence[Value | None]) -> dict[int, 
             "selects by a mask, so that the result's size depends on data",
             "Keep the shape, with `where` or `masked_fill`.",
         )
+    if any(value.dtype not in INDEX_DTYPES for value in given.values()):
+        raise RefusedByEager
     exprs, shape = call.shapes.broadcast(list(given.values()))
     return {dim: Value(expr, shape, INT) for dim, expr in zip(given, exprs, strict=True)}
 
