@@ -95,6 +95,8 @@ MISFITS = {
     "short integers": lambda s, kind: zeros(s).index_add(-1, kind.short(), s),
     "put by short integers": lambda s, kind: zeros(s).index_put((positions(s)[0], kind.short()), s, True),
     "huge alpha": lambda s, kind: zeros(s).index_add(-1, kind, s, alpha=1e300),
+    "no such dimension": lambda s, kind: torch.select_scatter(s, s[0], 2, 0).sum(-1),
+    "softmax along it": lambda s, kind: s.softmax(2).sum(-1),
     "too wide": lambda s, kind: s.new_zeros(BINS, 100).index_put((kind[:140],), s, True),
     "too few indices": lambda s, kind: zeros(s).index_put((positions(s)[0], kind[:-1]), s, True),
     "transposed": lambda s, kind: zeros(s).index_put((positions(s)[0], kind), s.T, True),

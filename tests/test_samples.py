@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import fx
 from softfuse import compat
 from softfuse.algebra.derivatives import differentiate
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.table import TABLE, Call, lowering_of
+from softfuse.frontend.aten.table import TABLE, Call, RefusedByEager, lowering_of
 from softfuse.frontend.decompositions import DECOMPOSITIONS
 from softfuse.frontend.values import Shapes, Value, without_flat
 from softfuse.ir.interpret import run_program
@@ -45,8 +46,8 @@ IN_REGIONS |= {"norm", "roll", "scatter", "true_divide"}
 _MOST_SAMPLES = 6
 
 
-def interpreted(function, tensors, used):
-    graph, shapes = compat.make_fx(function, DECOMPOSITIONS)(*tensors).graph, Shapes({}, None)
+def interpreted(function, tensors, used, mode="real"):
+    graph, shapes = compat.make_fx(function, DECOMPOSITIONS, mode)(*tensors).graph, Shapes({}, None)
     buffers, values = {Buffer("x", tuple(x.shape), x.dtype): x for x in tensors}, {}
     for node, buffer in zip(graph.find_nodes(op="placeholder"), buffers, strict=True):
         dims = tuple(map(shapes.dim, buffer.shape))
@@ -69,7 +70,7 @@ def interpreted(function, tensors, used):
     return Program(tuple(output_of(without_flat(x.expr), "out", x.dims, x.dtype) for x in results)), buffers
 
 
-def check(info, sample, used):
+def as_call(info, sample):
     leaves, structure = compat.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)]
 
@@ -80,6 +81,11 @@ def check(info, sample, used):
         )
         return compat.tree_leaves(info.op(first, *args, **kwargs))
 
+    return function, tensors
+
+
+def check(info, sample, used):
+    function, tensors = as_call(info, sample)
     if not all(x.numel() and not x.is_complex() for x in (*tensors, *function(*tensors))):
         return
     try:
@@ -125,3 +131,40 @@ def test_every_op_of_the_table():
                     break
     assert not failures, "\n".join(failures)
     assert sorted((NAMES & {x.name.rpartition(".")[2] for x in op_db}) - used - IN_REGIONS) == []
+
+
+def misfits(x):
+    """The tensor with one size, its rank or its dtype changed."""
+    for dim, size in enumerate(x.shape):
+        yield torch.cat([x, x.narrow(dim, 0, 1)], dim)
+        yield from (x.narrow(dim, 0, less) for less in {1, size - 1} if 0 < less < size)
+    yield from (torch.stack([x, x]), x[0] if x.ndim else x[None], x.float() if x.is_floating_point() else x.short())
+
+
+def complaint(function, *args):
+    try:
+        function(*args)
+    except (RuntimeError, ValueError, IndexError, AssertionError, Unsupported, RefusedByEager) as error:
+        return error
+    return None
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_operands_that_do_not_fit_are_left_to_eager():
+    """Fake tensors skip some of its checks, and a kernel would then read out of bounds."""
+    refused, failures = 0, []
+    for info in (x for x in INFOS if torch.float64 in x.supported_dtypes("cpu")):
+        torch.manual_seed(0)
+        samples = itertools.islice(info.sample_inputs_func(info, "cpu", torch.float64, False), 5 * _MOST_SAMPLES)
+        calls = [as_call(info, sample) for sample in samples]
+        calls = [(function, xs) for function, xs in calls if len(xs) > 1 and all(0 < x.numel() < 3000 for x in xs)]
+        for function, tensors in calls[:: max(1, len(calls) // _MOST_SAMPLES)]:
+            for given in ([*tensors[:at], y, *tensors[at + 1 :]] for at, x in enumerate(tensors) for y in misfits(x)):
+                eager = complaint(function, *given)
+                if eager is None or re.search("out of .*bounds|index out of range", str(eager)):  # seen at run time
+                    continue
+                refused += 1
+                if complaint(interpreted, function, given, set(), "fake") is None:
+                    failures.append(f"{info.name} of {[tuple(x.shape) for x in given]}: {eager!r:.100}")
+    assert refused > 1000 and not failures, "\n".join(failures)

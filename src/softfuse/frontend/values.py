@@ -42,6 +42,8 @@ class Value:
     def wrapped(self, dim: int) -> int:
         if not self.dims:
             raise Unsupported("indexes a single number")
+        if not -len(self.dims) <= dim < len(self.dims):
+            raise Unsupported("")  # which fake tensors may let through, and eager will not
         return dim % len(self.dims)
 
     def with_dims(self, dims: Sequence[Dim]) -> Value:

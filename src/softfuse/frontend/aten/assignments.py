@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from softfuse.errors import Unsupported
@@ -98,16 +98,9 @@ def index_put(call: Call, x: Value, indices: Sequence[Value | None], new: Value,
     return _written(call, x, new.with_dims(()), [mask.with_dims([*[()] * len(skipped), *mask.dims])], accumulate)
 
 
-def _require_fit(call: Call, new: Value, dims: Sequence[Dim]) -> None:
-    """Fake tensors do not check that the values broadcast to the places."""
-    pairs = itertools.zip_longest(reversed(new.dims), reversed(dims), fillvalue=())
-    if not all(not own or call.shapes.equal(extent(own), extent(dim)) for own, dim in pairs):
-        raise RefusedByEager
-
-
 def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds: bool = False) -> Value:
     x, shape = call.shapes.current(x), indices[min(indices)].dims
-    _require_fit(call, new, indexed_dims(x.dims, indices, shape))
+    call.require_shape(new, indexed_dims(x.dims, indices, shape), broadcasts=True)
     counted = counted_dims(call, x, indices)
     # Each dimension of the indices runs along one of `x`, or else is one of several writes.
     rank = len(x.dims) + len(shape)
@@ -130,6 +123,8 @@ def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds
 
 @lowers("assignment", "index_fill")
 def index_fill(call: Call, x: Value, dim: int, at: Value, new: Any) -> Value:
+    if len(at.dims) > 1 or at.dtype != INT:
+        raise RefusedByEager
     return _put_at(call, x, {x.wrapped(dim): at}, _as_value(new, x))
 
 
@@ -151,9 +146,8 @@ lowers("assignment", "scatter_add")(functools.partial(_scatter, adds=True))
 @lowers("assignment", "index_add")
 def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any = 1) -> Value:
     dim = x.wrapped(dim)
-    sizes = [extent(own) for own in replaced(x, dim, at.axes)]
-    is_alike = len(new.dims) == len(sizes) and all(map(call.shapes.equal, map(extent, new.dims), sizes))
-    if not is_alike or len(at.dims) > 1 or new.dtype != x.dtype or at.dtype not in INDEX_DTYPES:
+    call.require_shape(new, replaced(x, dim, at.axes))
+    if len(at.dims) > 1 or new.dtype != x.dtype or at.dtype not in INDEX_DTYPES:
         raise RefusedByEager
     if x.dtype.is_floating_point:
         new = Value(rounded(new.expr * _as_value(alpha, x).expr, x.dtype), new.dims, x.dtype)
@@ -165,8 +159,13 @@ def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any 
 
 @lowers("assignment", "diagonal_scatter")
 def diagonal_scatter(call: Call, x: Value, new: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
-    a, b = x.wrapped(a), x.wrapped(b)
-    own = dict(zip([*(dim for dim in range(len(x.dims)) if dim not in (a, b)), a], new.dims, strict=True))
+    if (a := x.wrapped(a)) == (b := x.wrapped(b)):
+        raise RefusedByEager
+    others = [dim for dim in range(len(x.dims)) if dim not in (a, b)]
+    rows, columns = extent(x.dims[a]) + min(offset, 0), extent(x.dims[b]) - max(offset, 0)
+    length = rows if call.shapes.holds(sympy.Le, rows, columns) else columns
+    call.require_shape(new, [*(x.dims[dim] for dim in others), call.shapes.dim(length)])
+    own = dict(zip([*others, a], new.dims, strict=True))
     new = new.with_dims([own.get(dim, ()) for dim in range(len(x.dims))])
     hit = Value(position(x.dims[b]).apply("eq", position(x.dims[a]) + offset), x.dims, BOOL)
     return _written(call, x, _placed(call, new, a, max(-offset, 0), extent(x.dims[a])), [hit], False)

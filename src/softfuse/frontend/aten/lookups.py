@@ -68,6 +68,8 @@ def index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = T
 
 @lowers("lookup", "index_select")
 def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
+    if len(indices.dims) > 1:
+        raise RefusedByEager
     return index(call, x, [*[None] * x.wrapped(dim), indices.with_dims([indices.axes])], wraps=False)
 
 
@@ -96,6 +98,7 @@ def _pairs(call: Call, x: Value, listed: Value) -> tuple[Node, Node, tuple[Dim, 
 
 @lowers("lookup", "bucketize.Tensor")
 def bucketize(call: Call, x: Value, edges: Value, out_int32: bool = False, right: bool = False) -> Value:
+    call.require_shape(edges, [edges.axes])
     element, edge, dims, over = _pairs(call, x, edges)
     is_past = ~(element < edge) if right else ~(element <= edge)  # a NaN is past them all
     return Value(sum_over(cast(is_past, INT), over), dims, call.dtype)

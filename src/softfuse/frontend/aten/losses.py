@@ -10,9 +10,9 @@ from softfuse.errors import Unsupported
 from softfuse.frontend.aten.picks import picked
 from softfuse.frontend.aten.pointwise import operands
 from softfuse.frontend.aten.reductions import mean_over, norm
-from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowers, rounded
+from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import extent, flatten
+from softfuse.ir.axes import flatten
 from softfuse.ir.nodes import Node, const, sum_over
 
 _NONE, _MEAN = 0, 1
@@ -26,11 +26,6 @@ def _elementwise(call: Call, reduction: int, formula: Callable[..., Node], *args
     if reduction != _NONE:
         loss, dims = (mean_over if reduction == _MEAN else sum_over)(loss, over), ()
     return Value(rounded(loss, call.dtype), dims, call.dtype)
-
-
-def _fits(call: Call, weight: Value, x: Value) -> bool:
-    pairs = zip(reversed(weight.dims), reversed(x.dims), strict=False)
-    return len(weight.dims) <= len(x.dims) and all(not a or call.shapes.equal(extent(a), extent(b)) for a, b in pairs)
 
 
 def _huber(x: Node, target: Node, width: Node) -> Node:
@@ -71,6 +66,7 @@ def smooth_l1_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN, 
 
 @lowers("reduction", "soft_margin_loss")
 def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN) -> Value:
+    call.require_shape(target, x.dims, broadcasts=True)
     return _elementwise(call, reduction, lambda a, b: -(a * b).apply("logsigmoid"), x, target)
 
 
@@ -78,8 +74,8 @@ def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN
 def binary_cross_entropy(
     call: Call, x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
 ) -> Value:
-    if any(y and not _fits(call, y, x) for y in (weight, pos_weight)):
-        raise RefusedByEager
+    for given in filter(None, (weight, pos_weight)):
+        call.require_shape(given, x.dims, broadcasts=True)
     return _elementwise(call, reduction, _binary_cross_entropy, x, target, weight, pos_weight)
 
 
@@ -91,6 +87,8 @@ def dist(call: Call, x: Value, y: Value, order: float = 2) -> Value:
 @lowers("reduction", "nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple:
     classes = min(1, len(x.dims) - 1)
+    if weight:
+        call.require_shape(weight, [x.dims[classes]])
     target = target.with_dims((*target.dims[:classes], (), *target.dims[classes:]))
     safe = Value(target.expr.apply("eq", ignored).where(0, target.expr), target.dims, target.dtype)
     (value, label), dims = call.shapes.broadcast([picked(call, x, classes, safe), target])

@@ -103,6 +103,7 @@ def matvec(call: Call, a: Value, b: Value) -> Value:
 @lowers("product", "addmm.default", "baddbmm.default")
 def add_matmul(call: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     product = matmul(call, a, b)
+    call.require_shape(bias, product.dims, broadcasts=True)
     scaled = Value(product.expr * converted(alpha, product.expr.dtype), product.dims, product.dtype)
     if beta == 0:  # eager then ignores the bias, NaN and all
         return scaled

@@ -19,13 +19,27 @@ from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, extent, flatten
-from softfuse.ir.nodes import BOOL, INT, TRUE, Node, cast, compute_dtype, const, opposite, position, reduce, sum_over
+from softfuse.ir.nodes import (
+    BOOL,
+    FLOAT,
+    HALVES,
+    INT,
+    TRUE,
+    Node,
+    cast,
+    compute_dtype,
+    const,
+    opposite,
+    position,
+    reduce,
+    sum_over,
+)
 
 
 def _along(x: Value, dims: int | Sequence[int] | None, keep: bool) -> tuple[Dim, tuple[Dim, ...]]:
     """The axes to reduce, and the dimensions that are left."""
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.dims))
-    chosen = {dim % len(x.dims) for dim in listed if x.dims}
+    chosen = {x.wrapped(dim) for dim in listed if x.dims}
     left = [() if at in chosen else dim for at, dim in enumerate(x.dims) if keep or at not in chosen]
     return flatten(x.dims[dim] for dim in sorted(chosen)), tuple(left)
 
@@ -161,6 +175,9 @@ lowers("reduction", "std_mean.correction")(_spread(norm_from_square, True))
 
 @lowers("reduction", "native_layer_norm")
 def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias: Value | None, eps: Any) -> tuple:
+    dtypes = {term.dtype for term in (weight, bias) if term}
+    if not dtypes <= {x.dtype} and (x.dtype not in HALVES or dtypes != {FLOAT}):
+        raise Unsupported("normalises with parameters of another dtype", "Convert them first.")
     over = flatten(x.dims[-len(shape) :])
     gap = x.expr - mean_over(x.expr, over)
     y = Value(gap / (mean_over(gap * gap, over) + const(eps, gap.dtype)).apply("sqrt"), x.dims, x.dtype)

@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
+
 from softfuse.algebra.detaching import attached, detached, drop_detach
 from softfuse.algebra.indices import simplified_at
 from softfuse.frontend.aten.moves import from_start, is_long, pick, replaced
-from softfuse.frontend.aten.table import Call, as_dtype, lowers
+from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, lowers
 from softfuse.frontend.values import Value, digits, stays_large
 from softfuse.ir.axes import Size, extent
 from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, position, rebuild
@@ -73,4 +75,8 @@ def _is_tame(node: Node) -> bool:
 @lowers("move", "select_scatter")
 def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> Value:
     dim = x.wrapped(dim)
+    call.require_shape(part, (*x.dims[:dim], *x.dims[dim + 1 :]))
+    size = extent(x.dims[dim])
+    if not (call.shapes.holds(sympy.Le, -size, index) and call.shapes.holds(sympy.Lt, index, size)):
+        raise RefusedByEager
     return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import torch
 
 from softfuse import compat
 from softfuse.frontend.values import Shapes, Value
+from softfuse.ir.axes import Dim, extent
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
 
 # A view costs nothing in PyTorch. A move reads its operands at other positions. A creation has no operand.
@@ -36,6 +37,14 @@ class Call:
     @property
     def dtype(self) -> torch.dtype:
         return (self.result[0] if isinstance(self.result, tuple | list) else self.result).dtype
+
+    def require_shape(self, x: Value, dims: Sequence[Dim], broadcasts: bool = False) -> None:
+        """For where eager checks an operand's shape, and fake tensors do not."""
+        if len(x.dims) > len(dims) or (len(x.dims) < len(dims) and not broadcasts):
+            raise RefusedByEager
+        pairs = zip(reversed(x.dims), reversed(dims), strict=False)
+        if not all(self.shapes.equal(extent(own), extent(dim)) for own, dim in pairs if own or not broadcasts):
+            raise RefusedByEager
 
 
 class Lowering(NamedTuple):
