@@ -9,6 +9,7 @@ from backends import CARDS, gluon_compiler, running_on
 from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand, upcast_scores
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
+from table_cases import looked_up
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED
@@ -109,3 +110,15 @@ def test_machine_code(name, dim, dtype):
             assert len(offsets) == pipeline.blocks[sweep.columns] * added // 1024
             assert all(int(x or "0", 16) % 512 == 0 for x in offsets)
             assert "SHFL" not in code[code.rindex("HGMMA", 0, code.index("F32x4")) : code.rindex("F32x4")]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "most_atomics"), [("blocks", 8), ("kinds", 128)])
+def test_machine_code_of_tables(name, most_atomics):
+    """Neighbours that are known to share an entry need no atomic of their own. A thread has up to 128 scores in all."""
+    function, args = looked_up(name, 256, 256, dim=64, batch=2)
+    with running_on(gluon_compiler(binaries := [])):
+        step(softfuse.fuse(function, strict=True), leaves(args))
+    _, (_, pipeline, binary) = binaries
+    assert pipeline.skeleton == ATOMIC and spills_of(binary).in_loop <= 8
+    assert 0 < dumped(binary, "-sass").count("REDG.E.ADD.F32.") <= most_atomics
