@@ -77,6 +77,8 @@ def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
 def embedding(
     call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Value:
+    if indices.dtype not in INDEX_DTYPES:
+        raise RefusedByEager
     if by_frequency or sparse:
         raise Unsupported("asks for a sparse or rescaled gradient")
     place = checked(call, indices.expr, extent(table.dims[0]), False)
