@@ -12,6 +12,7 @@ from backends import CARDS, Chunks, gluon_simulator, in_slices, running_on, tile
 from hopper_cases import CASES, SLICED, given_mask, learned_offsets, program, viewed_as_grid
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape, positions
+from table_cases import assert_exact
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED, SKELETONS, Unfit
@@ -171,12 +172,8 @@ def test_four_batch_axes_keep_the_pipeline_and_the_ring_if_one_is_expanded():
 )
 def test_each_score_is_added_to_its_own_diagonal_once(rows, columns, step, alone, choice, kind):
     (function, args), launches = learned_offsets(rows, columns, step), []
-    args = [x.requires_grad_(not alone or x is args[-1]) for x in args]
-    cotangent = torch.randint(-1, 2, args[0].shape)
     with running_on(gluon_simulator(launches, choice)):
-        (ours,) = torch.autograd.grad(softfuse.fuse(function, strict=True)(*args), args[-1], cotangent.bfloat16())
-    (exact,) = torch.autograd.grad(function(*(x.double() for x in args)), args[-1], cotangent.double())
-    assert torch.equal(ours, exact)
+        assert_exact(function, args, softfuse.fuse(function, strict=True), alone)
     _, (sweep, pipeline, _) = launches
     assert (pipeline.skeleton, pipeline.blocks[sweep.columns]) == kind
 

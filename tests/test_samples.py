@@ -70,6 +70,12 @@ def interpreted(function, tensors, used, mode="real"):
     return Program(tuple(output_of(without_flat(x.expr), "out", x.dims, x.dtype) for x in results)), buffers
 
 
+def samples_of(info, dtype):
+    """`sample_inputs` gives these too, after a slow search of the stack for the name of the test."""
+    torch.manual_seed(0)
+    return list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 5 * _MOST_SAMPLES))
+
+
 def as_call(info, sample):
     leaves, structure = compat.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)]
@@ -119,9 +125,7 @@ def test_every_op_of_the_table():
     used, failures = set(), []
     for info in INFOS:
         for dtype in (x for x in (torch.float64, torch.int64, torch.bool) if x in info.supported_dtypes("cpu")):
-            torch.manual_seed(0)
-            # `sample_inputs` gives these too, after a slow search of the stack for the name of the test.
-            samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 5 * _MOST_SAMPLES))
+            samples = samples_of(info, dtype)
             count = _MOST_SAMPLES if dtype.is_floating_point else 2
             for sample in samples[:: max(1, len(samples) // count)]:
                 try:
@@ -155,9 +159,7 @@ def test_operands_that_do_not_fit_are_left_to_eager():
     """Fake tensors skip some of its checks, and a kernel would then read out of bounds."""
     refused, failures = 0, []
     for info in (x for x in INFOS if torch.float64 in x.supported_dtypes("cpu")):
-        torch.manual_seed(0)
-        samples = itertools.islice(info.sample_inputs_func(info, "cpu", torch.float64, False), 5 * _MOST_SAMPLES)
-        calls = [as_call(info, sample) for sample in samples]
+        calls = [as_call(info, sample) for sample in samples_of(info, torch.float64)]
         calls = [(function, xs) for function, xs in calls if len(xs) > 1 and all(0 < x.numel() < 3000 for x in xs)]
         for function, tensors in calls[:: max(1, len(calls) // _MOST_SAMPLES)]:
             for given in ([*tensors[:at], y, *tensors[at + 1 :]] for at, x in enumerate(tensors) for y in misfits(x)):

@@ -100,7 +100,8 @@ def _pairs(call: Call, x: Value, listed: Value) -> tuple[Node, Node, tuple[Dim, 
 
 @lowers("lookup", "bucketize.Tensor")
 def bucketize(call: Call, x: Value, edges: Value, out_int32: bool = False, right: bool = False) -> Value:
-    call.require_shape(edges, [edges.axes])
+    if len(edges.dims) != 1:
+        raise RefusedByEager
     element, edge, dims, over = _pairs(call, x, edges)
     is_past = ~(element < edge) if right else ~(element <= edge)  # a NaN is past them all
     return Value(sum_over(cast(is_past, INT), over), dims, call.dtype)

@@ -171,13 +171,13 @@ def unbind(call: Call, x: Value, dim: int = 0) -> list[Value]:
 
 @lowers("move", "flip")
 def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
-    places = {dim % len(x.dims): const(extent(x.dims[dim]) - 1) - position(x.dims[dim]) for dim in dims}
+    places = {x.wrapped(dim): const(extent(x.dims[dim]) - 1) - position(x.dims[dim]) for dim in dims}
     return Value(call.shapes.at(x, places), x.dims, x.dtype)
 
 
 @lowers("move", "diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
-    a, b = a % len(x.dims), b % len(x.dims)
+    a, b = x.wrapped(a), x.wrapped(b)
     x = window(call, x, a, max(-offset, 0), compat.expression(call.result.shape[-1]))
     dim = x.dims[a]
     expr = one_position(call, x, b, position(dim) + max(offset, 0))
@@ -186,7 +186,7 @@ def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> V
 
 @lowers("move", "cat")
 def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
-    dim %= len(parts[0].dims)
+    dim = parts[0].wrapped(dim)
     pieces = tuple((extent(x.dims[dim]), x.dims[dim]) for x in parts)
     size = sum(length for length, _ in pieces)
     if len(parts) == 1:
