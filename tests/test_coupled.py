@@ -3,7 +3,7 @@
 import pytest
 import torch
 from backends import running_on, tile_interpreter
-from coupled_cases import CASES, conformer, shaw, transformer_xl
+from coupled_cases import CASES, conformer, shaw, transformer_xl, xlnet
 from oracle import assert_agrees, calls_of, leaves, qkv, regions_of, sweep_tiles
 
 import softfuse
@@ -48,9 +48,15 @@ def test_a_shift_skips_dead_tiles():
         assert {DEAD, FULL} <= set(kinds.unique().tolist())
 
 
-def test_a_shift_follows_changing_lengths():
-    fused = softfuse.fuse(conformer, strict=True)
+def xlnet_with_a_shared_table(q, k, v, r):
+    """Its table is exactly twice as long as the keys, so the views' sizes hold `n**2 // n`."""
+    return xlnet(q, k, v, torch.cat([k[0, 0], v[0, 0]]) * r[0, 0])
+
+
+@pytest.mark.parametrize("function", [conformer, xlnet_with_a_shared_table])
+def test_a_shift_follows_changing_lengths(function):
+    fused = softfuse.fuse(function, strict=True)
     for n in (70, 90, 133):
         args = (*(torch.randn(2, 2, n, 16) for _ in range(3)), torch.randn(2, 2 * n - 1, 16))
         with torch.compiler.set_stance("fail_on_recompile" if n > 100 else "default"):
-            assert_agrees(conformer, args, fused)
+            assert_agrees(function, args, fused)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -108,8 +110,19 @@ def expression(number: Any) -> Any:
     """A SymInt as an int or a sympy expression."""
     if not isinstance(number, SYMBOLIC):
         return number
-    expr = number.node.expr
+    expr = _cancelled(number.node.expr)
     return int(expr) if expr.is_Integer else expr
+
+
+@functools.lru_cache(maxsize=4096)
+def _cancelled(expr: Any) -> Any:
+    """The shape of a view keeps quotients such as `n**2 // n`, which would hide that two sizes are equal."""
+
+    def divided(top: Any, bottom: Any) -> Any:
+        ratio = sympy.cancel(top / bottom)
+        return ratio if ratio.is_integer else FloorDiv(top, bottom)
+
+    return expr.replace(FloorDiv, divided) if expr.has(FloorDiv) else expr
 
 
 def first_expression(number: torch.SymInt) -> Any:

@@ -16,10 +16,12 @@ from softfuse.ir.transform import rewrite, substitute
 
 def _extremes(node: Node) -> tuple[sympy.Expr, sympy.Expr] | None:
     form = affine(node)
-    if form is None or not all(isinstance(step, int) for step in form.steps.values()):
+    if form is None:
         return None
-    ends = [(min(step, 0) * (axis.size - 1), max(step, 0) * (axis.size - 1)) for axis, step in form.steps.items()]
-    return tuple(sympy.expand(form.offset + sum(end[side] for end in ends)) for side in (0, 1))
+    spans = [(sympy.sympify(step).is_negative, step * (axis.size - 1)) for axis, step in form.steps.items()]
+    if any(falls is None for falls, _ in spans):
+        return None
+    return tuple(sympy.expand(form.offset + sum(n for falls, n in spans if falls is low)) for low in (True, False))
 
 
 def simplify_indices(node: Node) -> Node | None:
