@@ -11,7 +11,7 @@ from torch import fx
 from softfuse import compat
 from softfuse.algebra.derivatives import differentiate
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.table import TABLE, Call, RefusedByEager, lowering_of
+from softfuse.frontend.aten.table import TABLE, Call, lowering_of
 from softfuse.frontend.decompositions import DECOMPOSITIONS
 from softfuse.frontend.values import Shapes, Value, without_flat
 from softfuse.ir.interpret import run_program
@@ -148,7 +148,7 @@ def misfits(x):
 def complaint(function, *args):
     try:
         function(*args)
-    except (RuntimeError, ValueError, IndexError, AssertionError, Unsupported, RefusedByEager) as error:
+    except (RuntimeError, ValueError, IndexError, AssertionError, Unsupported) as error:
         return error
     return None
 

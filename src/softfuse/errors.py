@@ -21,6 +21,13 @@ class Unsupported(Exception):
         self.advice = advice
 
 
+class LeftToEager(Unsupported):
+    """The user need not be told: either eager will refuse the op in its own words, or fusing it would gain nothing."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+
+
 class Unavailable(Exception):
     """This machine cannot build or run a kernel. The message completes a sentence that starts with "softfuse"."""
 

@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from softfuse import compat
 from softfuse.algebra.copies import require_equal_copies
 from softfuse.algebra.factors import as_matrix_product
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
-from softfuse.frontend.aten.table import Call, RefusedByEager, converted, lowering_of
+from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
@@ -140,9 +140,9 @@ class _Lowerer:
             if isinstance(value, Value) and len(self.result.inlined) > inlined:
                 require_matrices(value.expr)
             self.check_new_nodes(value)
-        except (Unsupported, RefusedByEager) as cause:
+        except Unsupported as cause:
             if is_seed or large:
-                self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, getattr(cause, "advice", None)))
+                self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, cause.advice))
             return
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
@@ -219,7 +219,7 @@ class _Lowerer:
         if len(value.dims) < -dim or not value.dims[dim]:
             return value
         if not value.expr.axes.isdisjoint(value.dims[dim]):
-            raise Unsupported("")
+            raise LeftToEager
         return value.with_dims(replaced(value, value.wrapped(dim), ()))
 
     def one_row(self, product: fx.Node, a: Value, b: Value) -> Value:
@@ -252,7 +252,7 @@ class _Lowerer:
         required = len(self.requirements)
         try:
             value = self.read_through(lookup.all_input_nodes[0], chain)
-        except (Unsupported, RefusedByEager):
+        except Unsupported:
             del self.requirements[required:]
             return None
         return self.as_one_axis(self.as_one_axis(value, len(value.dims) - 2), len(value.dims) - 1)
@@ -288,7 +288,7 @@ class _Lowerer:
             try:
                 self.result.inlined.add(node)
                 return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))
-            except (Unsupported, RefusedByEager):
+            except Unsupported:
                 pass
         return self.read(node)
 
@@ -312,7 +312,7 @@ class _Lowerer:
     def meaning(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target is operator.getitem:
             if not isinstance(args[0], tuple | list) or args[0][args[1]] is None:
-                raise Unsupported("" if not node.users else "uses a by-product of an op")
+                raise Unsupported("uses a by-product of an op") if node.users else LeftToEager
             return _labelled(args[0][args[1]], node)
         lowering = lowering_of(node.target)
         if lowering is None:
@@ -385,7 +385,7 @@ def _require_plain(tensor: Any) -> None:
             "Use a real floating dtype of 16 bits or more; a complex product is two real ones.",
         )
     if 0 in map(compat.hint, tensor.shape):
-        raise RefusedByEager  # or rather, there is nothing to fuse
+        raise LeftToEager
 
 
 def _labelled(value: Value, node: fx.Node) -> Value:
@@ -411,4 +411,4 @@ def _rehearse(node: fx.Node) -> None:
             with compat.unset_fake_temporarily(), torch.autocast("cpu", enabled=False):
                 node.target(*args, **kwargs)  # type: ignore[operator]
         except RuntimeError:
-            raise RefusedByEager from None
+            raise LeftToEager from None

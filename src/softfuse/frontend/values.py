@@ -13,7 +13,7 @@ import torch
 
 from softfuse import compat
 from softfuse.algebra.indices import simplified_at
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.shears import unsheared
 from softfuse.ir.axes import Axis, Dim, Size, evaluate, extent, flatten, hinted_extent, largest, same_size, simplified
 from softfuse.ir.nodes import ALONG_AN_AXIS, INT, Node, const, make, position, spans_large
@@ -43,7 +43,7 @@ class Value:
         if not self.dims:
             raise Unsupported("indexes a single number")
         if not -len(self.dims) <= dim < len(self.dims):
-            raise Unsupported("")  # which fake tensors may let through, and eager will not
+            raise LeftToEager  # which fake tensors may let through, and eager will not
         return dim % len(self.dims)
 
     def with_dims(self, dims: Sequence[Dim]) -> Value:
@@ -129,7 +129,7 @@ class Shapes:
 
     def split(self, axis: Axis, sizes: Sequence[Size]) -> Dim:
         if axis in self._kept:
-            raise Unsupported("")
+            raise LeftToEager
         parts = [Axis(size, self.hint(size)) for size in sizes]
         main = largest(parts)
         self.splits[axis] = tuple(part.fresh(axis.long and part is main) for part in parts)
@@ -235,7 +235,7 @@ class Shapes:
             present = [value for value in ranked if value.dims[at]]
             for other in present[1:]:
                 if not self.equal(extent(present[0].dims[at]), extent(other.dims[at])):
-                    raise Unsupported("")  # fake tensors let some through, and eager will say which
+                    raise LeftToEager  # fake tensors let some through, and eager will say which
                 if self._may_split(present[0].dims[at], other, at):
                     self.unify(present[0].dims[at], other.dims[at])
             dim = self.factors(present[0].dims[at]) if present else ()

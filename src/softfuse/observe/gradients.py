@@ -15,7 +15,7 @@ from torch import fx
 from softfuse.algebra.derivatives import differentiate
 from softfuse.algebra.indices import simplified_at, split_concatenation
 from softfuse.errors import Unsupported
-from softfuse.frontend.lower import RefusedByEager, lower, value_of
+from softfuse.frontend.lower import lower, value_of
 from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
@@ -31,7 +31,7 @@ def formula_of(run: Run, node: fx.Node) -> Formula:
     if node in run.lowered.tracked or node not in run.splicer.copies:
         try:
             return of_run(run, run.lowered, value_of(run.lowered, node), example.device, {})
-        except (Unsupported, RefusedByEager):
+        except Unsupported:
             pass
     return of_tensor(functools.partial(run.value, node), example)
 

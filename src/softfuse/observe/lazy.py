@@ -105,7 +105,8 @@ def _applied(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         except Unsupported as cause:
             if any(x.shape.numel() > SMALL for x in lazy):
                 advice = "Index it first; `[...]` computes all of it."
-                raise NotImplementedError(f"{name} {cause}, and {lazy[0]!r} is not stored. {advice}") from None
+                why = str(cause) or "cannot be fused with these operands"
+                raise NotImplementedError(f"{name} {why}, and {lazy[0]!r} is not stored. {advice}") from None
     return call(x[...] if isinstance(x, LazyTensor) else x for x in tensors)
 
 

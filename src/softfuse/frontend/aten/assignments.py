@@ -10,13 +10,13 @@ from typing import Any
 import sympy
 import torch
 
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.lookups import INDEX_DTYPES, broadcast_indices
 from softfuse.frontend.aten.moves import created, is_long, replaced
 from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, counted_dims, indexed_dims
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, converted, lowers, rounded
+from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, Size, extent, flatten
 from softfuse.ir.nodes import BOOL, INT, TRUE, Node, clamped, const, position, sum_over
@@ -82,7 +82,7 @@ def _placed(call: Call, part: Value, dim: int, start: Size, size: Size) -> Value
 
 def _as_value(new: Any, x: Value) -> Value:
     if isinstance(new, int | float) and x.dtype.is_floating_point and torch.finfo(x.dtype).max < abs(new) < math.inf:
-        raise RefusedByEager
+        raise LeftToEager
     return new if isinstance(new, Value) else Value(converted(new, x.dtype), (), x.dtype)
 
 
@@ -124,7 +124,7 @@ def _put_at(call: Call, x: Value, indices: Mapping[int, Value], new: Value, adds
 @lowers("assignment", "index_fill")
 def index_fill(call: Call, x: Value, dim: int, at: Value, new: Any) -> Value:
     if len(at.dims) > 1 or at.dtype != INT:
-        raise RefusedByEager
+        raise LeftToEager
     return _put_at(call, x, {x.wrapped(dim): at}, _as_value(new, x))
 
 
@@ -148,7 +148,7 @@ def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any 
     dim = x.wrapped(dim)
     call.require_shape(new, replaced(x, dim, at.axes))
     if len(at.dims) > 1 or new.dtype != x.dtype or at.dtype not in INDEX_DTYPES:
-        raise RefusedByEager
+        raise LeftToEager
     if x.dtype.is_floating_point:
         new = Value(rounded(new.expr * _as_value(alpha, x).expr, x.dtype), new.dims, x.dtype)
     elif alpha != 1:
@@ -160,7 +160,7 @@ def index_add(call: Call, x: Value, dim: int, at: Value, new: Value, alpha: Any 
 @lowers("assignment", "diagonal_scatter")
 def diagonal_scatter(call: Call, x: Value, new: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
     if (a := x.wrapped(a)) == (b := x.wrapped(b)):
-        raise RefusedByEager
+        raise LeftToEager
     others = [dim for dim in range(len(x.dims)) if dim not in (a, b)]
     rows, columns = extent(x.dims[a]) + min(offset, 0), extent(x.dims[b]) - max(offset, 0)
     length = rows if call.shapes.holds(sympy.Le, rows, columns) else columns

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from softfuse.algebra.detaching import detached
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import is_long
 from softfuse.frontend.aten.picks import are_at_most, indexed_dims, picked_by
 from softfuse.frontend.aten.reductions import max_over
 from softfuse.frontend.aten.subscripts import checked
-from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, lowers
+from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, extent, flatten
@@ -51,7 +51,7 @@ def broadcast_indices(call: Call, indices: Sequence[Value | None]) -> dict[int, 
             "Keep the shape, with `where` or `masked_fill`.",
         )
     if any(value.dtype not in INDEX_DTYPES for value in given.values()):
-        raise RefusedByEager
+        raise LeftToEager
     exprs, shape = call.shapes.broadcast(list(given.values()))
     return {dim: Value(expr, shape, INT) for dim, expr in zip(given, exprs, strict=True)}
 
@@ -69,7 +69,7 @@ def index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = T
 @lowers("lookup", "index_select")
 def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
     if len(indices.dims) > 1:
-        raise RefusedByEager
+        raise LeftToEager
     return index(call, x, [*[None] * x.wrapped(dim), indices.with_dims([indices.axes])], wraps=False)
 
 
@@ -78,7 +78,7 @@ def embedding(
     call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Value:
     if indices.dtype not in INDEX_DTYPES:
-        raise RefusedByEager
+        raise LeftToEager
     if by_frequency or sparse:
         raise Unsupported("asks for a sparse or rescaled gradient")
     place = checked(call, indices.expr, extent(table.dims[0]), False)
@@ -101,7 +101,7 @@ def _pairs(call: Call, x: Value, listed: Value) -> tuple[Node, Node, tuple[Dim, 
 @lowers("lookup", "bucketize.Tensor")
 def bucketize(call: Call, x: Value, edges: Value, out_int32: bool = False, right: bool = False) -> Value:
     if len(edges.dims) != 1:
-        raise RefusedByEager
+        raise LeftToEager
     element, edge, dims, over = _pairs(call, x, edges)
     is_past = ~(element < edge) if right else ~(element <= edge)  # a NaN is past them all
     return Value(sum_over(cast(is_past, INT), over), dims, call.dtype)

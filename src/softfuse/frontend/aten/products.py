@@ -6,7 +6,7 @@ from typing import Any
 
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.algebra.terms import without_casts
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
 from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import ONE_ROW, Shapes, Value
@@ -28,7 +28,7 @@ def with_rows(shapes: Shapes, a: Value, b: Value) -> Value:
         return lengthened(a, group)
     unit = next((at for at, size in enumerate(a.expr.attr.shape) if size == 1), None) if a.expr.op == "load" else None
     if unit is None:
-        raise Unsupported("")  # one row of scores is no large value
+        raise LeftToEager  # one row of scores is no large value
     places = (index(ONE_ROW) if at == unit else place for at, place in enumerate(a.expr.args))
     return Value(load(a.expr.attr, places), a.dims, a.dtype)
 
@@ -63,9 +63,10 @@ def _require_shared_values(weights: Node, values: Node) -> None:
     """With a stored vector for each pair, as on a graph's edges, a kernel would find a score again for each feature."""
     is_stored = values.op == "load" and values.is_large and all(map(affine, values.args))
     if is_stored and hinted_extent(values.axes - weights.axes) > _FEW_FEATURES and not is_by_offset(values):
-        costs_memory = hinted_extent(weights.axes) > 2 * hinted_extent(values.axes)
+        if hinted_extent(weights.axes) <= 2 * hinted_extent(values.axes):  # storing them costs little more
+            raise LeftToEager
         raise Unsupported(
-            "multiplies by a stored vector for each pair of positions" * costs_memory,
+            "multiplies by a stored vector for each pair of positions",
             "If the vectors depend on the distance alone, look them up in their table within the function.",
         )
 

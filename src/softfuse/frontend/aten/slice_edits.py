@@ -10,8 +10,9 @@ import sympy
 
 from softfuse.algebra.detaching import attached, detached, drop_detach
 from softfuse.algebra.indices import simplified_at
+from softfuse.errors import LeftToEager
 from softfuse.frontend.aten.moves import from_start, is_long, pick, replaced
-from softfuse.frontend.aten.table import Call, RefusedByEager, as_dtype, lowers
+from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value, digits, stays_large
 from softfuse.ir.axes import Size, extent
 from softfuse.ir.nodes import INT, TRUE, Node, clamped, const, position, rebuild
@@ -78,5 +79,5 @@ def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Size) -> 
     call.require_shape(part, (*x.dims[:dim], *x.dims[dim + 1 :]))
     size = extent(x.dims[dim])
     if not (call.shapes.holds(sympy.Le, -size, index) and call.shapes.holds(sympy.Lt, index, size)):
-        raise RefusedByEager
+        raise LeftToEager
     return slice_scatter(call, x, part.with_dims((*part.dims[:dim], (), *part.dims[dim:])), dim, index)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from softfuse import compat
+from softfuse.errors import LeftToEager
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Dim, extent
 from softfuse.ir.nodes import BOOL, HALVES, Node, cast, compute_dtype, const, narrow
@@ -19,10 +20,6 @@ Kind: TypeAlias = Literal[
     "view", "move", "creation", "pointwise", "lookup", "assignment", "random", "reduction", "product", "unknown"
 ]
 ANY_POINTWISE = "*"
-
-
-class RefusedByEager(Exception):
-    """Eager raises here, so the op is left to do that."""
 
 
 @dataclass
@@ -41,10 +38,10 @@ class Call:
     def require_shape(self, x: Value, dims: Sequence[Dim], broadcasts: bool = False) -> None:
         """For where eager checks an operand's shape, and fake tensors do not."""
         if len(x.dims) > len(dims) or (len(x.dims) < len(dims) and not broadcasts):
-            raise RefusedByEager
+            raise LeftToEager
         pairs = zip(reversed(x.dims), reversed(dims), strict=False)
         if not all(self.shapes.equal(extent(own), extent(dim)) for own, dim in pairs if own or not broadcasts):
-            raise RefusedByEager
+            raise LeftToEager
 
 
 class Lowering(NamedTuple):
