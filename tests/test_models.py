@@ -306,3 +306,20 @@ def test_a_break_within_a_stock_layer_raises_at_each_call_though_others_fuse(str
         for _ in range(2):
             with pytest.raises(softfuse.FusionError, match=r"inside torch\.nn"):
                 fused(torch.randn(2, 70, 32))
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_causal_flag_may_follow_from_the_length(as_module):
+    def attend(q, k, v):
+        n = q.shape[1]
+        if not as_module:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=n > 60)
+        mask = torch.ones(n, n, dtype=torch.bool).triu(1)
+        return layer(q, k, v, need_weights=False, attn_mask=mask, is_causal=n > 60)[0]
+
+    layer, fused = nn.MultiheadAttention(16, 2, batch_first=True), softfuse.fuse(attend, strict=True)
+    with running_on(Chunks):
+        for n in (70, 90, 50):
+            args, before = qkv(2, n, 16), RegionCall.calls
+            torch.testing.assert_close(fused(*args), attend(*args))
+            assert RegionCall.calls == before + 1

@@ -20,7 +20,7 @@ from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.custom_functions import leave_to_eager_under_transforms
 from softfuse.frontend.skips import skips_so_far, worth_reporting
-from softfuse.frontend.stock_modules import avoid_breaks_over_masks
+from softfuse.frontend.stock_modules import avoid_breaks_over_flags, avoid_breaks_over_masks
 from softfuse.observe import recording
 from softfuse.options import Options
 
@@ -76,6 +76,7 @@ def _is_traced_for_us() -> bool:
 
 avoid_breaks_over_masks(_is_traced_for_us)
 leave_to_eager_under_transforms(_is_traced_for_us)
+avoid_breaks_over_flags(_is_traced_for_us)
 
 
 def own_frame(function: Callable) -> Callable:

@@ -19,7 +19,8 @@ from torch._dynamo.exc import RestartAnalysis, ShortenTraceback, SkipFrame, Torc
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch._dynamo.variables.tensor import TensorVariable
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
@@ -375,6 +376,25 @@ def break_at_custom_functions(must_break: Callable[[list[torch.dtype]], bool], c
         return original(self, tx, args, kwargs)
 
     AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign]
+
+
+def specialise_flags(function: Callable, is_wanted: Callable[[], bool]) -> None:
+    """Dynamo then guards an argument such as `length > 1`, where it would break the graph once the length changes."""
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    earlier = handlers.get(function, lambda *args, **kwargs: None)
+
+    def is_flag(x: Any) -> bool:
+        return type(x) is SymNodeVariable and isinstance(x.sym_num, torch.SymBool)
+
+    def fixed(x: Any) -> Any:
+        return torch._dynamo.utils.specialize_symnode(x) if is_flag(x) else x
+
+    def handle(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (any(map(is_flag, (*args, *kwargs.values()))) and is_wanted()):
+            return earlier(self, tx, *args, **kwargs)
+        return self.call_function(tx, list(map(fixed, args)), {name: fixed(x) for name, x in kwargs.items()})
+
+    handlers[function] = handle
 
 
 def argument_source(placeholder: torch.fx.Node) -> str:

@@ -1,4 +1,4 @@
-"""The shortcuts by which PyTorch's own transformer modules would hide their attention from us."""
+"""The shortcuts by which PyTorch's own attention and transformer modules would hide their scores from us."""
 
 from __future__ import annotations
 
@@ -46,6 +46,12 @@ def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
     for original, stand_in in ((compat.detect_causal_mask, hint), (compat.canonical_mask, quiet)):
         with contextlib.suppress(ValueError, TypeError):  # someone else was first, or its arguments have changed
             torch.compiler.substitute_in_graph(original)(stand_in)
+
+
+def avoid_breaks_over_flags(is_traced_for_us: Callable[[], bool]) -> None:
+    """Such as `is_causal=length > 1`. The scores lie within these calls, so no graph would see them and warn."""
+    for attention in (compat.SDPA, torch.nn.functional.multi_head_attention_forward):
+        compat.specialise_flags(attention, is_traced_for_us)
 
 
 def _copied(function: Any) -> Callable[..., Any]:
