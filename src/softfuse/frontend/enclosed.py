@@ -28,7 +28,8 @@ def enclosed_seeds(graph: fx.Graph, taken: Container[fx.Node]) -> list[Seed]:
         others = (x for user in users_of[node] for x in user.all_input_nodes if x not in born)
         return all(inlining.stored(x) * 8 < numel(node) for x in others)
 
-    return [Seed(node, False, needs_kernel=True) for node in users_of if reads_nothing_large(node) and _is_large(node)]
+    found = (node for node in users_of if reads_nothing_large(node) and _is_large(node))
+    return [Seed(node, False, needs_kernel=True, only_reduced=True) for node in found]
 
 
 def _may_expand(node: fx.Node) -> bool:

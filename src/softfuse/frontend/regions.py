@@ -26,6 +26,7 @@ from softfuse.frontend.seeds import (
     op_name,
     product_seeds,
 )
+from softfuse.frontend.selectors import with_selectors_in_doubt
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
@@ -113,7 +114,7 @@ def find_regions(
             for node in dropped:
                 del seeds[node]
 
-    products = product_seeds(graph, parameters)
+    products = with_selectors_in_doubt(product_seeds(graph, parameters))
     seeds = {x.node: x for x in products if x.node not in outside and not inlining.maps_pairs(x.node)}
     tried, lowered = set(seeds), settled()
     for search in _LATER_SEARCHES:
@@ -153,7 +154,8 @@ def _not_worth_fusing(
     dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
     dropped |= {x for x in _fed_to_a_layer(lowered, parameters) if not seeds[x].evident and kind(x) == "pointwise"}
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
-        dropped |= choosy & (_without_a_kernel(lowered) | _not_enclosed(lowered, returned))
+        dropped |= choosy & _without_a_kernel(lowered)
+    dropped |= {x for x in _not_enclosed(lowered, returned) if seeds[x].only_reduced}
     return dropped, reasons
 
 

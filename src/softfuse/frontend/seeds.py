@@ -33,12 +33,14 @@ FARTHEST = 200
 class Seed(NamedTuple):
     """`evident` seeds are worth a warning if they cannot be fused. The others are only worth a try.
 
-    One that `needs_kernel` is not even worth running in chunks.
+    One that `needs_kernel` is not even worth running in chunks. One that is a seed for being `only_reduced` must
+    turn out so.
     """
 
     node: fx.Node
     evident: bool
     needs_kernel: bool = False
+    only_reduced: bool = False
 
 
 def kind(node: fx.Node) -> str | None:
