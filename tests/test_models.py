@@ -116,6 +116,19 @@ def test_decoding_does_not_copy_grouped_keys():
     assert {x.data_ptr() for x in args[1:3]} <= {x.data_ptr() for x in tensors}
 
 
+@pytest.mark.parametrize("key_heads", [2, 8])
+def test_decoding_over_the_filled_part_of_a_cache_fuses_though_it_starts_short(key_heads):
+    def decode(q, k, v, filled):
+        return F.scaled_dot_product_attention(q, k[:, :, :filled], v[:, :, :filled], enable_gqa=True)
+
+    fused, args = softfuse.fuse(decode, strict=True), (torch.randn(1, 8, 1, 16), *qkv(1, key_heads, 300, 16)[:2])
+    with running_on(Chunks):
+        for filled in (5, 6, 200):
+            before = RegionCall.calls
+            assert_agrees(decode, (*args, filled), fused)
+    assert RegionCall.calls == before + 1
+
+
 def test_ddp(tmp_path):
     dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
     try:

@@ -141,9 +141,20 @@ def spans_distances(table: fx.Node, scores: fx.Node) -> bool:
 
 
 def origin(node: fx.Node) -> fx.Node:
-    while kind(node) in ("view", "move") or op_name(node) == "_to_copy":
-        node = node.all_input_nodes[0]
-    return node
+    return _lineage(node)[-1]
+
+
+def _lineage(node: fx.Node) -> list[fx.Node]:
+    """It, and each tensor of which it only moves or casts the elements."""
+    found = [node]
+    while kind(found[-1]) in ("view", "move") or op_name(found[-1]) == "_to_copy":
+        found.append(found[-1].all_input_nodes[0])
+    return found
+
+
+def _is_repeated(matrix: fx.Node) -> bool:
+    """It may be a part of something larger, as of a cache."""
+    return any(op_name(x) in ("expand", "repeat") and numel(x.all_input_nodes[0]) < numel(x) for x in _lineage(matrix))
 
 
 def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]:
@@ -157,8 +168,9 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             unsized += [Seed(node, True)] * _is_attended(reached(node))
             continue
         (rows, columns), depth = shape[-2:], hinted_shape(matrices(node)[0])[-1]
-        is_grouped = len(shape) == 3 and numel(origin(matrices(node)[1])) < numel(matrices(node)[1])
-        is_long_cache = len(shape) == 3 and columns >= _LONG_CACHE
+        is_grouped = len(shape) == 3 and _is_repeated(matrices(node)[1])
+        # One that grows is taken for long at once, or the whole model would be traced again while it generates.
+        is_long_cache = len(shape) == 3 and grown(node, _LONG_CACHE)[-1] >= _LONG_CACHE
         if (
             columns < 2
             or (rows < 2 and not is_grouped and not (is_long_cache and _is_attended(reached(node))))
