@@ -63,6 +63,18 @@ def test_the_attention_fuses_at_each_length(function):
     assert max(x.numel() for x in operands) == args[0].numel()
 
 
+def test_blocks_may_be_gathered():
+    def function(q, k, v):
+        chosen = scores(pooled(q), pooled(k)).topk(2).indices
+        q, k, v = (x.unflatten(0, (-1, BLOCK)) for x in (q, k, v))
+        return scores(q, k[chosen].flatten(1, 2)).softmax(-1) @ v[chosen].flatten(1, 2)
+
+    fused = softfuse.fuse(function, strict=True)
+    with running_on(Chunks):
+        for length in (192, 256):
+            assert_agrees(function, qkv(length, 8), fused)
+
+
 def test_blocks_that_were_not_chosen_are_skipped():
     with running_on(tile_interpreter(block=64)):
         (call,) = calls_of(beside_coarse_attention, *leaves(qkv(2, 256, 8)))

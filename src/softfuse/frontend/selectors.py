@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from softfuse.frontend.seeds import FARTHEST, Seed, kind, op_name, reached
+from softfuse.frontend.seeds import FARTHEST, Seed, kind, matrices, op_name, reached
 from softfuse.frontend.sizes import example_of, is_less, numel
 
 _SMALLEST_BLOCK = 8
@@ -21,7 +21,9 @@ def with_selectors_in_doubt(seeds: Sequence[Seed]) -> list[Seed]:
     users, followers = functools.cache(reached), functools.cache(_followers)
 
     def serves(node: fx.Node, scores: fx.Node) -> bool:
-        if not 0 < numel(node) * _SMALLEST_BLOCK <= numel(scores) or followers(node).isdisjoint(users(scores)):
+        if not 0 < numel(node) * _SMALLEST_BLOCK <= numel(scores):
+            return False
+        if followers(node).isdisjoint((*users(scores), *matrices(scores))):  # a mask, or the keys that it gathers
             return False
         return not is_less(example_of(scores).numel(), example_of(node).numel() * _SMALLEST_BLOCK)  # which is guarded
 
