@@ -15,11 +15,11 @@ from typing import Any, TypeVar, overload
 import torch
 
 from softfuse import compat
-from softfuse.errors import report_fallback
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.custom_functions import leave_to_eager_under_transforms
-from softfuse.frontend.skips import skips_so_far, worth_reporting
+from softfuse.frontend.regions import Unfused
+from softfuse.frontend.skips import skips_so_far, untraced, worth_reporting
 from softfuse.frontend.stock_modules import avoid_breaks_over_flags, avoid_breaks_over_masks
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -117,6 +117,7 @@ def _backend(options: Options) -> Callable:
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic, tune) = unfused(function), options
     traced, skips = function if is_users(function) else own_frame(function), Counter[Any]()
+    failure: Unfused | None = None
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
@@ -128,7 +129,11 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             restore()
             skips = skips + (skips_so_far() - before)
 
-    compiled = compat.compiled(traced, _backend(options), compiling)
+    def note_failure(error: Exception) -> None:
+        nonlocal failure
+        failure = untraced(error)
+
+    compiled = compat.compiled(traced, _backend(options), compiling, note_failure)
 
     @functools.cache
     def sharded() -> Callable:
@@ -141,16 +146,12 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             return function(*args, **kwargs)
         if _has_shards(args, kwargs):
             return sharded()(*args, **kwargs)
-        earlier, calls, cause = skips, RegionCall.calls, None
-        try:
-            result = compiled(args, kwargs)
-        except compat.TorchRuntimeError as error:
-            cause = str(error).splitlines()[0]
-        if cause:
-            result = function(*args, **kwargs)  # raises eager's own error, if the input is at fault
-            report_fallback(f"Dynamo could not trace this call, so it ran unfused ({cause}).", strict)
+        earlier, earlier_failure, calls = skips, failure, RegionCall.calls
+        result = compiled(args, kwargs)
         ran_a_region = RegionCall.calls > calls
-        if skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
+        if failure is not earlier_failure and failure:
+            failure.report(strict, is_new=True)
+        elif skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
             new.report(strict, is_new=True)
         elif not ran_a_region and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
             old.report(strict, is_new=False)

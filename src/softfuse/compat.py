@@ -15,8 +15,9 @@ import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame
-from torch._dynamo.exc import RestartAnalysis, ShortenTraceback, SkipFrame, TorchRuntimeError
+from torch._dynamo.exc import InternalTorchDynamoError, RestartAnalysis, ShortenTraceback, SkipFrame, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
@@ -227,8 +228,13 @@ def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
     return torch._dynamo.config._make_closure_patcher(**changes)  # type: ignore[attr-defined]
 
 
-def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]) -> Callable[[tuple, dict], Any]:
+def compiled(
+    function: Callable, backend: Callable, compiling: Callable[[], Any], note_failure: Callable[[Exception], None]
+) -> Callable[[tuple, dict], Any]:
     """`torch.compile`, as a function of `args` and `kwargs`. Each frame is compiled within the context `compiling()`.
+
+    One that Dynamo fails to trace runs in eager, for this call only: the arguments may be at fault. The call cannot
+    just be made again, since the frames before a graph break have had their effects.
 
     PyTorch's wrapper takes longer than a small kernel, for the sake of stances, tracers and transforms. Where none is
     at work, this only hands Dynamo's callback to the interpreter. Guards are checked there, as ever.
@@ -240,9 +246,16 @@ def compiled(function: Callable, backend: Callable, compiling: Callable[[], Any]
 
     def callback(*args: Any, **kwargs: Any) -> Any:
         with compiling():
-            return convert(*args, **kwargs)
+            try:
+                return convert(*args, **kwargs)
+            except (TorchRuntimeError, InternalTorchDynamoError) as error:
+                note_failure(error)
+                torch._dynamo.utils.counters["frames"]["total"] -= 1  # it is not given up on
+                return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
-    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]  # the cache's key
+    # The cache's key.
+    callback._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # type: ignore[attr-defined]
+    context.callback = callback
     wrapper = context(function)
     needs_wrapper = torch._dynamo.config.compiled_autograd or torch.__version__ >= _FIRST_UNREAD_WRAPPER
     inner, usual = wrapper._torchdynamo_orig_callable, eval_frame.DynamoStance()

@@ -67,12 +67,23 @@ def _stands_alone(reshaped: Container[int], mapped: Container[fx.Node], layer: L
 
 def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
     """Nodes in `opaque`, and those with subgraphs, are not looked into."""
+    _require_plain_tensors(module.graph)
     require_visible_edits(module)
     is_transformed = compat.is_transformed()
     if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
         raise Unsupported(f"stops gradients at {place_near(stop)} under a transform", "Use `detach` for that.")
     with compat.without_transforms():
         return _capture(module, opaque, is_transformed)
+
+
+def _require_plain_tensors(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        for x in tensors_in(example(node)):
+            kind = type(compat.unwrapped(x))
+            if node.op == "placeholder" and (kind is not compat.FakeTensor or x.layout != torch.strided):
+                raise Unsupported("takes a sparse tensor or a tensor subclass")
+            if node.op.startswith("call") and kind not in (compat.FakeTensor, Tensor):  # tracing would leak into it
+                raise Unsupported(f"makes a {kind.__name__} at {place_near(node)}")
 
 
 def _stops_gradients(node: fx.Node) -> bool:
@@ -129,11 +140,6 @@ def _expand(stand_in: Any, layer: Layer, template: fx.GraphModule, sources: list
 def _trace(module: fx.GraphModule, tracer: _Tracer) -> tuple[fx.GraphModule, list[int]]:
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = list(map(example, placeholders))
-    if any(
-        isinstance(x, Tensor) and (type(compat.unwrapped(x)) is not compat.FakeTensor or x.layout != torch.strided)
-        for x in examples
-    ):
-        raise Unsupported("takes a sparse tensor or a tensor subclass")
     edited = tracer.edited & {compat.storage(x) for x in tensors_in(examples)}
     results = compat.tree_leaves(module.graph.output_node().args[0])
     aliases = {

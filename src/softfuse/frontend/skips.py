@@ -39,6 +39,11 @@ def worth_reporting(skips: Container[Unfused], ran_a_region: bool) -> Unfused | 
     return _FRAME if _FRAME in skips and not ran_a_region else None
 
 
+def untraced(error: Exception) -> Unfused:
+    cause = str(error).partition("\n")[0]
+    return Unfused(f"Dynamo could not trace this call, or a part of it, so that ran unfused ({cause}).", True)
+
+
 def skipped_after(module: fx.GraphModule) -> list[Unfused]:
     """The graph before a break can report it at each call, and under `torch.compile` too."""
     return [_STOCK_LAYERS] * compat.claim_break_in_stock_layers(module)
