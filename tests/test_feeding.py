@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from backends import Chunks, running_on
 from coupled_cases import CASES as COUPLED
 from coupled_cases import transformer_xl
 from oracle import assert_agrees, leaves, qkv
@@ -90,6 +91,18 @@ def test_nor_do_they_once_lengths_vary():
         for length in (150, 170, 200):
             args = qkv(2, length, 16)[:2]
             torch.testing.assert_close(fused(*args), function(*args))
+
+
+@pytest.mark.parametrize("count", [lambda n, asked: min(8, n), lambda n, asked: asked], ids=["least", "argument"])
+def test_a_count_may_be_dynamic(count):
+    def function(q, k, asked):
+        return (q @ k.mT).topk(count(k.shape[-2], asked)).values
+
+    fused = softfuse.fuse(function)
+    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning) as caught:
+        for length, asked in (70, 3), (90, 4), (110, 5):
+            assert_agrees(function, (*qkv(2, length, 4)[:2], asked), fused)
+    assert not any("quadratic" in str(x.message) for x in caught)
 
 
 def test_a_top_k_that_keeps_too_many_advises_what_works():

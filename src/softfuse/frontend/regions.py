@@ -28,6 +28,7 @@ from softfuse.frontend.seeds import (
 )
 from softfuse.frontend.selectors import with_selectors_in_doubt
 from softfuse.frontend.sizes import hinted_shape, numel
+from softfuse.frontend.states import without_states
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
@@ -114,11 +115,11 @@ def find_regions(
             for node in dropped:
                 del seeds[node]
 
-    products = with_selectors_in_doubt(product_seeds(graph, parameters))
+    products = with_selectors_in_doubt(without_states(product_seeds(graph, parameters)))
     seeds = {x.node: x for x in products if x.node not in outside and not inlining.maps_pairs(x.node)}
     tried, lowered = set(seeds), settled()
     for search in _LATER_SEARCHES:
-        if more := {x.node: x for x in search(graph, lowered, tried) if x.node not in outside}:
+        if more := {x.node: x for x in without_states(search(graph, lowered, tried)) if x.node not in outside}:
             seeds |= more
             lowered = settled()
     unfused += _half_fused(lowered)

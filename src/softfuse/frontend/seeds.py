@@ -122,8 +122,8 @@ def _is_table(source: fx.Node, user: fx.Node) -> bool:
     (rows, columns), looked_up = [0, *hinted_shape(source)][-2:], hinted_shape(user)[-2:]
     is_square = 1 != rows != columns and looked_up == [rows, rows]
     is_by_distance = is_square or (looked_up[-1] != columns and spans_distances(source, user))
-    is_normalised = op_name(origin(source)) in _NORMALISERS
-    return numel(user) > numel(source) or (is_by_distance and not is_normalised and joins_scores(user))
+    are_weights = op_name(origin(source)) in _NORMALISERS
+    return numel(user) > numel(source) or (is_by_distance and not are_weights and joins_scores(user))
 
 
 def joins_scores(lookup: fx.Node) -> bool:
@@ -180,7 +180,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         ):
             continue
         users = users_of[node] = reached(node)
-        normalised = _is_normalised(users)
+        normalised = is_normalised(users)
         results = {x for x in users if kind(x) == "product" or (normalised and 2 * numel(x) < numel(node))}
         if any(_is_table(source, user) for source in {node, *users} - results for user in source.users):
             continue
@@ -249,7 +249,7 @@ def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
 
 def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, list[fx.Node]]) -> bool:
     """Whatever its shape: it makes an operand of larger scores, or the values that those multiply."""
-    if seed.evident and _is_normalised(users):
+    if seed.evident and is_normalised(users):
         return False
     for scores, theirs in likely.items():
         if scores in users and _mixes_heads(scores, seed.node):
@@ -257,7 +257,7 @@ def _is_projection(seed: Seed, users: list[fx.Node], likely: Mapping[fx.Node, li
         shared = {*users}.intersection(theirs)
         meets = scores is not seed.node and (scores in users or shared)
         if meets and all(kind(x) == "product" for x in shared):  # or else it is a bias
-            is_plain = not seed.evident and _is_normalised(theirs)
+            is_plain = not seed.evident and is_normalised(theirs)
             if is_plain or is_less(example_of(seed.node).numel(), example_of(scores).numel()):
                 return True
     return False
@@ -290,7 +290,7 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         may_seed = kind(joined) == "pointwise" if joined else is_float(node)
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
         if may_seed and is_reduced and now_or_guarded(length, example_of(node).shape):
-            seeds.append(Seed(node, joined is None and _is_normalised(users)))
+            seeds.append(Seed(node, joined is None and is_normalised(users)))
     return seeds
 
 
@@ -298,7 +298,7 @@ def is_float(node: fx.Node) -> bool:
     return getattr(node.meta["val"], "is_floating_point", bool)()
 
 
-def _is_normalised(users: list[fx.Node]) -> bool:
+def is_normalised(users: list[fx.Node]) -> bool:
     return any(op_name(user) in _NORMALISERS for user in users)
 
 

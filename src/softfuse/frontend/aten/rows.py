@@ -6,15 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.picks import MOST_PICKS, picked
+from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, picked
 from softfuse.frontend.aten.reductions import product_by_sums
 from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Axis, flatten, is_symbolic
+from softfuse.ir.axes import Axis, Size, extent, flatten, is_symbolic
 from softfuse.ir.nodes import (
     BOOL,
     INT,
@@ -33,6 +35,8 @@ from softfuse.ir.nodes import (
 from softfuse.ir.ops import SCRAMBLED_RANGE
 from softfuse.ir.transform import substitute
 
+_LONGEST_BATCH_SUM = 64  # each position of a running sum over heads finds the scores of all the others again
+
 
 def _axis(x: Value, dim: int) -> Axis:
     if len(x.dims[dim]) != 1:
@@ -43,16 +47,18 @@ def _axis(x: Value, dim: int) -> Axis:
 @lowers("reduction", "cumsum")
 def cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     x = as_dtype(x, call.dtype)
-    return Value(rounded(_running_sum(x, dim), call.dtype), x.dims, call.dtype)
+    return Value(rounded(_running_sum(call, x, dim), call.dtype), x.dims, call.dtype)
 
 
-def _running_sum(x: Value, dim: int, terms: Node | None = None) -> Node:
+def _running_sum(call: Call, x: Value, dim: int, terms: Node | None = None) -> Node:
     terms = terms or x.expr
     if not x.dims or not x.dims[dim]:
         return terms
     axis = _axis(x, dim)
     if axis.long or not x.is_large:
         return scan(terms, axis)
+    if not are_at_most(call, (axis,), _LONGEST_BATCH_SUM):
+        raise Unsupported(f"takes a running sum of more than {_LONGEST_BATCH_SUM} large values")
     earlier = axis.fresh()
     return sum_over((index(earlier) <= index(axis)).where(substitute(terms, {axis: index(earlier)}), 0), [earlier])
 
@@ -62,7 +68,7 @@ def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     x = as_dtype(x, call.dtype)
     if not x.dtype.is_floating_point:
         return _by_rows(x, dim, lambda row: row.cumprod(-1))
-    return Value(product_by_sums(x.expr, functools.partial(_running_sum, x, dim)), x.dims, x.dtype)
+    return Value(product_by_sums(x.expr, functools.partial(_running_sum, call, x, dim)), x.dims, x.dtype)
 
 
 @lowers("reduction", "logcumsumexp")
@@ -128,13 +134,25 @@ def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: C
     return tuple(y if keep else y.with_dims(y.dims[:dim] + y.dims[dim + 1 :]) for y in (values, at))
 
 
+def _as_settled(call: Call, count: Size, x: Value) -> Size:
+    """A number, unless it changes with every length. `min(8, n)` does not, and nor does an argument."""
+    if isinstance(count, int) or not count.free_symbols <= call.shapes.hints.keys():
+        return count
+    is_argument = count.is_Symbol and not sympy.sympify(extent(x.axes)).has(count)
+    limits = count.args if isinstance(count, compat.Min | compat.Max) else ()
+    numbers = [call.shapes.hint(count)] if is_argument else [int(n) for n in limits if n.is_Integer]
+    return next((n for n in numbers if call.shapes.holds(sympy.Eq, count, n)), count)
+
+
 @lowers("reduction", "topk")
 def topk(call: Call, x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple:
+    k = _as_settled(call, k, x)
     return _ranked(call, x, dim, k, True, lambda row: row.topk(k, -1, largest, sorted).indices)
 
 
 @lowers("reduction", "kthvalue")
 def kthvalue(call: Call, x: Value, k: Any, dim: int = -1, keepdim: bool = False) -> tuple:
+    k = _as_settled(call, k, x)
     return _ranked(call, x, dim, 1 if isinstance(k, int) else k, keepdim, lambda row: row.kthvalue(k, -1, True).indices)
 
 

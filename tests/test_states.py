@@ -1,0 +1,68 @@
+"""Linear attention, whose states must not be taken for scores."""
+
+import pytest
+import torch
+from backends import Chunks, running_on
+from oracle import assert_agrees, assert_fuses, qkv, regions_of
+
+import softfuse
+
+CHUNK = 16
+
+
+def within(q, k, v):
+    return (q @ k.mT).tril() @ v
+
+
+def by_a_loop(q, k, v):
+    state, results = q.new_zeros(2, 32, 32), []
+    for a, b, c in zip(*(x.split(CHUNK, 1) for x in (q, k, v)), strict=True):
+        results.append(within(a, b, c) + a @ state)
+        state = 0.9 * state + b.mT @ c
+    return torch.cat(results, 1)
+
+
+def by_a_running_sum(q, k, v):
+    q, k, v = (x.unflatten(1, (-1, CHUNK)) for x in (q, k, v))
+    states = k.mT @ v
+    return within(q, k, v) + q @ (states.cumsum(1) - states)
+
+
+def token_by_token(q, k, v):
+    return (q[..., None] * (k[..., None] * v[:, :, None]).cumsum(1)).sum(-2)
+
+
+def step_by_step(q, k, v):
+    state, results = 0, []
+    for t in range(6):
+        state = 0.9 * state + k[:, t, :, None] * v[:, t, None]
+        results.append((q[:, t, :, None] * state).sum(-2))
+    return torch.stack(results)
+
+
+@pytest.mark.parametrize(
+    ("function", "regions"), [(by_a_loop, 6), (by_a_running_sum, 1), (token_by_token, 0), (step_by_step, 0)]
+)
+def test_only_the_scores_within_chunks_are_fused(function, regions):
+    with running_on(Chunks):
+        assert_fuses(function, qkv(2, 6 * CHUNK, 32), regions)
+
+
+def test_large_scores_that_layers_carry_stay_fused():
+    def function(q, k, v):
+        scores = 0
+        for _ in range(6):
+            scores = scores + q @ k.mT / 8
+            q = scores.softmax(-1) @ v
+        return q
+
+    with running_on(Chunks):
+        assert len(regions_of(function, *qkv(2, 100, 8))) == 6
+
+
+def test_a_long_running_sum_of_whole_softmaxes_warns():
+    def function(q, k, v):
+        return (q @ k.mT).softmax(-1).cumsum(0) @ v
+
+    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning, match="running sum of more than 64"):
+        assert_agrees(function, qkv(70, 40, 4), softfuse.fuse(function))
