@@ -24,6 +24,11 @@ def by_offset(p):
     return (j - i).clamp(-3, 3) + 3
 
 
+def by_distance(p):
+    i, j = positions(p)
+    return torch.where(i < j, 0, (j - i).abs().clamp(max=31))
+
+
 def kinds_of(p, kind):
     return kind[: p.shape[-2], None] % 2, kind // 2
 
@@ -33,6 +38,7 @@ SUMS = {
     "by index_add": lambda p, kind: (zeros(p) + 1).index_add_(-1, kind.int(), p, alpha=-0.3),
     "of rows": lambda p, kind: zeros(p, 1).index_add(1, kind[: p.shape[1]], p),
     "offsets": lambda p, kind: zeros(p).scatter_add_(-1, by_offset(p).expand_as(p), p)[..., 1:].square(),
+    "distances": lambda p, kind: zeros(p, bins=32).scatter_add(-1, by_distance(p).expand_as(p), p),
     "pairs of kinds": lambda p, kind: p.new_zeros(2, 4).index_put(kinds_of(p, kind), p[0], accumulate=True),
     "counted from the end": lambda p, kind: zeros(p[0]).index_put((positions(p)[0], kind - BINS), p[1], True),
 }

@@ -22,7 +22,7 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
-from softfuse.frontend.sizes import hinted_shape, numel
+from softfuse.frontend.sizes import hinted_shape, is_empty, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
@@ -201,7 +201,7 @@ class _Lowerer:
             is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
             return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
-        args, kwargs = _mapped((node.args, node.kwargs), fetch)
+        args, kwargs = _arguments(node, fetch)
         if is_seed:
             args = list(args)
             paired = long_dims(node)
@@ -268,7 +268,7 @@ class _Lowerer:
         """The first op of `chain`. Each acts on the next, and the last on `stored`."""
         value = self.read(stored)
         for node in reversed(chain):
-            value = self.apply(node, ((value, *_mapped(node.args[1:], self.untracked)), node.kwargs))
+            value = self.apply(node, ((value, *fx.node.map_arg(node.args[1:], self.untracked)), node.kwargs))
         return value
 
     def untracked(self, node: fx.Node, pair: int | None = None) -> Any:
@@ -287,7 +287,7 @@ class _Lowerer:
         if node not in self.tracked and self.inlining.pays(node, pair, self.scores):
             try:
                 self.result.inlined.add(node)
-                return self.apply(node, fx.node.map_arg((node.args, node.kwargs), lambda x: self.untracked(x, pair)))
+                return self.apply(node, _arguments(node, lambda x: self.untracked(x, pair)))
             except Unsupported:
                 pass
         return self.read(node)
@@ -343,8 +343,10 @@ def _parts_a_long_axis(old: Any, new: Any) -> bool:
     return any(is_long(dim) and not any({*dim} <= {*other} for other in new.dims) for dim in old.dims if len(dim) > 1)
 
 
-def _mapped(arguments: Any, function: Callable[[fx.Node], Any]) -> Any:
-    return fx.node.map_arg(arguments, function)
+def _arguments(node: fx.Node, fetch: Callable[[fx.Node], Any]) -> Any:
+    """An empty part of a concatenation or an edit is None."""
+    has_parts = op_name(node) in ("cat", "slice_scatter")
+    return fx.node.map_arg((node.args, node.kwargs), lambda x: None if has_parts and is_empty(x) else fetch(x))
 
 
 def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:
@@ -385,7 +387,7 @@ def _require_plain(tensor: Any) -> None:
             "Use a real floating dtype of 16 bits or more; a complex product is two real ones.",
         )
     if 0 in map(compat.hint, tensor.shape):
-        raise LeftToEager
+        raise Unsupported("works on an empty tensor", "Skip that step when it is empty.")
 
 
 def _labelled(value: Value, node: fx.Node) -> Value:

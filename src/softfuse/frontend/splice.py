@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from softfuse import compat
+from softfuse.algebra.factors import as_matrix_product
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
@@ -56,6 +57,11 @@ def free_symbols(program: Program) -> list[Any]:
     sizes += [size for buffer in (*program.inputs, *(o.buffer for o in program.outputs)) for size in buffer.shape]
     sizes += [axis.size for output in program.outputs for axis in output.axes]
     return sorted({symbol for size in sizes if is_symbolic(size) for symbol in size.free_symbols}, key=str)
+
+
+def _reduces_within_scores(node: Node) -> bool:
+    """As over heads or coordinates. The depth of a product is compiled in, whatever its hint."""
+    return bool(node.over) and node.is_large and not as_matrix_product(node)
 
 
 def _size(expr: Any, symbols: tuple, *values: Any) -> Any:
@@ -207,6 +213,9 @@ class Splicer:
         inputs = {self.node_of[buffer] for buffer in program.inputs}
         strides = {x: [compat.hint(n) or 0 for n in self.node_of[x].meta["val"].stride()] for x in program.inputs}
         program, flattened = with_whole_axes(program, self.lowered.shapes, strides)
+        self.lowered.shapes.keep_short(
+            axis for x in walk(program.values) if _reduces_within_scores(x) for axis in x.over
+        )
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]

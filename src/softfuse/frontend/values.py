@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from softfuse.ir.transform import expand_axes, rename, rewrite, substitute, walk
 
 # A single query is no dimension, yet it makes the scores large. Only expressions have this axis.
 ONE_ROW = Axis(1, 1, long=True)
+_SHORT = (4, 8, 16)  # the lengths up to which one plan or another treats an axis as short
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +107,12 @@ class Shapes:
             return False
         return all(self.holds(sympy.Ge, x, 0) for x in unknown)
 
+    def keep_short(self, axes: Iterable[Axis]) -> None:
+        """Guards those whose hints would have them written out, or repeated for each score."""
+        for axis in axes:
+            if not axis.long and (limit := next((n for n in _SHORT if axis.hint <= n), None)):
+                self.assumes_not_negative([sympy.sympify(limit - axis.size)])
+
     def equal(self, a: Size, b: Size) -> bool:
         return same_size(a, b) or (self.hint(a) == self.hint(b) and self.holds(sympy.Eq, a, b))
 
@@ -132,6 +139,8 @@ class Shapes:
             raise LeftToEager
         parts = [Axis(size, self.hint(size)) for size in sizes]
         main = largest(parts)
+        if axis.long:  # or a call in which another part is far longer would have tiny tiles
+            self.assumes_not_negative([sympy.sympify(main.size - part.size) for part in parts])
         self.splits[axis] = tuple(part.fresh(axis.long and part is main) for part in parts)
         return self.splits[axis]
 

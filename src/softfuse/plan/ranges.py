@@ -19,6 +19,7 @@ from softfuse.plan.sweep import Sweep, block_number
 _SLACK = 1.02
 # Of a mask in a table. A tile reads each of its entries to find its own kind.
 _SMALLEST_BLOCK, _MOST_ENTRIES = 16, 81
+_LIKELY_BLOCK = 32  # where its size is known only at run time; under a smaller one no tile may be skipped
 
 
 class Summary(NamedTuple):
@@ -114,9 +115,11 @@ class Ranges:
         axes, quotients = long_axes(subscript.axes), [x for x in walk([subscript]) if x.op == "floordiv" and x.axes]
         if (len(axes), len(quotients)) != (1, 1) or quotients[0] is block_number(axes[0]):  # as in a running sum
             return 0
-        if (size := quotients[0].args[1].number or 0) < _SMALLEST_BLOCK:
+        tile, divisor = self.blocks[axes[0]], quotients[0].args[1]
+        if divisor.number is None:
+            return 0 if divisor.axes else -(-tile // _LIKELY_BLOCK) + 1
+        if (size := divisor.number) < _SMALLEST_BLOCK:
             return 0
-        tile = self.blocks[axes[0]]
         is_aligned = quotients[0].args[0] is index(axes[0]) and 0 in (tile % size, size % tile)
         return -(-tile // size) + (not is_aligned)
 

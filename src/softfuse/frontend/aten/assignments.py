@@ -25,7 +25,10 @@ from softfuse.ir.transform import walk
 _MOST_ADDED = 4  # the gradient of each takes a sweep
 # Each bin finds its live tiles again. With more than these, eager is faster on a CPU.
 _MOST_BINS, _MOST_BINS_OF_RUNS = 8, 64
-_KEEP_RUNS = ("index", "const", "add", "sub", "neg", "mul", "floordiv", "maximum", "minimum", "at_least", "at_most")
+_KEEP_RUNS = (
+    *("index", "const", "add", "sub", "neg", "mul", "floordiv"),
+    *("abs", "where", "maximum", "minimum", "at_least", "at_most"),
+)
 
 
 def _of_rank(x: Value, rank: int) -> Value:

@@ -185,7 +185,8 @@ def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> V
 
 
 @lowers("move", "cat")
-def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+def cat(call: Call, given: Sequence[Value | None], dim: int = 0) -> Value:
+    parts = [as_dtype(x, call.dtype) for x in given if x]
     dim = parts[0].wrapped(dim)
     pieces = tuple((extent(x.dims[dim]), x.dims[dim]) for x in parts)
     size = sum(length for length, _ in pieces)
@@ -195,9 +196,7 @@ def cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     starts = list(itertools.accumulate((length for length, _ in pieces), initial=0))
     moved = []
     for x, start in zip(parts, starts, strict=False):
-        expr = call.shapes.at(
-            as_dtype(x, call.dtype), {dim: clamped(position((axis,)) - const(start), extent(x.dims[dim]))}
-        )
+        expr = call.shapes.at(x, {dim: clamped(position((axis,)) - const(start), extent(x.dims[dim]))})
         moved.append(Value(expr, replaced(x, dim, (axis,)), call.dtype))
     (*exprs, joined), dims = call.shapes.broadcast(moved)
     for expr, stop in reversed(list(zip(exprs, starts[1:], strict=False))):

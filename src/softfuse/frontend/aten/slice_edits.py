@@ -23,8 +23,10 @@ _LINEAR = ("add", "sub", "neg", "cast", "narrow")
 
 @lowers("move", "slice_scatter")
 def slice_scatter(
-    call: Call, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    call: Call, x: Value, part: Value | None, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Value:
+    if part is None:  # it is empty
+        return x
     dim, part = x.wrapped(dim), as_dtype(part, x.dtype)
     own, along, first = part.dims[dim], x.dims[dim], from_start(call, start, extent(x.dims[dim]))
     outside = tuple(axis.fresh() for axis in along) if set(along) & set(part.axes) - set(own) else along
