@@ -131,6 +131,17 @@ def test_a_tile_that_is_full_for_one_head_keeps_the_masks_of_the_others(across):
         assert_agrees(function, (*qkv(3, 130, 8), torch.arange(130) < torch.tensor([0, 70, 130]).view(3, 1, 1)))
 
 
+@pytest.mark.parametrize("dim", [0, -1])
+def test_a_stack_of_masks_skips_tiles(dim):
+    def function(q, k, v):
+        i, j = positions(s := scores(q, k))
+        return s.masked_fill(~torch.stack([j <= i, i - j < 30], dim).all(dim), -math.inf).softmax(-1) @ v
+
+    with running_on(tile_interpreter(block=64)):
+        assert live_shares(function, args := qkv(1, 320, 16)) == pytest.approx([9 / 25] * 2)
+        assert_agrees(function, args)
+
+
 def test_a_repeated_bias_may_hold_a_running_sum():
     def function(q, k, v):
         steps = (torch.arange(16)[:, None] < torch.arange(16)).to(q.dtype).cumsum(-1)

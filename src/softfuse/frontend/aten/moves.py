@@ -207,9 +207,10 @@ def cat(call: Call, given: Sequence[Value | None], dim: int = 0) -> Value:
 
 @lowers("move", "stack")
 def stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
-    if any(x.is_large for x in parts) and not any(x.expr.inexact for x in parts):
-        raise Unsupported("stacks features, which a GEMM multiplies faster")  # such as sines and cosines
     dim %= call.result.ndim
+    are_features = call.dtype.is_floating_point and dim == call.result.ndim - 1
+    if are_features and any(x.is_large for x in parts) and not any(x.expr.inexact for x in parts):
+        raise Unsupported("stacks features, which a GEMM multiplies faster")  # such as sines and cosines
     return cat(call, [x.with_dims((*x.dims[:dim], (), *x.dims[dim:])) for x in parts], dim)
 
 
