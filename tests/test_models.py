@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from backends import Chunks, running_on
 from blocks import Block, gradients
-from oracle import assert_agrees, calls_of, leaves, qkv
+from oracle import assert_agrees, assert_fuses, calls_of, leaves, qkv
 from programs import PROGRAMS, Shape, causal
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -336,3 +336,16 @@ def test_a_causal_flag_may_follow_from_the_length(as_module):
             args, before = qkv(2, n, 16), RegionCall.calls
             torch.testing.assert_close(fused(*args), attend(*args))
             assert RegionCall.calls == before + 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_attention_within_the_older_choice_of_backends():
+    def layers(x):
+        for _ in range(2):
+            with torch.backends.cuda.sdp_kernel(enable_mem_efficient=False):
+                x = F.scaled_dot_product_attention(x, x, x)
+        return x
+
+    with running_on(Chunks):
+        assert_fuses(layers, [torch.randn(2, 2, 70, 16)], regions=2)
+    assert torch.backends.cuda.mem_efficient_sdp_enabled()

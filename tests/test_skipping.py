@@ -137,8 +137,9 @@ def test_a_stack_of_masks_skips_tiles(dim):
         i, j = positions(s := scores(q, k))
         return s.masked_fill(~torch.stack([j <= i, i - j < 30], dim).all(dim), -math.inf).softmax(-1) @ v
 
+    args = qkv(1, 320, 16)
     with running_on(tile_interpreter(block=64)):
-        assert live_shares(function, args := qkv(1, 320, 16)) == pytest.approx([9 / 25] * 2)
+        assert live_shares(function, args) == pytest.approx([9 / 25] * 2)
         assert_agrees(function, args)
 
 

@@ -20,7 +20,7 @@ from softfuse.frontend.call import RegionCall
 from softfuse.frontend.custom_functions import leave_to_eager_under_transforms
 from softfuse.frontend.regions import Unfused
 from softfuse.frontend.skips import skips_so_far, untraced, worth_reporting
-from softfuse.frontend.stock_modules import avoid_breaks_over_flags, avoid_breaks_over_masks
+from softfuse.frontend.stock_modules import avoid_graph_breaks
 from softfuse.observe import recording
 from softfuse.options import Options
 
@@ -74,9 +74,8 @@ def _is_traced_for_us() -> bool:
     return recording.is_observing() or compat.has_backend(_OURS.__contains__)
 
 
-avoid_breaks_over_masks(_is_traced_for_us)
+avoid_graph_breaks(_is_traced_for_us)
 leave_to_eager_under_transforms(_is_traced_for_us)
-avoid_breaks_over_flags(_is_traced_for_us)
 
 
 def own_frame(function: Callable) -> Callable:

@@ -391,10 +391,17 @@ def break_at_custom_functions(must_break: Callable[[list[torch.dtype]], bool], c
     AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign]
 
 
-def specialise_flags(function: Callable, is_wanted: Callable[[], bool]) -> None:
-    """Dynamo then guards an argument such as `length > 1`, where it would break the graph once the length changes."""
+def _intercept(function: Callable, handle: Callable[[Any, Any, list, dict], Any]) -> None:
+    """For one of PyTorch's that Dynamo would put in the graph. Where `handle` gives None, Dynamo goes on as before."""
     handlers = TorchInGraphFunctionVariable._get_handlers()
     earlier = handlers.get(function, lambda *args, **kwargs: None)
+    handlers[function] = lambda self, tx, *args, **kwargs: (
+        handle(self, tx, list(args), kwargs) or earlier(self, tx, *args, **kwargs)
+    )
+
+
+def specialise_flags(function: Callable, is_wanted: Callable[[], bool]) -> None:
+    """Dynamo then guards an argument such as `length > 1`, where it would break the graph once the length changes."""
 
     def is_flag(x: Any) -> bool:
         return type(x) is SymNodeVariable and isinstance(x.sym_num, torch.SymBool)
@@ -402,12 +409,19 @@ def specialise_flags(function: Callable, is_wanted: Callable[[], bool]) -> None:
     def fixed(x: Any) -> Any:
         return torch._dynamo.utils.specialize_symnode(x) if is_flag(x) else x
 
-    def handle(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def handle(self: Any, tx: Any, args: list, kwargs: dict) -> Any:
         if not (any(map(is_flag, (*args, *kwargs.values()))) and is_wanted()):
-            return earlier(self, tx, *args, **kwargs)
+            return None
         return self.call_function(tx, list(map(fixed, args)), {name: fixed(x) for name, x in kwargs.items()})
 
-    handlers[function] = handle
+    _intercept(function, handle)
+
+
+def trace_instead(function: Callable, stand_in: Callable, is_wanted: Callable[[], bool]) -> None:
+    def handle(self: Any, tx: Any, args: list, kwargs: dict) -> Any:
+        return VariableTracker.build(tx, stand_in).call_function(tx, args, kwargs) if is_wanted() else None
+
+    _intercept(function, handle)
 
 
 def argument_source(placeholder: torch.fx.Node) -> str:

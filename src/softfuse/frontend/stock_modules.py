@@ -9,19 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from softfuse import compat
 from softfuse.frontend.labels import target_name
 from softfuse.frontend.regions import Unfused
 
 _FAST_PATHS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 
-def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
-    """PyTorch reads a mask on the host for a hint, and warns of mixed types. Either break leaves every layer untraced.
+def avoid_graph_breaks(is_traced_for_us: Callable[[], bool]) -> None:
+    """Graphs for other backends are traced as before."""
+    for avoid in (_trace_masks, _trace_flags, _trace_choices_of_backend):
+        avoid(is_traced_for_us)
 
-    Graphs for other backends are traced as before.
-    """
+
+def _trace_masks(is_traced_for_us: Callable[[], bool]) -> None:
+    """PyTorch reads a mask on the host for a hint, and warns of mixed types. Either leaves every layer untraced."""
     detect, canonical = map(_copied, (compat.detect_causal_mask, compat.canonical_mask))
 
     is_ours = torch.compiler.assume_constant_result(is_traced_for_us)
@@ -48,10 +53,23 @@ def avoid_breaks_over_masks(is_traced_for_us: Callable[[], bool]) -> None:
             torch.compiler.substitute_in_graph(original)(stand_in)
 
 
-def avoid_breaks_over_flags(is_traced_for_us: Callable[[], bool]) -> None:
+def _trace_flags(is_traced_for_us: Callable[[], bool]) -> None:
     """Such as `is_causal=length > 1`. The scores lie within these calls, so no graph would see them and warn."""
     for attention in (compat.SDPA, torch.nn.functional.multi_head_attention_forward):
         compat.specialise_flags(attention, is_traced_for_us)
+
+
+def _trace_choices_of_backend(is_traced_for_us: Callable[[], bool]) -> None:
+    """Dynamo traces `sdpa_kernel`, but not the older `sdp_kernel`, which leaves the attention within it unfused."""
+    if hasattr(torch.backends.cuda, "sdp_kernel"):
+        compat.trace_instead(torch.backends.cuda.sdp_kernel, _with_backends, is_traced_for_us)
+
+
+def _with_backends(
+    enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True, enable_cudnn: bool = True
+) -> Any:
+    enabled = enable_flash, enable_math, enable_mem_efficient, enable_cudnn
+    return sdpa_kernel([backend for backend, is_on in zip(_BACKENDS, enabled, strict=True) if is_on])
 
 
 def _copied(function: Any) -> Callable[..., Any]:
