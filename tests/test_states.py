@@ -66,3 +66,18 @@ def test_a_long_running_sum_of_whole_softmaxes_warns():
 
     with running_on(Chunks), pytest.warns(softfuse.FallbackWarning, match="running sum of more than 64"):
         assert_agrees(function, qkv(70, 40, 4), softfuse.fuse(function))
+
+
+def with_a_column_of_ones(q, k, v):
+    mixed = torch.nn.functional.pad(v, (0, 1), value=1.0).mT @ k.exp() @ q.exp().mT
+    return (mixed[:, :-1] / mixed[:, -1:]).mT
+
+
+def hyper_connections(q, k, v):
+    streams = q[..., :20].unflatten(-1, (5, 4)) @ torch.stack([q, k, v, q + k], -2)
+    return k[..., :20].unflatten(-1, (4, 5)) @ streams.tanh()
+
+
+@pytest.mark.parametrize("function", [with_a_column_of_ones, hyper_connections])
+def test_a_result_with_a_row_more_than_its_operand_is_no_region(function):
+    assert not regions_of(function, *qkv(2, 300, 32))

@@ -15,6 +15,7 @@ from torch import fx
 from softfuse.frontend.aten.table import lowering_of
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.sizes import FULL_GROWN, example_of, grown, hinted_shape, is_less, now_or_guarded, numel
+from softfuse.plan.sweep import FEW_ROWS
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
@@ -181,6 +182,8 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
             continue
         users = users_of[node] = reached(node)
         normalised = is_normalised(users)
+        if not normalised and _mixes_streams(node):
+            continue
         results = {x for x in users if kind(x) == "product" or (normalised and 2 * numel(x) < numel(node))}
         if any(_is_table(source, user) for source in {node, *users} - results for user in source.users):
             continue
@@ -196,9 +199,7 @@ def product_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> list[Seed]
         may_grow = _grows_both_ways(node) and _may_be_a_head(node)
         length = 0 if normalised or may_grow else _large_from(node, _is_contracted(users, parameters))
         if length is not None:
-            # Linear attention's values may have a column more than its features.
-            is_wide = normalised or min(grown(node, FULL_GROWN)[-2:]) > depth + 1
-            seeds[Seed(node, (_expands(node) and is_wide) or (normalised and len(shape) == 3))] = length
+            seeds[Seed(node, _expands(node) or (normalised and len(shape) == 3))] = length
     likely = {seed.node: users_of[seed.node] for seed in seeds if seed.evident or _expands(seed.node, FULL_GROWN)}
     kept = [seed for seed in seeds if not _is_projection(seed, users_of[seed.node], likely)]
     return [seed for seed in kept if now_or_guarded(seeds[seed], seed.node.meta["val"].shape[-2:])] + unsized
@@ -229,9 +230,15 @@ def _may_be_a_head(product: fx.Node, length: int = 0) -> bool:
     return grown(matrices(product)[0], length)[-1] <= widest
 
 
+def _mixes_streams(product: fx.Node) -> bool:
+    """Whether it makes a few vectors from a few others, as a hyper-connection does."""
+    return max(min(grown(product, FULL_GROWN)[-2:]), grown(matrices(product)[0], FULL_GROWN)[-1]) <= FEW_ROWS
+
+
 def _expands(product: fx.Node, length: int = 0) -> bool:
     shape, depth = grown(product, length), grown(matrices(product)[0], length)[-1]
-    return min(shape[-2:]) > depth * (1 if len(shape) == 3 else _WIDEST_MLP)
+    # Linear attention's values may have a column more than its features.
+    return min(shape[-2:]) > (depth + 1 if len(shape) == 3 else depth * _WIDEST_MLP)
 
 
 def _large_from(product: fx.Node, is_contracted: bool) -> int | None:
