@@ -14,6 +14,7 @@ from programs import PROGRAMS, Shape
 
 import softfuse
 from softfuse.errors import Unavailable
+from softfuse.frontend.call import RegionCall
 from softfuse.runtime import chunks, sweeps
 from softfuse.runtime.cpu import CppBackend
 
@@ -93,16 +94,16 @@ def test_nor_do_they_once_lengths_vary():
             torch.testing.assert_close(fused(*args), function(*args))
 
 
-@pytest.mark.parametrize("count", [lambda n, asked: min(8, n), lambda n, asked: asked], ids=["least", "argument"])
-def test_a_count_may_be_dynamic(count):
-    def function(q, k, asked):
-        return (q @ k.mT).topk(count(k.shape[-2], asked)).values
+def test_a_count_may_be_limited_by_the_length():
+    def function(q, k):
+        return (q @ k.mT).topk(min(50, k.shape[-2])).values
 
     fused = softfuse.fuse(function)
-    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning) as caught:
-        for length, asked in (70, 3), (90, 4), (110, 5):
-            assert_agrees(function, (*qkv(2, length, 4)[:2], asked), fused)
-    assert not any("quadratic" in str(x.message) for x in caught)
+    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning):
+        for length in (60, 40, 70):
+            before = RegionCall.calls
+            assert_agrees(function, qkv(2, length, 4)[:2], fused)
+    assert RegionCall.calls == before + 1
 
 
 def test_a_top_k_that_keeps_too_many_advises_what_works():

@@ -89,3 +89,12 @@ def test_a_small_attention_that_feeds_a_larger_one_still_warns():
 
     with running_on(Chunks), pytest.warns(softfuse.FallbackWarning, match="fft"):
         softfuse.fuse(function)(*qkv(2, 640, 8))
+
+
+def test_whole_scores_that_many_heads_share_still_warn():
+    def function(q, k, v):
+        index = scores(q[0], k[0])
+        return attend(q, k, v, index >= index.kthvalue(60).values[:, None])
+
+    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning, match="whole row"):
+        softfuse.fuse(function)(*qkv(16, 100, 8))

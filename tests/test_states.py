@@ -48,16 +48,28 @@ def test_only_the_scores_within_chunks_are_fused(function, regions):
         assert_fuses(function, qkv(2, 6 * CHUNK, 32), regions)
 
 
-def test_large_scores_that_layers_carry_stay_fused():
+@pytest.mark.parametrize(("weigh", "length"), [(lambda s: s.softmax(-1), 100), (torch.sigmoid, 600)])
+def test_large_scores_that_layers_carry_stay_fused(weigh, length):
     def function(q, k, v):
         scores = 0
         for _ in range(6):
             scores = scores + q @ k.mT / 8
-            q = scores.softmax(-1) @ v
+            q = weigh(scores) @ v
         return q
 
     with running_on(Chunks):
-        assert len(regions_of(function, *qkv(2, 100, 8))) == 6
+        assert len(regions_of(function, *qkv(2, length, 8))) == 6
+
+
+def test_a_term_that_layers_share_is_not_carried():
+    def function(q, k, v):
+        shared = k @ v.mT
+        for _ in range(6):
+            q = (q @ k.mT + shared).softmax(-1) @ v
+        return q
+
+    with running_on(Chunks):
+        assert len(regions_of(function, *qkv(2, 70, 32))) == 6
 
 
 def test_a_long_running_sum_of_whole_softmaxes_warns():

@@ -47,7 +47,7 @@ def compiled(
         with compiling():
             try:
                 return convert(*args, **kwargs)
-            except (TorchRuntimeError, InternalTorchDynamoError) as error:
+            except (TorchRuntimeError, InternalTorchDynamoError, AssertionError) as error:
                 note_failure(error)
                 torch._dynamo.utils.counters["frames"]["total"] -= 1  # it is not given up on
                 return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from softfuse.frontend.seeds import FARTHEST, Seed, kind, matrices, op_name, reached
-from softfuse.frontend.sizes import example_of, is_less, numel
+from softfuse.frontend.sizes import example_of, hinted_shape, is_less, numel
 
 _SMALLEST_BLOCK = 8
 
@@ -23,11 +23,17 @@ def with_selectors_in_doubt(seeds: Sequence[Seed]) -> list[Seed]:
     def serves(node: fx.Node, scores: fx.Node) -> bool:
         if not 0 < numel(node) * _SMALLEST_BLOCK <= numel(scores):
             return False
-        if followers(node).isdisjoint((*users(scores), *matrices(scores))):  # a mask, or the keys that it gathers
-            return False
-        return not is_less(example_of(scores).numel(), example_of(node).numel() * _SMALLEST_BLOCK)  # which is guarded
+        if gathered := [x for x in matrices(scores) if x in followers(node)]:  # and so stored in any case
+            return _is_far_smaller(node, gathered[-1])
+        is_pooled = 2 * min(hinted_shape(node)[-2:]) <= hinted_shape(scores)[-1]  # and not just shared by heads
+        return is_pooled and not followers(node).isdisjoint(users(scores)) and _is_far_smaller(node, scores)
 
     return [Seed(x.node, False, needs_kernel=True) if any(serves(x.node, y.node) for y in seeds) else x for x in seeds]
+
+
+def _is_far_smaller(node: fx.Node, other: fx.Node) -> bool:
+    """Dynamo traces again if the answer changes."""
+    return not is_less(example_of(other).numel(), example_of(node).numel() * _SMALLEST_BLOCK)
 
 
 def _followers(seed: fx.Node) -> set[fx.Node]:

@@ -16,13 +16,14 @@ from softfuse.frontend.sizes import example_of, hinted_shape, is_less
 
 _MOST_STEPS = 4
 _MOST_HEADS = 16  # a longer batch dimension with a running sum is likelier to be time
-_LARGEST_STATE = 4  # times its operands; anything that is larger and normalised is worth its recomputing
+_WIDEST_STATE = 512
+_CHEAP_TO_STORE = 4  # times its operands
 
 
 def without_states(seeds: Sequence[Seed]) -> list[Seed]:
     users = {seed.node: reached(seed.node) for seed in seeds}
-    states = {x for x in _carried(users) if not is_normalised(users[x]) or _is_small(x)}
-    states |= {x for x, own in users.items() if not is_normalised(own) and any(_sums_steps(y, x) for y in own)}
+    states = {x for x in _carried(users) if _is_small(x) or _may_be_a_state(x, users[x])}
+    states |= {x for x, own in users.items() if any(_sums_steps(y, x) for y in own) and _may_be_a_state(x, own)}
     return [seed for seed in seeds if seed.node not in states]
 
 
@@ -34,7 +35,14 @@ def _carried(users: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
         for reader in own:
             terms[reader] |= {seed}
     sums = ({terms[reader] for reader in own} for own in readers.values())
-    return {seed for steps in sums if len(steps) > _MOST_STEPS for step in steps for seed in step}
+    growing = (steps for steps in sums if len({*map(len, steps)}) > _MOST_STEPS)  # unlike a term that layers share
+    return {seed for steps in growing for step in steps for seed in step}
+
+
+def _may_be_a_state(seed: fx.Node, users: list[fx.Node]) -> bool:
+    if is_normalised(users) or None in hinted_shape(seed):
+        return False
+    return not any(is_less(_WIDEST_STATE, size) for size in example_of(seed).shape[-2:])
 
 
 def _sums_steps(node: fx.Node, seed: fx.Node) -> bool:
@@ -51,4 +59,4 @@ def _is_small(seed: fx.Node) -> bool:
     if kind(seed) != "product" or None in hinted_shape(seed):
         return False
     (rows, columns), depth = example_of(seed).shape[-2:], example_of(matrices(seed)[0]).shape[-1]
-    return not is_less(_LARGEST_STATE * (rows + columns) * depth, rows * columns)
+    return not is_less(_CHEAP_TO_STORE * (rows + columns) * depth, rows * columns)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from softfuse.frontend.aten.picks import MOST_PICKS, are_at_most, picked
 from softfuse.frontend.aten.reductions import product_by_sums
 from softfuse.frontend.aten.table import ANY_POINTWISE, Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Axis, Size, extent, flatten, is_symbolic
+from softfuse.ir.axes import Axis, Size, flatten, is_symbolic
 from softfuse.ir.nodes import (
     BOOL,
     INT,
@@ -134,25 +133,24 @@ def _ranked(call: Call, x: Value, dim: int, count: Any, keep: bool, positions: C
     return tuple(y if keep else y.with_dims(y.dims[:dim] + y.dims[dim + 1 :]) for y in (values, at))
 
 
-def _as_settled(call: Call, count: Size, x: Value) -> Size:
-    """A number, unless it changes with every length. `min(8, n)` does not, and nor does an argument."""
-    if isinstance(count, int) or not count.free_symbols <= call.shapes.hints.keys():
-        return count
-    is_argument = count.is_Symbol and not sympy.sympify(extent(x.axes)).has(count)
-    limits = count.args if isinstance(count, compat.Min | compat.Max) else ()
-    numbers = [call.shapes.hint(count)] if is_argument else [int(n) for n in limits if n.is_Integer]
-    return next((n for n in numbers if call.shapes.holds(sympy.Eq, count, n)), count)
+def _as_settled(call: Call, count: Size) -> Size:
+    """`min(8, n)` is guarded to stay 8, or else to stay below it."""
+    for limit in (int(n) for n in (count.args if isinstance(count, compat.Min) else ()) if n.is_Integer):
+        if call.shapes.assumes_not_negative([count - limit]):
+            return limit
+        call.shapes.assumes_not_negative([limit - 1 - count])
+    return count
 
 
 @lowers("reduction", "topk")
 def topk(call: Call, x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple:
-    k = _as_settled(call, k, x)
+    k = _as_settled(call, k)
     return _ranked(call, x, dim, k, True, lambda row: row.topk(k, -1, largest, sorted).indices)
 
 
 @lowers("reduction", "kthvalue")
 def kthvalue(call: Call, x: Value, k: Any, dim: int = -1, keepdim: bool = False) -> tuple:
-    k = _as_settled(call, k, x)
+    k = _as_settled(call, k)
     return _ranked(call, x, dim, 1 if isinstance(k, int) else k, keepdim, lambda row: row.kthvalue(k, -1, True).indices)
 
 
