@@ -53,6 +53,26 @@ def test_another_use_of_an_empty_part_is_reported():
         assert_agrees(function, qkv(2, 70, 8), softfuse.fuse(function))
 
 
+def test_what_only_makes_an_empty_part_keeps_its_gradient_of_zeros():
+    def function(q, k, weight):
+        return torch.cat([scores(q, k[:, :0] @ weight), scores(q, k)], -1).softmax(-1) @ k
+
+    (q, k, _), weight = qkv(2, 70, 8), torch.randn(8, 8, requires_grad=True)
+    with running_on(Chunks), pytest.warns(softfuse.FallbackWarning, match="empty"):
+        softfuse.fuse(function)(q, k, weight).sum().backward()
+    assert torch.equal(weight.grad, torch.zeros(8, 8))
+
+
+@pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
+def test_an_empty_part_must_fit_its_place():
+    def function(q, k, v):
+        s = scores(q, k)
+        return s.slice_scatter(s[..., :0], -1, 0, 5).softmax(-1) @ v
+
+    with running_on(Chunks), pytest.raises(RuntimeError, match="expected src to have a size"):
+        softfuse.fuse(function)(*qkv(2, 70, 8))
+
+
 def last_sweeps(function, calls):
     fused, prepared = softfuse.fuse(function, strict=True), []
     with running_on(noting_sweeps(Chunks, prepared)):

@@ -1,5 +1,7 @@
 """Linear attention, whose states must not be taken for scores."""
 
+import itertools
+
 import pytest
 import torch
 from backends import Chunks, running_on
@@ -40,12 +42,18 @@ def step_by_step(q, k, v):
     return torch.stack(results)
 
 
+def collected(q, k, v):
+    states = itertools.accumulate(k[:, t, :, None] * v[:, t, None] for t in range(6))
+    return q[:, :6, None] @ torch.stack(list(states), 1)
+
+
 @pytest.mark.parametrize(
-    ("function", "regions"), [(by_a_loop, 6), (by_a_running_sum, 1), (token_by_token, 0), (step_by_step, 0)]
+    ("function", "chunks", "regions"),
+    [(by_a_loop, 6, 6), (by_a_running_sum, 20, 1), (token_by_token, 3, 0), (step_by_step, 1, 0), (collected, 1, 0)],
 )
-def test_only_the_scores_within_chunks_are_fused(function, regions):
+def test_only_the_scores_within_chunks_are_fused(function, chunks, regions):
     with running_on(Chunks):
-        assert_fuses(function, qkv(2, 6 * CHUNK, 32), regions)
+        assert_fuses(function, qkv(2, chunks * CHUNK, 32), regions)
 
 
 @pytest.mark.parametrize(("weigh", "length"), [(lambda s: s.softmax(-1), 100), (torch.sigmoid, 600)])

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 import types
 import weakref
 from collections import Counter
@@ -116,7 +117,7 @@ def _backend(options: Options) -> Callable:
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic, tune) = unfused(function), options
     traced, skips = function if is_users(function) else own_frame(function), Counter[Any]()
-    failure: Unfused | None = None
+    failures: dict[int, Unfused] = {}  # by thread
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
@@ -129,8 +130,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             skips = skips + (skips_so_far() - before)
 
     def note_failure(error: Exception) -> None:
-        nonlocal failure
-        failure = untraced(error)
+        failures[threading.get_ident()] = untraced(error)
 
     compiled = compat.compiled(traced, _backend(options), compiling, note_failure)
 
@@ -145,10 +145,13 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             return function(*args, **kwargs)
         if _has_shards(args, kwargs):
             return sharded()(*args, **kwargs)
-        earlier, earlier_failure, calls = skips, failure, RegionCall.calls
-        result = compiled(args, kwargs)
+        earlier, calls = skips, RegionCall.calls
+        try:
+            result = compiled(args, kwargs)
+        finally:
+            failure = failures.pop(threading.get_ident(), None) if failures else None
         ran_a_region = RegionCall.calls > calls
-        if failure is not earlier_failure and failure:
+        if failure:
             failure.report(strict, is_new=True)
         elif skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
             new.report(strict, is_new=True)

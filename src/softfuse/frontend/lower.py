@@ -20,9 +20,10 @@ from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import Call, converted, lowering_of
+from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
-from softfuse.frontend.sizes import hinted_shape, is_empty, numel
+from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
@@ -345,8 +346,8 @@ def _parts_a_long_axis(old: Any, new: Any) -> bool:
 
 def _arguments(node: fx.Node, fetch: Callable[[fx.Node], Any]) -> Any:
     """An empty part of a concatenation or an edit is None."""
-    has_parts = op_name(node) in ("cat", "slice_scatter")
-    return fx.node.map_arg((node.args, node.kwargs), lambda x: None if has_parts and is_empty(x) else fetch(x))
+    skipped = skipped_parts(node)
+    return fx.node.map_arg((node.args, node.kwargs), lambda x: None if x in skipped else fetch(x))
 
 
 def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from softfuse import compat
 from softfuse.errors import report_fallback
+from softfuse.frontend.empties import is_needed
 from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
@@ -27,7 +28,7 @@ from softfuse.frontend.seeds import (
     product_seeds,
 )
 from softfuse.frontend.selectors import with_selectors_in_doubt
-from softfuse.frontend.sizes import hinted_shape, is_empty, numel
+from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.states import without_states
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.affine import affine
@@ -130,7 +131,7 @@ def find_regions(
 def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx.Node], list[Unfused]]:
     dropped, reasons = set[fx.Node](), []
     for obstacle in lowered.obstacles:
-        if _is_needed(obstacle.node, lowered) and dropped.isdisjoint(obstacle.seeds):
+        if is_needed(obstacle.node, lowered.tracked) and dropped.isdisjoint(obstacle.seeds):
             doubtful = {seed for seed in obstacle.seeds if not seeds[seed].evident}
             dropped |= doubtful or obstacle.seeds  # the others may be fused without those
             if obstacle.cause and obstacle.seeds <= dropped:
@@ -138,14 +139,6 @@ def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx
                 is_evident, frame = doubtful != obstacle.seeds, frames_of(obstacle.node)[-1]
                 reasons.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frame))
     return dropped, reasons
-
-
-def _is_needed(node: fx.Node, lowered: Lowered) -> bool:
-    """A region skips an empty part of a concatenation or an edit, and so all that has only made that."""
-    if not is_empty(node):
-        return bool(node.users)
-    users = (x for x in node.users if x not in lowered.tracked and not op_name(x).startswith("sym_"))
-    return any(not is_empty(x) or _is_needed(x, lowered) for x in users)
 
 
 def _not_worth_fusing(

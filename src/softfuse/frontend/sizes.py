@@ -44,11 +44,6 @@ def numel(node: fx.Node) -> int:
     return math.prod(size or 0 for size in hinted_shape(node))
 
 
-def is_empty(node: fx.Node) -> bool:
-    """If so, Dynamo traces again when it is no longer."""
-    return 0 in hinted_shape(node) and bool(example_of(node).numel() == 0)
-
-
 def grown(node: Any, length: int) -> list[Any]:
     """Its shape if no dynamic size were less than `length`."""
     sizes = zip(hinted_shape(node), getattr(example_of(node), "shape", ()), strict=False)

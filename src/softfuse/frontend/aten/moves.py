@@ -17,6 +17,8 @@ from softfuse.ir.axes import Axis, Dim, Size, extent, same_size
 from softfuse.ir.nodes import BOOL, DOUBLE, INT, Node, cast, clamped, const, position, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, replace, walk
 
+_MOST_STACKED = 8  # masks or biases; a tile finds them all for each of them
+
 
 def created(call: Call, number: Any) -> Value:
     return Value(converted(number, call.dtype), tuple(map(call.shapes.dim, call.result.shape)), call.dtype)
@@ -208,7 +210,7 @@ def cat(call: Call, given: Sequence[Value | None], dim: int = 0) -> Value:
 @lowers("move", "stack")
 def stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     dim %= call.result.ndim
-    are_features = call.dtype.is_floating_point and dim == call.result.ndim - 1
+    are_features = len(parts) > _MOST_STACKED or (call.dtype.is_floating_point and dim == call.result.ndim - 1)
     if are_features and any(x.is_large for x in parts) and not any(x.expr.inexact for x in parts):
         raise Unsupported("stacks features, which a GEMM multiplies faster")  # such as sines and cosines
     return cat(call, [x.with_dims((*x.dims[:dim], (), *x.dims[dim:])) for x in parts], dim)

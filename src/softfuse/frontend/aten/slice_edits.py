@@ -25,7 +25,10 @@ _LINEAR = ("add", "sub", "neg", "cast", "narrow")
 def slice_scatter(
     call: Call, x: Value, part: Value | None, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Value:
-    if part is None:  # it is empty
+    if part is None:  # it is empty, and so must its place be
+        size, *bounds = (n if n is None else call.shapes.hint(n) for n in (extent(x.dims[x.wrapped(dim)]), start, end))
+        if range(size or 0)[slice(*bounds)]:
+            raise LeftToEager
         return x
     dim, part = x.wrapped(dim), as_dtype(part, x.dtype)
     own, along, first = part.dims[dim], x.dims[dim], from_start(call, start, extent(x.dims[dim]))
