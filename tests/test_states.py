@@ -1,5 +1,6 @@
 """Linear attention, whose states must not be taken for scores."""
 
+import functools
 import itertools
 
 import pytest
@@ -78,6 +79,15 @@ def test_a_term_that_layers_share_is_not_carried():
 
     with running_on(Chunks):
         assert len(regions_of(function, *qkv(2, 70, 32))) == 6
+
+
+def test_scores_that_are_joined_piece_by_piece_are_no_state():
+    def function(q, k, v):
+        pieces = (q @ part.mT for part in k.split(CHUNK, 1))
+        return functools.reduce(lambda a, b: torch.cat([a, b], -1), pieces).softmax(-1) @ v
+
+    with running_on(Chunks):
+        assert_fuses(function, qkv(2, 7 * CHUNK, 32))
 
 
 def test_a_long_running_sum_of_whole_softmaxes_warns():

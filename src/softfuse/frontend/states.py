@@ -30,7 +30,7 @@ def without_states(seeds: Sequence[Seed]) -> list[Seed]:
 
 def _carried(users: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
     """The terms of a sum that a loop adds to, and reads or collects, again and again."""
-    used = {seed: list(filter(_is_use, own)) for seed, own in users.items()}
+    used = {seed: [x for x in own if _is_use(x, seed)] for seed, own in users.items()}
     terms: dict[fx.Node, frozenset[fx.Node]] = defaultdict(frozenset)
     for seed, own in used.items():
         for use in own:
@@ -40,8 +40,9 @@ def _carried(users: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
     return {seed for steps in growing for step in steps for seed in step}
 
 
-def _is_use(node: fx.Node) -> bool:
-    return kind(node) in ("product", "reduction") or any(op_name(x) in ("stack", "cat") for x in node.users)
+def _is_use(node: fx.Node, seed: fx.Node) -> bool:
+    is_collected = numel(node) == numel(seed) and any(op_name(x) in ("stack", "cat") for x in node.users)
+    return is_collected or kind(node) in ("product", "reduction")
 
 
 def _sums_steps(node: fx.Node, seed: fx.Node) -> bool:
