@@ -221,11 +221,31 @@ def all_upcast(dim=96):
     return function, Shape(1, 2, 200, dim, torch.bfloat16).qkv()
 
 
+def packed_odd_heads():
+    """No head but the first starts at an aligned address."""
+
+    def function(packed):
+        return PROGRAMS["causal"].fn(*packed.unflatten(-1, (3, 3, 36)).permute(2, 0, 3, 1, 4)).transpose(1, 2)
+
+    return function, [torch.randn(2, 150, 3 * 3 * 36).bfloat16()]
+
+
+def with_points(dim=64):
+    """A product of three coordinates is a bias, and the weights also average the points."""
+
+    def function(q, k, v, points):
+        p = (scores(q, k) + points @ points.mT).softmax(-1)
+        return p @ v, p @ points
+
+    shape = Shape(1, 2, 150, dim, torch.bfloat16)
+    return function, (*shape.qkv(), shape.randn(1, 1, 150, 3) / 2)
+
+
 CASES = {
     **{name: program(name) for name, x in PROGRAMS.items() if x.group == "score" and name != "grouped_query"},
     **{name: program(name) for name in ("sinks", "sigmoid", "differential", "with_statistics", "key_importance")},
     "gaussian": gaussian,
-    **{f"causal_{dim}": program("causal", dim) for dim in (24, 72, 96, 128, 160, 192, 256)},
+    **{f"causal_{dim}": program("causal", dim) for dim in (20, 24, 72, 75, 96, 100, 128, 160, 192, 256)},
     "alibi_96": program("alibi", 96),
     "gated": gated,
     "latent_and_rotary": latent_and_rotary,
@@ -237,6 +257,8 @@ CASES = {
     "plain_128": program("plain", 128),
     "grouped_query": program("grouped_query", 128, heads=8),
     "float16": program("sliding_window", 128, torch.float16),
+    "packed_odd_heads": packed_odd_heads,
+    "with_points": with_points,
     "strided": strided,
     "expanded": expanded,
     "turned_keys": turned_keys,

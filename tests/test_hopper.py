@@ -319,7 +319,7 @@ def test_more_axes_than_tma_has_take_portable_triton():
     [
         ("causal", 128, torch.bfloat16, "Gluon for Hopper, overlapped: tiles of 128 x 128"),
         ("causal", 128, torch.float32, "not Gluon because the sweep multiplies matrices that are not all bfloat16"),
-        ("causal", 20, torch.float16, "not Gluon because the sweep has a head size"),
+        ("causal", 264, torch.float16, "not Gluon because the sweep has a head size"),
         ("stick_breaking", 64, torch.bfloat16, "not Gluon because the sweep moves scores along a tile"),
     ],
     ids=str,
@@ -423,3 +423,7 @@ def test_the_untuned_kernel_stands_in(tmp_path, monkeypatch):
     with capturing:
         assert chosen() is winner
     assert chosen(mock.Mock(side_effect=RuntimeError)) is untuned
+
+
+def test_a_matrix_with_features_along_both_of_its_axes():
+    assert len(simulated(lambda x: (x @ x / 8).softmax(-1) @ x, [torch.randn(2, 64, 64).bfloat16()])) >= 2

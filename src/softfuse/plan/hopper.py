@@ -24,7 +24,7 @@ LONGEST_TILE = 128
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
 _SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
-FEATURE_MULTIPLE = 8
+FEATURE_MULTIPLE = 8  # of a matrix that TMA can load without a copy
 _MOST_STAGES = 4
 _SLICE = 16  # columns, of which a thread has 4
 # Of a consumer and of the producer. Two consumers and one producer may have 504.
@@ -139,8 +139,8 @@ def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
         yield "multiplies matrices that are not all bfloat16 or all float16"
     if any(node.dtype == DOUBLE and node.is_large for node in sweep.nodes):
         yield "works on scores in float64"
-    if any(size > WIDEST_ACCUMULATORS or size % FEATURE_MULTIPLE for size in sizes.values()):
-        yield f"has a head size that is over {WIDEST_ACCUMULATORS}, or no multiple of {FEATURE_MULTIPLE}"
+    if any(size > WIDEST_ACCUMULATORS for size in sizes.values()):
+        yield f"has a head size that is over {WIDEST_ACCUMULATORS}"
     if sweep.loops_within_tiles:
         yield "loops over another axis within each tile, as a sum of the scores over heads or the batch does"
 

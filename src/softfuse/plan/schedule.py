@@ -270,7 +270,7 @@ def _is_view(node: Node) -> bool:
 
 def _fits_prologue(node: Node, group: Group, target: Target) -> bool:
     """Whether a block can reduce this once, before its loop."""
-    if target.is_hopper and hinted_extent(node.over) % FEATURE_MULTIPLE:  # a pipeline would refuse it
+    if target.is_hopper and hinted_extent(node.over) % FEATURE_MULTIPLE:  # a pipeline would need a copy
         return False
     grid = group.space - group.streamed
     flat = all(x.is_elementwise for x in walk(node.args))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from softfuse.emit.arguments import Binding, View, view_of
 from softfuse.emit.triton.signature import Descriptor
 from softfuse.ir.axes import Dim, evaluate, ordered
-from softfuse.ir.nodes import BOOL
+from softfuse.ir.nodes import BOOL, Buffer, index, load
 from softfuse.plan.biases import TMA_RANK
 from softfuse.runtime.launch import Buffers
 from softfuse.tile.statements import Kernel, Let, layout
@@ -46,11 +46,15 @@ def descriptor_axes(kernel: Kernel, let: Let) -> Dim:
     return (*(axis for axis in kernel.batch if axis in view.axes or axis.size == 1), *others, *tile)
 
 
-def matrix_axes(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers) -> Dim:
-    """As `needed_axes`, for an operand of a product."""
-    view, tile = view_of(let.value), layout(let.target)
-    is_matrix = not view.gathered and len(tile) == 2 and tile[1] in kernel.sizes
-    return needed_axes(view, descriptor_axes(kernel, let), binding, buffers) if is_matrix else ()
+def matrix_axes(kernel: Kernel, let: Let, binding: Binding, buffers: Buffers, view: View | None = None) -> Dim:
+    """As `needed_axes`, for an operand of a product, or for the `view` of its copy."""
+    axes = descriptor_axes(kernel, let)
+    return needed_axes(view or view_of(let.value), axes, binding, buffers) if _is_matrix(kernel, let) else ()
+
+
+def _is_matrix(kernel: Kernel, let: Let) -> bool:
+    tile = layout(let.target)
+    return not view_of(let.value).gathered and len(tile) == 2 and tile[1] in kernel.sizes
 
 
 def needed_axes(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> Dim:
@@ -64,22 +68,31 @@ def needed_axes(view: View, axes: Dim, binding: Binding, buffers: Buffers) -> Di
     return axes if aligned and len(axes) <= TMA_RANK and view.stride(last, binding) == 1 else ()
 
 
-def copier(let: Let, matrices: Iterable[Let]) -> Callable[[Tensor], Tensor]:
-    """From a matrix to a copy with contiguous rows. What is expanded stays so, unless a tile lies along it."""
-    features = _dims_along(let, layout(let.target)[1:])[0]
-    tiled = {dim for x in matrices if x.value.attr is let.value.attr for dim in _dims_along(x, layout(x.target))}
+class Copy(NamedTuple):
+    """A matrix with contiguous, aligned rows, that is made from the tensor of `source` at each call."""
 
-    def copy(tensor: Tensor) -> Tensor:
-        steps = tensor.stride()
-        sizes = [size if steps[dim] or dim in tiled else 1 for dim, size in enumerate(tensor.shape)]
-        distinct = tensor.as_strided(sizes, steps).movedim(features, -1)
-        return distinct.clone(memory_format=torch.contiguous_format).movedim(-1, features).expand(tensor.shape)
-
-    return copy
+    view: View
+    source: Buffer
+    make: Callable[[Tensor], Tensor]
 
 
-def _dims_along(let: Let, axes: Dim) -> list[int]:
-    return [dim for dim, subscript in enumerate(let.value.args) if subscript.axes.intersection(axes)]
+def aligned_copy(kernel: Kernel, let: Let, binding: Binding) -> Copy | None:
+    """Of just what the load reads. What is expanded stays so, unless a tile lies along it."""
+    view, tile = view_of(let.value), layout(let.target)
+    axes = [axis for axis in descriptor_axes(kernel, let) if axis in view.axes]
+    shape, steps = [evaluate(x.size, binding.symbols) for x in axes], [view.stride(x, binding) for x in axes]
+    if not _is_matrix(kernel, let) or min(steps) < 0:
+        return None
+    distinct = [size if step or axis in tile else 1 for axis, size, step in zip(axes, shape, steps, strict=True)]
+    multiple, offset = _ALIGNMENT // view.buffer.dtype.itemsize, view.offset(binding)
+    room = [*distinct[:-1], -(-shape[-1] // multiple) * multiple]  # TMA reads zeros past the features, not this padding
+
+    def make(tensor: Tensor) -> Tensor:
+        entries = tensor.as_strided(distinct, steps, tensor.storage_offset() + offset)
+        return tensor.new_empty(room)[..., : shape[-1]].copy_(entries).expand(shape)
+
+    buffer = Buffer(view.buffer.name, tuple(axis.size for axis in axes), view.buffer.dtype)
+    return Copy(view_of(load(buffer, map(index, axes))), view.buffer, make)
 
 
 def describer(

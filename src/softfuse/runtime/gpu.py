@@ -235,7 +235,8 @@ class TritonBackend:
         described = tuple((let, axes) for let, axes in matrices if axes)
         printed = self.in_triton(kernel, described)
         descriptors = [
-            self.descriptor(x, [kernel.blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
+            (x.view.buffer, self.descriptor(x, [kernel.blocks.get(axis, 1) for axis in x.axes], binding))
+            for x in printed.descriptors
         ]
         return self.bind(
             kernel, printed, descriptors, {"num_warps": tiling.warps, "num_stages": tiling.stages}, binding
@@ -255,17 +256,16 @@ class TritonBackend:
         self,
         kernel: Kernel,
         printed: Printed,
-        descriptors: list[Callable[[Tensor], Any]],
+        descriptors: list[tuple[Buffer, Callable[[Tensor], Any]]],
         options: dict[str, Any],
         binding: Binding,
     ) -> Built:
         _require_small_offsets(kernel, binding)
         tensors = [(buffer, lambda tensor: tensor) for buffer in printed.arguments.pointers]
-        tensors += zip((x.view.buffer for x in printed.descriptors), descriptors, strict=True)
         numbers = [x.value(binding) for x in printed.arguments.parameters.values()]
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
         options = {**options, "enable_fp_fusion": False}
-        return Built(self.load(printed.source), kernel, binding, tensors, numbers, options)
+        return Built(self.load(printed.source), kernel, binding, [*tensors, *descriptors], numbers, options)
 
     def load(self, source: str) -> Any:
         return load_module(source).kernel

@@ -22,7 +22,7 @@ from softfuse.plan.biases import Biases, by_tma, is_bias
 from softfuse.plan.hopper import ROWS, Pipeline, Unfit, has_pipeline, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
-from softfuse.runtime.descriptors import copier, describer, descriptor_axes, matrix_axes, needed_axes
+from softfuse.runtime.descriptors import aligned_copy, describer, descriptor_axes, matrix_axes, needed_axes
 from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
@@ -151,9 +151,7 @@ class HopperBackend(TritonBackend):
 
     @functools.cached_property
     def given_biases(self) -> list[Node]:
-        sides = (side for product in self.sweep.products for side in (product.left, product.right))
-        matrices = {x.attr for x in sides if x.op == "load" and not x.is_large}  # whose strides a copy may change
-        return [x for x in self.sweep.nodes if is_bias(x) and x.attr not in matrices]
+        return list(filter(is_bias, self.sweep.nodes))
 
     def pipeline(self, shape: Shape, binding: Binding, buffers: Buffers) -> Pipeline:
         key = shape, self.biases(binding, buffers)
@@ -190,28 +188,31 @@ class HopperBackend(TritonBackend):
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
         kernel, roles = self.tiled(shape, pipeline)
-        matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
-        # Such as the expanded gradient of a sum. A copy costs far less than a kernel without a pipeline.
-        awkward = {let.value.attr: copier(let, roles.matrices) for let, axes in matrices if not axes}
+        # Such as the expanded gradient of a sum, or rows of 100. A copy costs less than a kernel without a pipeline.
+        awkward = (let for let in roles.matrices if not matrix_axes(kernel, let, binding, buffers))
+        copies = {view_of(let.value): copy for let in awkward if (copy := aligned_copy(kernel, let, binding))}
+        views = {old: copy.view for old, copy in copies.items()}
 
         def with_copies(buffers: Buffers) -> Buffers:
-            return {**buffers, **{x: copy(buffers[x]) for x, copy in awkward.items()}}
+            return {**buffers, **{x.view.buffer: x.make(buffers[x.source]) for x in copies.values()}}
 
-        if awkward:
-            buffers = with_copies(buffers)
-            binding = binding._replace(strides={x: buffers[x].stride() for x in binding.strides})
-            matrices = tuple((let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices)
-        binding = with_summaries(kernel, binding)
+        buffers = with_copies(buffers)
+        strides = {x.buffer: buffers[x.buffer].stride() for x in views.values()}
+        binding = with_summaries(kernel, binding._replace(strides={**binding.strides, **strides}))
+        matrices = tuple(
+            (let, matrix_axes(kernel, let, binding, buffers, views.get(view_of(let.value)))) for let in roles.matrices
+        )
         if not all(axes for _, axes in matrices):
-            raise Unfit("has a matrix with over five axes, or whose rows no copy makes contiguous and aligned")
+            raise Unfit("has a matrix with over five axes, or that is read backwards")
         printed = self.module(shape, pipeline, matrices)
         blocks = {**kernel.blocks, roles.rows: kernel.blocks[roles.rows] // pipeline.groups}
         descriptors = [
-            self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding) for x in printed.descriptors
+            (x.view.buffer, self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding))
+            for x in (x._replace(view=views.get(x.view, x.view)) for x in printed.descriptors)
         ]
         options = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
         built = self.bind(kernel, printed, descriptors, options, binding)
-        return built._replace(laid_out=with_copies) if awkward else built
+        return built._replace(laid_out=with_copies) if copies else built
 
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build_pipeline(shape, pipeline, binding, buffers)

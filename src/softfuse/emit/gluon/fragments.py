@@ -47,7 +47,7 @@ def add_fragments(corner, down, x, FEATURES: gl.constexpr):
     x = x.reshape([STRIPS, 2, 8, WIDTH // 128, 4, 2]).permute((0, 3, 2, 4, 1, 5)).reshape([STRIPS, WIDTH])
     strips = gl.arange(0, STRIPS, gl.SliceLayout(1, x.type.layout))[:, None]
     along = gl.arange(0, WIDTH, gl.SliceLayout(0, x.type.layout))[None, :]
-    gl.atomic_add(corner + strips * down + along, x, along < FEATURES * 16, sem="relaxed")
+    gl.atomic_add(corner + strips * down + along, x, along < (FEATURES + 7) // 8 * 128, sem="relaxed")
 ''',
     "load_by_offset": '''
 @gluon.jit
