@@ -143,6 +143,16 @@ def test_wide_heads(agrees, name, way):
     agrees(way, *case(name, length=333, dim=128))
 
 
+@pytest.mark.parametrize(("first", "size", "row"), [(0, 40, 40), (4, 36, 48), (2, 72, 80), (1, 24, 32), (8, 20, 30)])
+@pytest.mark.parametrize("way", WAYS)
+def test_rows_of_any_alignment(agrees, way, first, size, row):
+    def function(*tensors):
+        q, k, v = (x.as_strided((2, 141, size), x.stride(), first) for x in tensors)
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    agrees(way, function, qkv(2, 141, row, dtype=torch.bfloat16))
+
+
 @pytest.mark.parametrize("name", [x for x in EDGES if x not in NO_KERNEL | TOO_SLOW])
 @pytest.mark.parametrize("way", PORTABLE)
 def test_edges(agrees, name, way):

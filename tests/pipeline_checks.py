@@ -24,7 +24,7 @@ OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, 
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
 OTHERS |= {"upcast_scores": upcast_scores}
 THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
-THOROUGH += [("upcast_scores", 128, torch.bfloat16)]
+THOROUGH += [("upcast_scores", 128, torch.bfloat16), ("causal", 100, torch.bfloat16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")

@@ -257,6 +257,15 @@ def test_decoding_compiles_for_sm_90(name):
 
 
 @compiled
+def test_compiles_for_sm_80_with_vector_loads_of_rows_that_are_no_multiple_of_16():
+    binaries = []
+    with running_on(triton_compiler(80, binaries)):
+        softfuse.fuse(PROGRAMS["plain"].fn, strict=True)(*qkv(2, 129, 40, dtype=torch.bfloat16))
+    ((_, _, binary),) = binaries
+    assert "cp.async" in binary.asm["ptx"] and not re.search(r"(ld|st)\.global\S*\.b16", binary.asm["ptx"])
+
+
+@compiled
 def test_compiles_for_sm_90_without_overwriting_a_running_product():
     """Weights that wait for no scores would be made anew while the product of the tile before still reads them."""
     binaries, (x, y, v) = [], (torch.randn(size).bfloat16() for size in ((200, 1), (200,), (200, 64)))

@@ -92,9 +92,18 @@ class Arguments:
         key = ("stride", view.buffer, repr(view.forms), axis)
         return self.number(key, f"{view.buffer.name}_stride_{self.names.axis(axis)}", lambda b: view.stride(axis, b))
 
-    @property
-    def strides(self) -> set[str]:
-        return {x.name for key, x in self.parameters.items() if isinstance(key, tuple) and key[0] == "stride"}
+    def alignment(self, place: Node, features: Axis, block: int) -> str:
+        """A power of two, up to 16, that divides the offset of each row's blocks of features."""
+        view = view_of(place)
+
+        def value(binding: Binding) -> int:
+            steps = (view.stride(axis, binding) * (block if axis is features else 1) for axis in view.axes)
+            return math.gcd(16, view.offset(binding), *steps)
+
+        return self.number(("alignment", place, features), f"{view.buffer.name}_alignment", value)
+
+    def of_kind(self, kind: str) -> set[str]:
+        return {x.name for key, x in self.parameters.items() if isinstance(key, tuple) and key[0] == kind}
 
     def start(self, place: Node) -> list[str]:
         """The terms of a view's address at the current position of each axis that is not along the tile."""

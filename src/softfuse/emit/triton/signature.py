@@ -66,10 +66,12 @@ class Signature:
     def printed(self, language: str, body: str, preamble: Iterable[str]) -> Printed:
         numbers = self.arguments.parameters.values()
         doubles = {x.name for x in numbers if x.dtype == DOUBLE}
-        varying = [x.name for x in numbers if x.name not in doubles | self.aligned]
+        constants = self.arguments.of_kind("alignment")
+        varying = [x.name for x in numbers if x.name not in doubles | constants | self.aligned]
         # Widened by the kernel, each would take a register. As it is given, it stays in constant memory.
-        wide = self.arguments.strides - self.aligned
+        wide = self.arguments.of_kind("stride") - self.aligned
         types = dict.fromkeys(wide, ": tl.int64") | dict.fromkeys(doubles, ": tl.float64")
+        types |= dict.fromkeys(constants, ": tl.constexpr")
         source = [
             "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n",
             *preamble,

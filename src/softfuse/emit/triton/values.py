@@ -174,7 +174,16 @@ class Values(abc.ABC):
     def corner(self, place: Node, axes: Dim) -> str:
         """The address of the tile's first element, in 64 bits."""
         steps = (f"tl.cast({self.names.axis(x)}, tl.int64) * {self.arguments.stride(place, x)}" for x in axes)
-        return " + ".join([*self.arguments.start(place), *steps])
+        pointer, *terms = *self.arguments.start(place), *steps
+        return " + ".join([pointer, *self.with_alignment(terms, place, axes)])
+
+    def with_alignment(self, terms: list[str], place: Node, axes: Dim) -> list[str]:
+        """Triton sees only whether a stride is a multiple of 16, and would move rows of 72 element by element."""
+        has_odd_features = any(size % 16 for size in self.kernel.sizes.values())
+        if not (has_odd_features and len(axes) == 2 and axes[0].long and axes[1] in self.kernel.sizes):
+            return terms
+        multiple = self.arguments.alignment(place, axes[1], self.blocks[axes[1]])
+        return [f"(({' + '.join(terms)}) // {multiple} * {multiple})"]  # Gluon loses a `multiple_of`
 
     def joined(self, offsets: list[str]) -> str:
         return f"({' + '.join(offsets)})"
@@ -183,9 +192,9 @@ class Values(abc.ABC):
         view = view_of(place)
         if not view.gathered:
             own = tuple(axis for axis in axes if axis in place.axes)
-            offsets = [
-                self.spread(f"({self.lanes(x, axes)} * {self.arguments.stride(place, x)})", x, axes) for x in own
-            ]
+            steps = [f"({self.lanes(x, axes)} * {self.arguments.stride(place, x)})" for x in own]
+            steps[:1] = self.with_alignment(steps[:1], place, own)
+            offsets = [self.spread(step, x, axes) for step, x in zip(steps, own, strict=True)]
             text = self.corner(place, own) + (f" + {self.joined(offsets)}" if own else "")
             self.signature.aligned |= {self.arguments.stride(place, x) for x in own}
             if len(own) == 2:
