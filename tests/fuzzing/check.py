@@ -97,13 +97,15 @@ def _disagreement(got, eager, exact, nearby, precision):
 
 
 def _for_a_pipeline(case):
-    """Several tiles of matrices that it can load, some of them in two pieces."""
+    """Several tiles of matrices, some of them in two pieces. In a fifth of the cases it must copy them."""
     *batch, rows, columns, depth, width = case.sizes
-    widths = ({3: 96, 17: 136}.get(n, -(-n // 8) * 8) for n in (depth, width))
+    is_awkward = case.seed % 5 == 0
+    widths = ({3: 96, 17: 136}.get(n, -(-n // 8) * 8) - is_awkward * (n % 7) for n in (depth, width))
     multiple = 8 if case.seed % 2 else 1  # so that TMA can load a bias
     sizes = (*batch, 3 * rows, -(-3 * columns // multiple) * multiple, *widths)
     dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
-    return case._replace(sizes=sizes, dtype=dtype, layouts=("contiguous",) * 3 + case.layouts[3:])
+    layouts = case.layouts if is_awkward else ("contiguous",) * 3 + case.layouts[3:]
+    return case._replace(sizes=sizes, dtype=dtype, layouts=layouts)
 
 
 def check(case, backend):
