@@ -425,5 +425,24 @@ def test_the_untuned_kernel_stands_in(tmp_path, monkeypatch):
     assert chosen(mock.Mock(side_effect=RuntimeError)) is untuned
 
 
+def test_no_copy_is_made_that_costs_more_than_the_pipeline_saves():
+    q, k, v = (torch.randn(n, 20).bfloat16() for n in (140, 300, 300))
+    assert simulated(PROGRAMS["plain"].fn, (q, k, v))
+    with torch.no_grad(), running_on(gluon_simulator(launches := [])):
+        fused, windows = softfuse.fuse(PROGRAMS["plain"].fn, strict=True), k.unfold(0, 200, 10).mT
+        fused(q.expand(11, -1, -1), windows, windows)
+        fused(q[:16], k, v)
+    assert not launches
+
+
+def test_a_head_size_that_grows_is_planned_again():
+    fused = softfuse.fuse(PROGRAMS["plain"].fn, strict=True)
+    with running_on(gluon_simulator(launches := [])):
+        for dim in (16, 24, 192):
+            launches.clear()
+            assert_agrees(PROGRAMS["plain"].fn, Shape(1, 1, 140, dim, torch.bfloat16).qkv(), fused)
+    assert [pipeline.skeleton for _, pipeline, _ in launches] == [OVERLAPPED, ATOMIC, OVERLAPPED]
+
+
 def test_a_matrix_with_features_along_both_of_its_axes():
     assert len(simulated(lambda x: (x @ x / 8).softmax(-1) @ x, [torch.randn(2, 64, 64).bfloat16()])) >= 2

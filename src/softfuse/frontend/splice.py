@@ -26,7 +26,7 @@ from softfuse.frontend.lower import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name
-from softfuse.frontend.values import ONE_ROW, Value, without_flat
+from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir.axes import Size, evaluate, extent, hinted_extent, is_symbolic, ordered
 from softfuse.ir.identity import structure
 from softfuse.ir.nodes import FALSE, Buffer, Node, reduce, sum_over
@@ -39,6 +39,7 @@ aten = torch.ops.aten
 # A region's result may have other strides than eager's where eager's is broadcast, and then `view` could fail.
 _SAFER: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 _SMALL_CHECK = 2**16
+_SHORT, _NARROW = (4, 8, 16), (128, 256)  # the sizes past which some plan changes
 
 
 class Site(NamedTuple):
@@ -59,9 +60,13 @@ def free_symbols(program: Program) -> list[Any]:
     return sorted({symbol for size in sizes if is_symbolic(size) for symbol in size.free_symbols}, key=str)
 
 
-def _reduces_within_scores(node: Node) -> bool:
-    """As over heads or coordinates. The depth of a product is compiled in, whatever its hint."""
-    return bool(node.over) and node.is_large and not as_matrix_product(node)
+def _guard_hints(program: Program, shapes: Shapes) -> None:
+    """Plans follow the hinted sizes of features, and of heads or coordinates that are reduced within the scores."""
+    for node in walk(program.values):
+        if product := as_matrix_product(node):
+            shapes.keep_short([product.feature], _NARROW)
+        elif node.is_large:
+            shapes.keep_short(node.over, _SHORT)
 
 
 def _size(expr: Any, symbols: tuple, *values: Any) -> Any:
@@ -213,9 +218,7 @@ class Splicer:
         inputs = {self.node_of[buffer] for buffer in program.inputs}
         strides = {x: [compat.hint(n) or 0 for n in self.node_of[x].meta["val"].stride()] for x in program.inputs}
         program, flattened = with_whole_axes(program, self.lowered.shapes, strides)
-        self.lowered.shapes.keep_short(
-            axis for x in walk(program.values) if _reduces_within_scores(x) for axis in x.over
-        )
+        _guard_hints(program, self.lowered.shapes)
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]

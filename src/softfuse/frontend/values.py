@@ -21,7 +21,6 @@ from softfuse.ir.transform import expand_axes, rename, rewrite, substitute, walk
 
 # A single query is no dimension, yet it makes the scores large. Only expressions have this axis.
 ONE_ROW = Axis(1, 1, long=True)
-_SHORT = (4, 8, 16)  # the lengths up to which one plan or another treats an axis as short
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +106,10 @@ class Shapes:
             return False
         return all(self.holds(sympy.Ge, x, 0) for x in unknown)
 
-    def keep_short(self, axes: Iterable[Axis]) -> None:
-        """Guards those whose hints would have them written out, or repeated for each score."""
+    def keep_short(self, axes: Iterable[Axis], limits: Sequence[int]) -> None:
+        """Guards each to stay within the first of the limits that holds it now."""
         for axis in axes:
-            if not axis.long and (limit := next((n for n in _SHORT if axis.hint <= n), None)):
+            if not axis.long and (limit := next((n for n in limits if axis.hint <= n), None)):
                 self.assumes_not_negative([sympy.sympify(limit - axis.size)])
 
     def equal(self, a: Size, b: Size) -> bool:

@@ -141,6 +141,8 @@ def _obstacles(sweep: Sweep, sizes: Mapping[Axis, int]) -> Iterator[str]:
         yield "works on scores in float64"
     if any(size > WIDEST_ACCUMULATORS for size in sizes.values()):
         yield f"has a head size that is over {WIDEST_ACCUMULATORS}"
+    if sweep.rows.hint <= ROWS and any(size % FEATURE_MULTIPLE for size in sizes.values()):
+        yield f"has too few rows to pay for a copy of matrices whose head size is no multiple of {FEATURE_MULTIPLE}"
     if sweep.loops_within_tiles:
         yield "loops over another axis within each tile, as a sum of the scores over heads or the batch does"
 

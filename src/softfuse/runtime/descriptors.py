@@ -18,6 +18,7 @@ from softfuse.runtime.launch import Buffers
 from softfuse.tile.statements import Kernel, Let, layout
 
 _ALIGNMENT = 16
+_MOST_OVERLAP = 4  # of windows that are copied, as from `unfold`
 
 
 class Layout(NamedTuple):
@@ -81,15 +82,17 @@ def aligned_copy(kernel: Kernel, let: Let, binding: Binding) -> Copy | None:
     view, tile = view_of(let.value), layout(let.target)
     axes = [axis for axis in descriptor_axes(kernel, let) if axis in view.axes]
     shape, steps = [evaluate(x.size, binding.symbols) for x in axes], [view.stride(x, binding) for x in axes]
-    if not _is_matrix(kernel, let) or min(steps) < 0:
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    entries = math.prod(size for size, step in zip(shape, steps, strict=True) if step)
+    if not _is_matrix(kernel, let) or min(steps) < 0 or entries > _MOST_OVERLAP * span:
         return None
     distinct = [size if step or axis in tile else 1 for axis, size, step in zip(axes, shape, steps, strict=True)]
     multiple, offset = _ALIGNMENT // view.buffer.dtype.itemsize, view.offset(binding)
     room = [*distinct[:-1], -(-shape[-1] // multiple) * multiple]  # TMA reads zeros past the features, not this padding
 
     def make(tensor: Tensor) -> Tensor:
-        entries = tensor.as_strided(distinct, steps, tensor.storage_offset() + offset)
-        return tensor.new_empty(room)[..., : shape[-1]].copy_(entries).expand(shape)
+        source = tensor.as_strided(distinct, steps, tensor.storage_offset() + offset)
+        return tensor.new_empty(room)[..., : shape[-1]].copy_(source).expand(shape)
 
     buffer = Buffer(view.buffer.name, tuple(axis.size for axis in axes), view.buffer.dtype)
     return Copy(view_of(load(buffer, map(index, axes))), view.buffer, make)

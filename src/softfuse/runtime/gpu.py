@@ -260,7 +260,7 @@ class TritonBackend:
         options: dict[str, Any],
         binding: Binding,
     ) -> Built:
-        _require_small_offsets(kernel, binding)
+        _require_small_offsets(kernel, printed, binding)
         tensors = [(buffer, lambda tensor: tensor) for buffer in printed.arguments.pointers]
         numbers = [x.value(binding) for x in printed.arguments.parameters.values()]
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
@@ -282,8 +282,8 @@ def load_module(source: str) -> Any:
     return module
 
 
-def _require_small_offsets(kernel: Kernel, binding: Binding) -> None:
-    """Within a tile, offsets are 32 bits wide."""
-    for view in map(view_of, kernel.places):
+def _require_small_offsets(kernel: Kernel, printed: Printed, binding: Binding) -> None:
+    """Within a tile, offsets are 32 bits wide. TMA has its own."""
+    for view in (view_of(x) for x in kernel.places if x.attr in printed.arguments.pointers):
         if sum([abs(view.stride(x, binding)) * block for x, block in kernel.blocks.items() if x in view.axes]) >= 2**31:
             raise Unavailable("met a tensor whose strides are too large for a GPU tile. Make it contiguous")

@@ -203,7 +203,7 @@ class HopperBackend(TritonBackend):
             (let, matrix_axes(kernel, let, binding, buffers, views.get(view_of(let.value)))) for let in roles.matrices
         )
         if not all(axes for _, axes in matrices):
-            raise Unfit("has a matrix with over five axes, or that is read backwards")
+            raise Unfit("has a matrix with over five axes, or one that TMA cannot load and that is not worth a copy")
         printed = self.module(shape, pipeline, matrices)
         blocks = {**kernel.blocks, roles.rows: kernel.blocks[roles.rows] // pipeline.groups}
         descriptors = [
