@@ -11,8 +11,8 @@ from softfuse.frontend.sizes import example_of, hinted_shape
 
 
 def skipped_parts(node: fx.Node) -> set[fx.Node]:
-    """None, if an argument would then lose its gradient of zeros."""
-    empty = {x for x in node.all_input_nodes if op_name(node) in ("cat", "slice_scatter") and _is_empty(x)}
+    """There are none if an argument would then lose its gradient of zeros."""
+    empty = set(filter(_is_empty, node.all_input_nodes)) if op_name(node) in ("cat", "slice_scatter") else set()
     return empty if empty and _learners(empty) <= _learners({*node.all_input_nodes} - empty) else set()
 
 

@@ -157,7 +157,7 @@ def _not_worth_fusing(
     dropped |= {x for x in _fed_to_a_layer(lowered, parameters) if not seeds[x].evident and kind(x) == "pointwise"}
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
         dropped |= choosy & _without_a_kernel(lowered)
-    dropped |= {x for x in _not_enclosed(lowered, returned) if seeds[x].only_reduced}
+        dropped |= {x for x in _not_enclosed(lowered, returned) if seeds[x].only_reduced}
     return dropped, reasons
 
 

@@ -21,8 +21,9 @@ _BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH, SDPBackend.EFFICIENT_A
 
 def avoid_graph_breaks(is_traced_for_us: Callable[[], bool]) -> None:
     """Graphs for other backends are traced as before."""
-    for avoid in (_trace_masks, _trace_flags, _trace_choices_of_backend):
-        avoid(is_traced_for_us)
+    _trace_masks(is_traced_for_us)
+    _trace_flags(is_traced_for_us)
+    _trace_choices_of_backend(is_traced_for_us)
 
 
 def _trace_masks(is_traced_for_us: Callable[[], bool]) -> None:

@@ -188,8 +188,9 @@ class HopperBackend(TritonBackend):
 
     def build_pipeline(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Built:
         kernel, roles = self.tiled(shape, pipeline)
+        as_given = [(let, matrix_axes(kernel, let, binding, buffers)) for let in roles.matrices]
         # Such as the expanded gradient of a sum, or rows of 100. A copy costs less than a kernel without a pipeline.
-        awkward = (let for let in roles.matrices if not matrix_axes(kernel, let, binding, buffers))
+        awkward = (let for let, axes in as_given if not axes)
         copies = {view_of(let.value): copy for let in awkward if (copy := aligned_copy(kernel, let, binding))}
         views = {old: copy.view for old, copy in copies.items()}
 
@@ -200,7 +201,8 @@ class HopperBackend(TritonBackend):
         strides = {x.buffer: buffers[x.buffer].stride() for x in views.values()}
         binding = with_summaries(kernel, binding._replace(strides={**binding.strides, **strides}))
         matrices = tuple(
-            (let, matrix_axes(kernel, let, binding, buffers, views.get(view_of(let.value)))) for let in roles.matrices
+            (let, axes or matrix_axes(kernel, let, binding, buffers, views.get(view_of(let.value))))
+            for let, axes in as_given
         )
         if not all(axes for _, axes in matrices):
             raise Unfit("has a matrix with over five axes, or one that TMA cannot load and that is not worth a copy")
