@@ -27,8 +27,9 @@ def test_only_the_innermost_loop_counts():
     assert spills_of(binary(24, 3)) == Spills(3, 24)
 
 
-def test_a_loop_that_is_left_by_a_call():
-    code = ["STL [R1], R0", "HMMA.16816 R8", "LDL R2, [R1]", "@!P0 CALL.REL.NOINC 0x50", "BRA 0x10", "EXIT"]
+@pytest.mark.parametrize("leaving", ["@!P0 CALL.REL.NOINC 0x50", "@!P0 BRA 0x50"])
+def test_a_loop_that_is_left_before_its_end(leaving):
+    code = ["STL [R1], R0", "HMMA.16816 R8", "LDL R2, [R1]", leaving, "BRA 0x10", "LDL R2, [R1]", "EXIT", "BRA 0x0"]
     assert spills_of(("STACK:8", "\n".join(f"/*{16 * at:04x}*/ {x} ;" for at, x in enumerate(code)))) == Spills(1, 8)
 
 

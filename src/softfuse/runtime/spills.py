@@ -72,14 +72,15 @@ def cheapest(tiles: Iterable[tuple[Choice, float, Callable[[], Any]]], shared_by
 
 def _cost_of_a_step(compiled: Any, shared_bytes: int) -> float:
     """In instructions, on average over the tile loops."""
-    code, threads = _code(compiled), 32 * compiled.metadata.num_warps
+    code, threads = instructions(compiled), 32 * compiled.metadata.num_warps
     fits_l1 = spills_of(compiled).bytes * threads + compiled.metadata.shared <= shared_bytes + _LEAST_L1
     costs = {at: (_IN_L1 if fits_l1 else _IN_L2) if _is_local(text) else 1 for at, text in code.items()}
-    loops = _tile_loops(code) or [range(max(code, default=0) + 1)]
+    loops = tile_loops(code) or [range(max(code, default=0) + 1)]
     return statistics.mean(sum(x for at, x in costs.items() if at in loop) for loop in loops)
 
 
-def _code(compiled: Any) -> dict[int, str]:
+def instructions(compiled: Any) -> dict[int, str]:
+    """By their addresses."""
     return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
 
 
@@ -90,21 +91,21 @@ def _is_local(instruction: str) -> bool:
 def spills_of(compiled: Any) -> Spills:
     if not (stack := sum(map(int, re.findall(r"STACK:(\d+)", dumped(compiled, "--dump-resource-usage"))))):
         return Spills(0, 0)
-    code = _code(compiled)
+    code = instructions(compiled)
     local = [at for at, text in code.items() if _is_local(text)]
     has_array = any(not re.search(r"\[R1\b", code[at]) for at in local)  # a spill has a fixed place
     if (code and not local) or (has_array and stack <= _ARRAY_BYTES):
         return Spills(0, 0)
-    return Spills(max((sum(at in loop for at in local) for loop in _tile_loops(code)), default=len(local)), stack)
+    return Spills(max((sum(at in loop for at in local) for loop in tile_loops(code)), default=len(local)), stack)
 
 
 def forced_waits(compiled: Any) -> int:
     """Short of registers, ptxas may spill nothing, and instead wait for each instruction of each product."""
-    products = [text for text in _code(compiled).values() if "HGMMA" in text]
+    products = [text for text in instructions(compiled).values() if "HGMMA" in text]
     return len(products) * all("gsb0" in text for text in products)
 
 
-def _tile_loops(code: dict[int, str]) -> list[range]:
+def tile_loops(code: dict[int, str]) -> list[range]:
     """The addresses of the innermost loops that multiply matrices. A loop ends in a conditional branch back."""
 
     def is_conditional(at: int) -> bool:
@@ -112,9 +113,12 @@ def _tile_loops(code: dict[int, str]) -> list[range]:
         return bool(re.search(r"\bU?P\d", code[at]) or re.search(rf"P\d CALL.* {at + 16:#x}", code.get(at - 16, "")))
 
     products = [at for at, text in code.items() if "MMA" in text]
-    branches = ((at, text) for at, text in code.items() if "BRA" in text and is_conditional(at))
-    loops = [range(int(text.rpartition("0x")[2], 16), at + 1) for at, text in branches]
-    loops = [loop for loop in loops if any(at in loop for at in products)]
+    branches = {at: range(int(text.rpartition("0x")[2], 16), at + 1) for at, text in code.items() if "BRA" in text}
+    loops = [loop for at, loop in branches.items() if is_conditional(at) and any(x in loop for x in products)]
+    # Or it is left in the middle. Later branches back are returns from rare code, such as a wait.
+    for product in products:
+        if not any(product in loop for loop in loops):
+            loops += [loop for loop in branches.values() if product in loop][:1]
     return [x for x in loops if not any(y != x and x.start <= y.start and y.stop <= x.stop for y in loops)]
 
 
