@@ -70,6 +70,10 @@ def test_emulated_training_step(agrees):
     assert ["wgmma" in x for x in agrees("gluon", *hopper_cases.CASES["causal_128"]())].count(True) == 2
 
 
+def test_emulated_rescaling_of_single_rows(agrees):
+    agrees("gluon", *hopper_cases.late_peaks())
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement", "words"),
     [

@@ -51,6 +51,14 @@ def gated():
     return function, (*Shape(1, 2, 200, 88, torch.float16).qkv(), torch.rand(200).half())
 
 
+def late_peaks(peak=20.0, dtype=torch.bfloat16):
+    """One row of each head has a far higher score in the second tile: a thread's first line, then its second."""
+    q, k, v = (torch.randn(1, 2, length, 64) for length in (128, 384, 384))
+    q[..., 0], k[..., 0] = 0, 0
+    q[0, 0, 18, 0], q[0, 1, 75, 0], k[..., 200, 0] = 8, 8, peak
+    return PROGRAMS["plain"].fn, [x.to(dtype) for x in (q, k, v)]
+
+
 def empty_rows():
     """Under a finite mask they are a mean over all keys, which only the second pass finds."""
 
@@ -268,6 +276,8 @@ CASES = {
     "split_queries": lambda: learned_offsets(2100, 77),
     "split_heads": one_key_head,
     "empty_rows": empty_rows,
+    "late_peaks": late_peaks,
+    "huge_peaks": lambda: late_peaks(1e9),
     "aligned_bias": program("evoformer", length=264),
     "given_mask": given_mask,
     "given_biases": given_biases,

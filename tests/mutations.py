@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ALGEBRA, SKIPPING, TIES = "test_algebra.py", "test_skipping.py", "test_spellings.py -k ties"
+SHORTCUTS = "test_shortcuts.py"
 
 # The rule, its file, the text that is replaced, what replaces it, and the tests that must then fail.
 MUTATIONS = [
@@ -26,6 +27,9 @@ MUTATIONS = [
     ("one accumulator", "tile/build.py", "onto and const(1, node.dtype)", "None", "test_summed_scores.py"),
     ("pieces", "tile/pieces.py", "Piece(second, cut)", "Piece(second, 0)", "test_hopper.py -k padded"),
     ("diagonals", "emit/gluon/fragments.py", "column + 1 < line", "column < line", "test_hopper.py -k diagonal"),
+    ("lagging pivots", "algebra/lagging.py", "_LAG = 3.0", "_LAG = 30.0", SHORTCUTS),
+    ("plain weights", "algebra/lagging.py", "                return False", "                pass", SHORTCUTS),
+    ("folded exponents", "tile/folding.py", "_LARGEST_OFFSET = 64.0", "_LARGEST_OFFSET = 1e30", SHORTCUTS),
     ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
     ("differences", "algebra/bounds.py", 'of_bounds("sub", a.low, b.high)', 'of_bounds("sub", a.low, b.low)', SKIPPING),

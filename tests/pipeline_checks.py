@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
 from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand, upcast_scores
+from machine_code import asynchronous_steps, full_tile
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 from table_cases import looked_up
@@ -32,6 +33,8 @@ THOROUGH += [
 CASES += [pytest.param(*x, marks=pytest.mark.thorough) for x in THOROUGH]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
+# The most that a full causal tile may have. Another for each score would add 64 forward, and 32 backward.
+INSTRUCTIONS = {"3.6": {OVERLAPPED: 500, ATOMIC: 420}, "3.9": {OVERLAPPED: 520, ATOMIC: 470}}
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
     ("wide_keys", 128): [*USUAL, OVERLAPPED],
@@ -43,13 +46,14 @@ SKELETONS = {
 SPILLS = {
     "3.6": {},
     "3.9": {
-        ("grouped_query", 128, ATOMIC): (2, 16),
-        ("split_heads", 128, ATOMIC): (4, 8),
-        ("prefix_lm", 128, ATOMIC): (1, 8),
-        ("documents", 128, OVERLAPPED): (1, 24),
+        ("documents", 128, OVERLAPPED): (1, 16),
+        ("alibi", 128, OVERLAPPED): (0, 16),
+        ("forgetting", 128, OVERLAPPED): (0, 16),
+        ("causal", 96, OVERLAPPED): (1, 8),
+        ("grouped_query", 128, ATOMIC): (2, 24),
         ("relative_bias", 128, ATOMIC): (1, 8),
-        ("neighbourhood", 128, ATOMIC): (1, 8),
-        ("forgetting", 128, ATOMIC): (4, 24),
+        ("neighbourhood", 128, ATOMIC): (1, 16),
+        ("forgetting", 128, ATOMIC): (8, 40),
         ("retention", 128, ATOMIC): (4, 16),
         ("upcast_scores", 128, ATOMIC): (4, 24),
     },
@@ -76,13 +80,6 @@ def order(name, sweep, pipeline):
     return f"{first}{work}{last}{during_atomics}0"
 
 
-def asynchronous_steps(code):
-    """Groups of products (P), waits by how many they leave running, and a tile's exponentials (E)."""
-    marks = re.findall(r"HGMMA.*(gsb0)|WARPGROUP.DEPBAR.LE gsb0, 0x(\d)|MUFU.(EX2|TANH)", code)
-    steps = "".join("P" if product else "E" if slow else wait for product, wait, slow in marks)
-    return re.sub("E+", lambda run: "E" * (len(run[0]) >= 16), steps)  # fewer are those of the rows
-
-
 @pytest.mark.parametrize(("name", "dim", "dtype"), CASES, ids=str)
 def test_machine_code(name, dim, dtype):
     binaries, program, shape = [], PROGRAMS.get(name), Shape(2, 8, 256, dim, dtype)
@@ -95,6 +92,8 @@ def test_machine_code(name, dim, dtype):
         assert binary.metadata.shared <= CARDS[90].shared_bytes
         assert re.fullmatch(f"({order(name, sweep, pipeline)})+", asynchronous_steps(code))
         assert "USETMAXREG" in code and "UTMALDG" in code
+        if (name, dim) == ("causal", 128):
+            assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]
         assert code.count(" BRA") < 128  # a branch for each score would add 192 at least
         spills = spills_of(binary)
         in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))

@@ -140,12 +140,13 @@ inline Step comparison(Words& words, Type type) {
     const double x = type.value(a), y = type.value(b);
     return x < y ? LESS : x == y ? EQUAL : x > y ? MORE : UNORDERED;
   };
+  const bool joins = words.take("or");
   return [=](Warp& warp, Lanes lanes, const Operands& x) {
-    require(x.size() == size_t(2 + type.count), "is unknown");
+    require(x.size() == size_t(2 + type.count + joins), "is unknown");
     EACH_LANE(lanes)
       for (int n = 0; n < type.count; n++) {
         const u64 a = warp[x[type.count]][lane], b = warp[x[type.count + 1]][lane];
-        warp[x[n]][lane] = (orders & order(a >> 16 * n, b >> 16 * n)) != 0;
+        warp[x[n]][lane] = (orders & order(a >> 16 * n, b >> 16 * n)) || (joins && warp[x.back()][lane] & 1);
       }
     return DONE;
   };

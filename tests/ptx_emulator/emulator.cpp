@@ -38,6 +38,7 @@ static Step decoded(Words& words, Instruction& instruction) {
   if (name == "setmaxnreg") return register_limit(words);
   if (name == "shfl") return shuffle(words, instruction.results);
   if (name == "redux") return reduction(words);
+  if (name == "vote") return vote(words);
   if (name == "elect") return election(words);
   if (name == "ldmatrix" || name == "stmatrix") return matrix_transfer(words);
   if (name == "mma") return warp_product(words);

@@ -130,6 +130,17 @@ inline Step reduction(Words& words) {
   };
 }
 
+inline Step vote(Words& words) {
+  words.need({"sync", "any", "pred"});
+  return [](Warp& warp, Lanes lanes, const Operands& x) {
+    require_whole_warp(warp, lanes, x);
+    u64 any = 0;
+    EACH_LANE(lanes) any |= warp[x[1]][lane] & 1;
+    EACH_LANE(lanes) warp[x[0]][lane] = any;
+    return DONE;
+  };
+}
+
 inline Step election(Words& words) {
   words.need({"sync"});
   return [](Warp& warp, Lanes lanes, const Operands& x) {

@@ -3,12 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from softfuse.ir.nodes import FINE, FLOAT, ROUGH, Node, labelled, rebuild, reduce, with_precision
+from softfuse.ir.nodes import FINE, FLOAT, ROUGH, Node, const, labelled, rebuild, reduce, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
 LOG2E = 1 / math.log(2)
+
+
+class Shifted(NamedTuple):
+    """exp2((scores - shift) * scale), for a positive constant scale."""
+
+    scores: Node
+    shift: Node
+    scale: Node
+
+
+def as_shifted(node: Node, values: Mapping[Node, Node]) -> Shifted | None:
+    """`values` has what some variables hold."""
+    if node.op != "exp2" or node.dtype != FLOAT or node.attr:
+        return None
+    x, scale = node.args[0], 1.0
+    while factor := _scale(x := values.get(x, x)):
+        x, scale = x.args[0], scale * factor
+    is_shifted = x.op == "sub" and x.args[0].is_large and 1e-30 < scale < 1e30
+    return Shifted(x.args[0], x.args[1], const(scale, FLOAT)) if is_shifted else None
 
 
 def in_base_two(node: Node) -> Node | None:

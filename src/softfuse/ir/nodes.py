@@ -12,7 +12,7 @@ object and `==` is identity. Besides the elementwise ops of `ops.py` there are:
     detach    the argument, without a gradient
     sum, max  reductions over the axes in `attr`; `max` may take positions too, and then the first tie wins
     argmax    the position (second argument) of the first maximum
-    pivot     a maximum that is never -inf, and `centre` a mean: shifts that no result depends on
+    pivot     a maximum, or nearly, that is never -inf, and `centre` a mean: shifts that no result depends on
     scatter   a sum, sorted into bins along new axes by the remaining arguments
     take      the first argument at the position along one axis that the second gives
     scan      a running sum along an axis, or within each block of it; of exponentials if `in_logs`

@@ -83,6 +83,8 @@ OPS: dict[str, Op] = {
     "sub": Op(torch.sub, lambda g, y, a, b: (g, -g)),
     "mul": Op(torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Op(torch.div, lambda g, y, a, b: (g / b, -(g * y) / b)),
+    # a * b + c, rounded once. It comes after differentiation, and only in a pipeline.
+    "fma": Op(lambda a, b, c: (a.double() * b + c).to(a.dtype)),
     "neg": Op(torch.neg, lambda g, y, x: (-g,), "falling"),
     # A matrix in half precision that eager multiplies in float32.
     "widen": Op(torch.positive, lambda g, y, x: (g,), "rising"),

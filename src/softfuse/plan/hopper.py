@@ -46,6 +46,7 @@ class Pipeline(NamedTuple):
 
     The `biases` come through the ring with the matrices. Consumers load any others themselves.
     With several `slices`, they finish the elementwise work on a few columns at a time, which takes fewer registers.
+    If it `is_frugal`, ptxas leaves out the optimisations that take more.
     """
 
     blocks: dict[Axis, int]
@@ -56,6 +57,7 @@ class Pipeline(NamedTuple):
     biases: Biases
     reason: str
     slices: int = 1
+    is_frugal: bool = False
 
     @property
     def groups(self) -> int:
@@ -105,7 +107,10 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
         shares = [x for x in (_REGISTERS if needed < _TIGHT else sorted(_REGISTERS)[:0:-1]) if needed <= x[0]]
-        whole = [Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason) for share in shares]
+        whole = [
+            Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason, is_frugal=is_frugal)
+            for is_frugal, share in itertools.product((False, True), shares)
+        ]
         yield from whole
         if can_slice:
             sliced = f"{reason}, with {_SLICE} columns worked on at a time"

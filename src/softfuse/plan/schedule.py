@@ -230,7 +230,7 @@ class _Scheduler:
         self.substitute(stored | totals | merged)
         return Sweep(
             batch, group.rows, streamed, part, recurrence, owned, tuple(group.written), shared, crossing, down,
-            keeps_ties=self.target.keeps_ties,
+            keeps_ties=self.target.keeps_ties, plain_weights=self.target.plain_weights,
         )  # fmt: skip
 
     def epilogue(self, group: Group, grid: frozenset[Axis]) -> tuple[tuple[Output, ...], dict[Node, Node]]:

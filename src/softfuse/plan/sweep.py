@@ -55,6 +55,7 @@ class Sweep:
     lanes: Dim | None = None
     pools: Mapping[Axis, Axis] = field(default_factory=dict)
     keeps_ties: bool = False  # its scores must have the bits that those of the region's other sweeps have
+    plain_weights: bool = False  # its exponentials may take shortcuts
 
     @property
     def columns(self) -> Axis:

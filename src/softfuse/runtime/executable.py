@@ -46,7 +46,8 @@ def backend_for(device: torch.device) -> type[Backend] | None:
 
 def target_for(setting: Setting) -> Target:
     backend = backend_for(setting.device)
-    return dataclasses.replace(backend.target if backend else CPU, keeps_ties=setting.keeps_ties)
+    target = backend.target if backend else CPU
+    return dataclasses.replace(target, keeps_ties=setting.keeps_ties, plain_weights=setting.plain_weights)
 
 
 class SmallStep:

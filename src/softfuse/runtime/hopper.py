@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import operator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from softfuse.algebra.lagging import with_lagging_pivots
 from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
@@ -30,6 +32,7 @@ from softfuse.runtime.progress import log
 from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, spills_of
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.build import build_kernel
+from softfuse.tile.lane_sums import with_sums_by_lane
 from softfuse.tile.roles import Roles, assign_roles
 from softfuse.tile.statements import Kernel
 
@@ -43,7 +46,7 @@ def gpu_backend(device: torch.device) -> type[TritonBackend]:
 
 
 def _by_kind(choices: list[Pipeline]) -> list[list[Pipeline]]:
-    """Those of one tile and skeleton differ only in how they share out the registers."""
+    """Those of one tile and skeleton differ only in how they spend their registers."""
     return [list(alike) for _, alike in itertools.groupby(choices, lambda pipeline: pipeline.reason)]
 
 
@@ -83,8 +86,11 @@ class HopperBackend(TritonBackend):
         if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.kernels:
             if shape.limit > _LONGEST:
                 raise Unfit("has positions beyond 32 bits")
-            kernel = build_kernel(self.sweep, HOPPER, pipeline.blocks, shape.sizes(self.sweep), shape.limit)
-            self.kernels[key] = kernel, assign_roles(kernel, pipeline.biases)
+            sweep = self.sweep
+            if sweep.plain_weights:
+                sweep = dataclasses.replace(sweep, recurrence=with_lagging_pivots(sweep.recurrence))
+            kernel = build_kernel(sweep, HOPPER, pipeline.blocks, shape.sizes(sweep), shape.limit)
+            self.kernels[key] = kernel, with_sums_by_lane(assign_roles(kernel, pipeline.biases, sweep.plain_weights))
         return self.kernels[key]
 
     def module(self, shape: Shape, pipeline: Pipeline, matrices: Described = ()) -> Printed:
@@ -212,7 +218,8 @@ class HopperBackend(TritonBackend):
             (x.view.buffer, self.gluon_descriptor(x, [blocks.get(axis, 1) for axis in x.axes], binding))
             for x in (x._replace(view=views.get(x.view, x.view)) for x in printed.descriptors)
         ]
-        options = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
+        options: dict[str, Any] = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
+        options |= {"ptx_options": "--register-usage-level=2"} if pipeline.is_frugal else {}
         built = self.bind(kernel, printed, descriptors, options, binding)
         return built._replace(laid_out=with_copies) if copies else built
 

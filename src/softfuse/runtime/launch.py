@@ -67,6 +67,7 @@ class Setting(NamedTuple):
     builds_kernels: bool = True
     options: Options = DEFAULTS
     keeps_ties: bool = False
+    plain_weights: bool = False
     in_pytorch: threading.Event | None = None
     final: bool = False
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from softfuse import compat
 from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable
+from softfuse.algebra.lagging import has_plain_weights
 from softfuse.algebra.normal import normalise
 from softfuse.compiler import Derived, reached_from
 from softfuse.ir.axes import Symbols
@@ -37,7 +38,8 @@ class Region:
         self.check, self.in_pytorch = check, threading.Event()
         self.normal = normalise(program, target_for(setting).multiplies_halves)
         keeps_ties = bool(ties(self.normal.values) or compared_copies(walk(self.normal.values)))
-        self.setting = setting._replace(keeps_ties=keeps_ties, in_pytorch=self.in_pytorch)
+        plain_weights = not keeps_ties and has_plain_weights(self.normal.values)
+        self.setting = setting._replace(keeps_ties=keeps_ties, plain_weights=plain_weights, in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
             self.in_pytorch.set()
         reached = reached_from(program.values, self.inputs)

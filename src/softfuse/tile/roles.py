@@ -16,6 +16,7 @@ from softfuse.ir.nodes import FLOAT, Node, load, make
 from softfuse.ir.transform import walk
 from softfuse.plan.biases import Biases, is_bias, is_by_offset
 from softfuse.plan.hopper import Unfit
+from softfuse.tile.folding import Folded, fold_exponents
 from softfuse.tile.integers import DIVISIONS, INT32, power_of_two_divisor
 from softfuse.tile.statements import (
     Kernel,
@@ -70,6 +71,7 @@ class Roles:
     survey: list[Statement]
     levels: list[Level]
     staging: list[Statement]
+    inaccurate: Node | None  # the columns that keep a tile from counting as full
     # A consumer:
     before: list[Statement]
     scores: list[Product]  # those with one target are the pieces of one product
@@ -95,7 +97,7 @@ class Roles:
         return [level.axis for level in self.levels if not self.kind or level.axis not in layout(self.kind)]
 
 
-def assign_roles(kernel: Kernel, in_ring: Biases) -> Roles:
+def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Roles:
     before, levels, innermost, after = _unnested(kernel.body)
     rows, columns, passes = kernel.grid[-1], innermost.axis, kernel.passes
     between = [x for level in levels for x in level.statements]
@@ -109,10 +111,14 @@ def assign_roles(kernel: Kernel, in_ring: Biases) -> Roles:
     biases = {loads[bias]: axes for bias, axes in in_ring if bias in loads}
 
     terms = _column_terms([*partial, *(x for x in full if aliases.keys().isdisjoint(writes(x)))], state, rows, columns)
+    folded = Folded(full or partial, [], None)
+    if folds_exponents:
+        folded = fold_exponents(folded.body, {x: aliases.get(x, x) for x in _with_aliases(terms, aliases)})
+    terms += folded.offsets
     given = _with_aliases([*terms, *_written([*resident, *streamed, *biases, *scores])], aliases)
     results = list(dict.fromkeys(_written(scores)))
     first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
-    works = [_work([*between, *body], state, given, first, others) for body in (partial, full or partial)]
+    works = [_work([*between, *body], state, given, first, others) for body in (partial, folded.body)]
     in_partial, in_full = (
         {aliases.get(x, x) for y in (*work.loads, *work.early, *work.rest) for x in _inputs(y)} for work in works
     )
@@ -121,7 +127,8 @@ def assign_roles(kernel: Kernel, in_ring: Biases) -> Roles:
         raise Unfit("does elementwise work on the matrices that it streams or adds up")
 
     staged = [x for x in terms if x in in_tile]
-    staging = _needed([*partial, *full], staged, stores=False)
+    bodies = list(dict.fromkeys([*partial, *folded.body]))
+    staging = _needed(bodies, [*staged, *filter(None, [folded.inaccurate])], stores=False)
     # What needs a whole matrix is left to the consumers, which have the registers for it.
     heavy = state.union(_written(x for x in before if any(len(layout(y)) == 2 for y in reads(x))))
     produced = _needed([*before, *between], [*filter(None, [kind]), *_read(staging)], heavy, stores=False)
@@ -134,7 +141,7 @@ def assign_roles(kernel: Kernel, in_ring: Biases) -> Roles:
         rows, columns, passes, kind, bool(full), resident, streamed, biases, masks, staged, published, aliases,
         survey=[x for x in (*before, *(levels[0].statements if passes else ())) if x in produced],
         levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
-        staging=staging,
+        staging=staging, inaccurate=folded.inaccurate,
         before=_needed(before, [*in_tile, *state, *published, *_read(after)], given),
         scores=scores, partial=works[0], full=works[1], sums=sums, additions=additions, after=after,
     )  # fmt: skip

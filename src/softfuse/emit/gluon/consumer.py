@@ -248,10 +248,12 @@ class Consumer(Registers):
                 self.out.add(f"{self.operand(sums, limb)} = gl.convert_layout({rounded}, {self.operand_layout(sums)})")
         for product in _products(self.accumulations):
             if product.factor:
-                factor, axes = self.derived_name(product.target, "factor"), layout(product.target)
+                total, factor = self.name(product.target), self.derived_name(product.target, "factor")
                 for axis in layout(product.factor):
-                    factor = self.spread(self.vector(factor, axis, axes), axis, axes)
-                self.out.add(f"{self.name(product.target)} *= {factor}")
+                    factor = self.spread(
+                        self.vector(factor, axis, layout(product.target)), axis, layout(product.target)
+                    )
+                self.out.add(f"{total} = rescaled({total}, {factor})")
 
     def accumulate(self, groups: list[Sums]) -> None:
         for sums in groups:

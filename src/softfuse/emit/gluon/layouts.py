@@ -42,6 +42,12 @@ class Layouts:
         definition = f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[tile.height, tile.width]})"
         return self.named(f"RUNS_{tile.height}x{tile.width}", definition)
 
+    def by_lane(self, tile: Tile) -> str:
+        """One number for each line and each of the four threads that share it."""
+        lanes, warps = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[x, 0] for x in _powers(16, tile.height)]
+        definition = f"gl.DistributedLinearLayout([[8, 0]], {lanes}, {warps}, [], [{tile.height}, 4])"
+        return self.named(f"LANES_{tile.height}", definition)
+
     def for_column_sums(self, tile: Tile) -> str:
         """For half the lines of a tile. Each warp has whole columns."""
         across = min(32, tile.width // tile.warps)

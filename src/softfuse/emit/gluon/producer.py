@@ -16,6 +16,11 @@ class Producer(Role):
     def layout(self, axes: Dim) -> str:
         return self.layouts.in_warp(self.blocks[axes[0]])
 
+    @property
+    def last_tiles_first(self) -> bool:
+        """Under a causal mask those are the nearest, which a bias favours. A running maximum then settles at once."""
+        return any(x.factor for x in self.roles.sums)
+
     def print(self) -> str:
         roles = self.roles
         self.start()
@@ -50,7 +55,9 @@ class Producer(Role):
         (axis, statements), *inner = levels
         name, size = self.names.axis(axis), self.arguments.size(axis)
         count = name if axis in self.blocks else self.of_axis(axis, "count")
-        with self.out.block(f"for {count} in range(0, {size}, {self.blocks.get(axis, 1)}):"):
+        step, is_reversed = self.blocks.get(axis, 1), self.last_tiles_first and axis in self.blocks
+        bounds = f"({size} - 1) & -{step}, -1, -{step}" if is_reversed else f"0, {size}, {step}"
+        with self.out.block(f"for {count} in range({bounds}):"):
             if count != name:
                 self.out.add(f"{name} = tl.cast({count}, tl.int64)")
             self.body(statements)
@@ -65,13 +72,13 @@ class Producer(Role):
         assert self.roles.kind
         kind, (tiles,) = self.name(self.roles.kind), (axes := layout(self.roles.kind))
         none, live = 2 * self.blocks[tiles], f"({kind} != {DEAD}) & {self.inside(tiles, axes)}"
-        self.out.add("# Twice the number of each live tile, and 1 more if it is partial.")
-        self.out.add(
-            f"queue = tl.where({live}, 2 * {self.lanes(tiles, axes)} + ({kind} != {FULL}).to(tl.int32), {none})"
-        )
+        order = f"({self.blocks[tiles] - 1} - {{}})" if self.last_tiles_first else "{}"
+        turn = order.format(self.lanes(tiles, axes))
+        self.out.add("# Twice the turn of each live tile, and 1 more if it is partial.")
+        self.out.add(f"queue = tl.where({live}, 2 * {turn} + ({kind} != {FULL}).to(tl.int32), {none})")
         self.out.add("first = tl.min(queue, 0)")
         with self.out.block(f"while first < {none}:"):
-            start = f"({self.names.axis(tiles)} + first // 2) * {self.blocks[self.columns]}"
+            start = f"({self.names.axis(tiles)} + {order.format('first // 2')}) * {self.blocks[self.columns]}"
             self.out.add(f"{self.names.axis(self.columns)} = {start}")
             self.tile("first % 2" if self.roles.has_masks else None)
             self.out.add(f"first = tl.min(tl.where(queue > first, queue, {none}), 0)")
@@ -81,14 +88,19 @@ class Producer(Role):
         for axis in self.arguments.batch if roles.staged else ():
             self.out.add(f"{self.names.axis(axis)} += step >> 30  # 0, but addresses are then not kept in registers")
         past = (f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges)
-        ticket = " + ".join(filter(None, [columns, is_masked, f"tl.where({' | '.join(past)}, {AT_EDGE}, 0)"]))
+        is_inaccurate = f"tl.max({self.name(roles.inaccurate)}.to(tl.int32), 0)" if roles.inaccurate else None
+        is_partial = f"({is_masked} | {is_inaccurate})" if is_masked and is_inaccurate else is_masked or is_inaccurate
+        ticket = " + ".join(filter(None, [columns, is_partial, f"tl.where({' | '.join(past)}, {AT_EDGE}, 0)"]))
+        # Copies start first, unless the ticket decides on them.
+        before, after = (roles.staging, []) if roles.masks and is_inaccurate else ([], roles.staging)
+        self.body(before)
         self.await_slot()
         if roles.masks:
             with self.out.block(f"if ({ticket}) & 3 == 0:  # a full tile"):
                 self.fill([x for x in (*roles.streamed, *roles.biases) if x not in roles.masks])
         with self.out.block("else:") if roles.masks else contextlib.nullcontext():
             self.fill([*roles.streamed, *roles.biases])
-        self.body(roles.staging)
+        self.body(after)
         for variable in roles.staged:
             self.send(variable, f"{self.shared(variable)}.index(slot)")
         for axis in roles.outer:

@@ -13,6 +13,7 @@ from softfuse.emit.triton.spelling import triton_type
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import Node
 from softfuse.plan.biases import is_by_offset
+from softfuse.tile.lane_sums import LANES
 from softfuse.tile.statements import Let, Store, layout
 
 
@@ -21,6 +22,8 @@ class Registers(Role):
         super().__init__(*args)
         roles = self.roles
         self.blocks[self.rows] //= self.pipeline.groups
+        self.blocks[LANES] = LANES.hint
+        self.whole.add(LANES)
         self.scores: Dim = (self.rows, self.columns)
         self.whole_tile = self.tile(self.scores)
         self.stored_as.update({x.target: x.value.attr.dtype for x in (*roles.resident, *roles.biases)})
@@ -51,6 +54,8 @@ class Registers(Role):
     def layout(self, axes: Dim) -> str:
         if axes in self.for_memory:
             return self.for_memory[axes]
+        if axes == (self.rows, LANES):
+            return self.layouts.by_lane(self.whole_tile)
         if len(axes) == 2:
             return self.layouts.result(self.tile(axes))
         if axes == (self.rows,):  # such a vector outlives a slice
@@ -72,6 +77,8 @@ class Registers(Role):
         return text if wanted == self.layout((axis,)) else f"gl.convert_layout({text}, {wanted})"
 
     def let(self, let: Let) -> str:
+        if let.value.over and LANES in let.target.axes:
+            return f"sum_by_lane({self.terms(let.value, self.scores)}, {self.layout(layout(let.target))})"
         return self.column_sum(let, f"({self.pairs(let)},)") if self.sums_columns(let) else super().let(let)
 
     def sums_columns(self, let: Let) -> bool:

@@ -28,7 +28,7 @@ SPELLING = (
     | dict.fromkeys(("maximum", "at_least"), "tl.maximum({all}, tl.PropagateNan.ALL)")
     | dict.fromkeys(("minimum", "at_most"), "tl.minimum({all}, tl.PropagateNan.ALL)")
     | {"neg": "(-{0})", "not": "(~{0})", "where": "tl.where({all})", "round": "libdevice.rint({0})"}
-    | {"widen": "{0}"}
+    | {"widen": "{0}", "fma": "tl.fma({all})"}
     # Plain `/` and `sqrt` are approximate in float32, which a later floor or comparison could show.
     | {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "sigmoid": "tl.sigmoid({0})"}
 )
