@@ -19,7 +19,6 @@ from softfuse import compat
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.custom_functions import leave_to_eager_under_transforms
-from softfuse.frontend.regions import Unfused
 from softfuse.frontend.skips import skips_so_far, untraced, worth_reporting
 from softfuse.frontend.stock_modules import avoid_graph_breaks
 from softfuse.observe import recording
@@ -117,7 +116,7 @@ def _backend(options: Options) -> Callable:
 def _fused_function(function: Callable, options: Options) -> Callable:
     function, (strict, deterministic, tune) = unfused(function), options
     traced, skips = function if is_users(function) else own_frame(function), Counter[Any]()
-    failures: dict[int, Unfused] = {}  # by thread
+    failures: dict[int, compat.FailedTrace] = {}  # by thread
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
@@ -129,8 +128,8 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             restore()
             skips = skips + (skips_so_far() - before)
 
-    def note_failure(error: Exception) -> None:
-        failures[threading.get_ident()] = untraced(error)
+    def note_failure(failure: compat.FailedTrace) -> None:
+        failures[threading.get_ident()] = failure
 
     compiled = compat.compiled(traced, _backend(options), compiling, note_failure)
 
@@ -148,11 +147,15 @@ def _fused_function(function: Callable, options: Options) -> Callable:
         earlier, calls = skips, RegionCall.calls
         try:
             result = compiled(args, kwargs)
+        except Exception:
+            if refused := failures.get(threading.get_ident()):  # by eager too
+                refused.forgive()
+            raise
         finally:
             failure = failures.pop(threading.get_ident(), None) if failures else None
         ran_a_region = RegionCall.calls > calls
         if failure:
-            failure.report(strict, is_new=True)
+            untraced(failure.error).report(strict, is_new=True)
         elif skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
             new.report(strict, is_new=True)
         elif not ran_a_region and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once

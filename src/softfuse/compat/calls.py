@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import eval_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.exc import InternalTorchDynamoError, ShortenTraceback, TorchRuntimeError
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
@@ -27,8 +27,18 @@ def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
     return torch._dynamo.config._make_closure_patcher(**changes)  # type: ignore[attr-defined]
 
 
+class FailedTrace(NamedTuple):
+    error: Exception
+    frame: int
+
+    def forgive(self) -> None:
+        """Dynamo gives up on a frame after so many attempts, also if the arguments were at fault in each."""
+        if convert_frame.FRAME_COMPILE_COUNTER[self.frame] > 0:
+            convert_frame.FRAME_COMPILE_COUNTER[self.frame] -= 1
+
+
 def compiled(
-    function: Callable, backend: Callable, compiling: Callable[[], Any], note_failure: Callable[[Exception], None]
+    function: Callable, backend: Callable, compiling: Callable[[], Any], note_failure: Callable[[FailedTrace], None]
 ) -> Callable[[tuple, dict], Any]:
     """`torch.compile`, as a function of `args` and `kwargs`. Each frame is compiled within the context `compiling()`.
 
@@ -43,12 +53,12 @@ def compiled(
         return lambda args, kwargs: function(*args, **kwargs)
     convert = context.callback
 
-    def callback(*args: Any, **kwargs: Any) -> Any:
+    def callback(frame: Any, cache_entry: Any, frame_state: dict[str, Any], *others: Any) -> Any:
         with compiling():
             try:
-                return convert(*args, **kwargs)
+                return convert(frame, cache_entry, frame_state, *others)
             except (TorchRuntimeError, InternalTorchDynamoError, AssertionError) as error:
-                note_failure(error)
+                note_failure(FailedTrace(error, frame_state.get("_id", -1)))
                 torch._dynamo.utils.counters["frames"]["total"] -= 1  # it is not given up on
                 return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
