@@ -94,6 +94,7 @@ def test_machine_code(name, dim, dtype):
         assert "USETMAXREG" in code and "UTMALDG" in code
         if (name, dim) == ("causal", 128):
             assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]
+            assert sum("BAR.SYNC" in x for x in full_tile(binary)) <= 3  # more would keep the warpgroups in step
         assert code.count(" BRA") < 128  # a branch for each score would add 192 at least
         spills = spills_of(binary)
         in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))

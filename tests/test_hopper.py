@@ -82,38 +82,38 @@ def test_on_a_card(name, tune, monkeypatch):
     assert_agrees(function, args, softfuse.fuse(function, strict=True, tune=tune), "cuda")
 
 
-def one_tile(trace):
-    """The products, waits and exponentials of scores between the first two releases of a slot."""
-    releases = [at for at, event in enumerate(trace) if event.kind == "mbarrier_arrive"]
-    events = trace[releases[0] : releases[1]]
+def steps_of(trace):
+    """Products, waits for them, exponentials of scores, and releases of a slot."""
     is_large = lambda x: x.kind == "transcendental" and len(x.detail[1]) == 2  # noqa: E731
-    names = {"wgmma": "product", "transcendental": "exp"}
-    return [names.get(x.kind, x.detail) for x in events if x.kind.startswith("wgmma") or is_large(x)]
+    names = {"wgmma": "product", "transcendental": "exp", "mbarrier_arrive": "release"}
+    return [names.get(x.kind, x.detail) for x in trace if x.kind.startswith(("wgmma", "mbarrier_arr")) or is_large(x)]
+
+
+def tiles_of(kernel):
+    """In each block. A consumer also waits for its rows, and for the end."""
+    return [sum(x.kind == "mbarrier_wait" for x in consumer) - 2 for consumer, *_ in kernel.trace]
 
 
 def test_products_run_during_the_elementwise_work():
     (first, forward), (second, backward) = simulated(*CASES["plain_128"]())
     assert (first.skeleton, second.skeleton) == (OVERLAPPED, ATOMIC)
     # A number is a wait that leaves so many products running.
-    assert one_tile(forward.trace[0][0]) == ["product", "product", 1, "exp", 0]
-    assert one_tile(backward.trace[0][0]) == ["product", "product", 1, "exp", 0, *["product"] * 3, 1, 0]
+    scores, sums = ["product", "product", 1, "exp", 0], ["product", "product", 1, 0]
+    assert steps_of(forward.trace[0][0])[:12] == [*scores, "release"] * 2
+    assert steps_of(backward.trace[0][0])[:21] == [*scores, "product", *sums, *scores, "product", "release", *sums]
 
 
 def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
     (_, forward), (_, backward) = simulated(*program("causal", 128, length=384)())
-
-    def tiles(kernel):
-        return [sum(x.kind == "mbarrier_arrive" for x in consumer) for consumer, *_ in kernel.trace]
-
-    assert tiles(forward) == [3, 3, 2, 2, 1, 1]
-    assert tiles(backward) == [6, 6, 4, 4, 2, 2]
+    assert tiles_of(forward) == [3, 3, 2, 2, 1, 1]
+    assert tiles_of(backward) == [6, 6, 4, 4, 2, 2]
 
 
 @pytest.mark.parametrize(("name", "tiles"), [("split_queries", [8, 8, 9, 9]), ("split_heads", [6, 6, 12, 12])])
 def test_a_backward_pass_with_few_keys_is_shared_out_evenly(name, tiles):
     *_, (pipeline, backward) = simulated(*CASES[name]())
     assert pipeline.skeleton == ATOMIC
-    assert sorted(sum(x.kind == "mbarrier_arrive" for x in consumer) for consumer, *_ in backward.trace) == tiles
+    assert sorted(tiles_of(backward)) == tiles
 
 
 def loads_of(kernel):

@@ -101,6 +101,15 @@ def test_only_plain_weights_take_shortcuts(name):
     simulated(function, args)
 
 
+def test_the_gradient_of_a_cross_entropy_keeps_every_bit_of_its_weights():
+    def function(q, k):
+        return torch.nn.functional.cross_entropy((q @ k.mT).float(), torch.arange(256))
+
+    kernels = listing(function, qkv(256, 32, dtype=torch.bfloat16)[:2])
+    assert sum("warp_specialize" in x for x in kernels) == 2
+    assert not any("tl.fma" in x or "<= 3.0" in x for x in kernels)
+
+
 def test_float16_weights_with_another_factor_keep_their_range():
     def function(q, k, v, gain):
         return ((q @ k.mT).softmax(-1) * gain) @ v

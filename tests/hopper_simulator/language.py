@@ -129,15 +129,15 @@ def flush_subnormals(data):
     return np.where(np.abs(data) < 2.0**-126, data * 0, data)
 
 
-def rescale(x, factors):
+def rescale(x, factors, clears):
     """Stands for the one piece of PTX that has a branch, which only the emulator runs."""
     current().record("rescale", bool((factors.data != 1).any()))
-    return x * factors
+    return (where(factors != 0, x, 0.0) if clears else x) * factors
 
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     if "bra.uni" in asm:
-        return rescale(*args)
+        return rescale(*args, clears="selp" in asm)
     instruction = asm.split()[0]
     if (instruction, pack) == ("mov.b32", 2) and args[0].dtype is dtype and dtype.primitive_bitwidth == 16:
         return args[0]

@@ -130,6 +130,7 @@ def stand_ins() -> SimpleNamespace:
         **{name: lambda: current().record("barrier") for name in ("thread_barrier", "barrier")},
         allocate_shared_memory=allocate_shared_memory,
         warp_specialize=warp_specialize,
+        _core=SimpleNamespace(builtin=lambda function: lambda *arguments: None),  # which only annotate the IR
         nvidia=SimpleNamespace(hopper=hopper),
     )
     host = SimpleNamespace(hopper=SimpleNamespace(TensorDescriptor=tma.TensorDescriptor))

@@ -20,20 +20,23 @@ _SCALINGS = ("mul", "div", "where", "neg", "narrow", "detach")
 
 
 def has_plain_weights(roots: Sequence[Node]) -> bool:
-    """Whether exponentials of scores are only scaled, masked and summed, and a pivot serves one of them alone.
+    """Whether nothing relies on the last bits of an exponential of scores, or on the largest being 1."""
+    users = _users(nodes := walk(roots))
+    pivots = (x for x in nodes if x.op == "pivot" and x.reduces_large)
+    return only_scales_exponentials(roots) and all(_only_exponential(x, users) for x in pivots)
 
-    Their last bits then count for nothing, and nor does it matter that the largest is 1.
-    """
-    nodes, weights = walk(roots), set[Node]()
-    for node in nodes:
+
+def only_scales_exponentials(roots: Sequence[Node]) -> bool:
+    """Whether those of scores are only scaled, masked, added to each other and summed."""
+    weights: set[Node] = set()
+    for node in walk(roots):
         if given := [x for x in node.args if x in weights]:
             is_scaled = node.op in _SCALINGS and len(given) == 1 and (node.op != "div" or given[0] is node.args[0])
             if not (is_scaled or node.op in ("sum", "scatter") or (node.op in ("add", "sub") and len(given) == 2)):
                 return False
         if node.is_large and (given or (node.op in ("exp", "exp2") and node.inexact)):
             weights.add(node)
-    users = _users(nodes)
-    return all(_only_exponential(x, users) for x in nodes if x.op == "pivot" and x.reduces_large)
+    return True
 
 
 def with_lagging_pivots(recurrence: Recurrence) -> Recurrence:
@@ -41,13 +44,16 @@ def with_lagging_pivots(recurrence: Recurrence) -> Recurrence:
     steps = dict(recurrence.step)
     for old in (state for node, state in recurrence.finish.items() if node.op == "pivot"):
         new, nodes = steps[old], walk(steps.values())
-        users = _users(nodes)
-        weight = _only_exponential(new, users)
-        shifted = as_shifted(in_base_two(weight) or weight, {}) if weight else None
-        if weight is None or shifted is None or any(_may_overflow(x, weight) for x in nodes):
+        weight = _only_exponential(new, _users(nodes))
+        if weight is None or (shifted := as_shifted(in_base_two(weight) or weight, {})) is None:
             continue
-        lagging = labelled(((new - old) * shifted.scale <= _LAG).where(old, new), new.label)
-        steps = dict(zip(steps, replace(steps.values(), {new: lagging}), strict=True))
+        products = [x for x in map(as_matrix_product, nodes) if x and weight in walk([x.left])]
+        # Float16 may have no room for larger weights times something more.
+        if products and all(
+            x.left is weight or torch.float16 not in stored_dtypes(x.right, x.feature) for x in products
+        ):
+            lagging = labelled(((new - old) * shifted.scale <= _LAG).where(old, new), new.label)
+            steps = dict(zip(steps, replace(steps.values(), {new: lagging}), strict=True))
     return dataclasses.replace(recurrence, step=steps)
 
 
@@ -69,11 +75,3 @@ def _only_exponential(pivot: Node, users: dict[Node, list[Node]]) -> Node | None
         if node.op not in ("mul", "div") or node.args[1].number is None:
             return node if node.op == "exp" else None
     return None
-
-
-def _may_overflow(node: Node, weight: Node) -> bool:
-    """Whether float16 must hold the weights times something more."""
-    product = as_matrix_product(node)
-    if product is None or product.left is weight or not product.depth.long:
-        return False
-    return torch.float16 in stored_dtypes(product.right, product.feature) and weight in walk([product.left])

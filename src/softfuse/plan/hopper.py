@@ -46,7 +46,7 @@ class Pipeline(NamedTuple):
 
     The `biases` come through the ring with the matrices. Consumers load any others themselves.
     With several `slices`, they finish the elementwise work on a few columns at a time, which takes fewer registers.
-    If it `is_frugal`, ptxas leaves out the optimisations that take more.
+    If it `is_frugal`, ptxas is told to spare registers.
     """
 
     blocks: dict[Axis, int]
@@ -63,6 +63,14 @@ class Pipeline(NamedTuple):
     def groups(self) -> int:
         """How many consumers there are, each with rows of its own."""
         return 1 if self.skeleton == ATOMIC else 2
+
+    @property
+    def releases_late(self) -> bool:
+        """Whether a slot is given back in the middle of the next tile, where the warpgroups must meet anyway.
+
+        One of them can then start that tile's products during the other's atomics. It takes a stage to spare.
+        """
+        return self.skeleton == ATOMIC and self.stages > 2
 
     @property
     def warps(self) -> int:

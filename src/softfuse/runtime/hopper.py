@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import operator
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 
-from softfuse.algebra.lagging import with_lagging_pivots
 from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
@@ -31,9 +29,8 @@ from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, s
 from softfuse.runtime.progress import log
 from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, spills_of
 from softfuse.runtime.summaries import with_summaries
-from softfuse.tile.build import build_kernel
-from softfuse.tile.lane_sums import with_sums_by_lane
-from softfuse.tile.roles import Roles, assign_roles
+from softfuse.tile.pipelines import tile_pipeline
+from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel
 
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
@@ -86,11 +83,7 @@ class HopperBackend(TritonBackend):
         if (key := (shape, pipeline.reason, pipeline.stages, pipeline.registers, pipeline.biases)) not in self.kernels:
             if shape.limit > _LONGEST:
                 raise Unfit("has positions beyond 32 bits")
-            sweep = self.sweep
-            if sweep.plain_weights:
-                sweep = dataclasses.replace(sweep, recurrence=with_lagging_pivots(sweep.recurrence))
-            kernel = build_kernel(sweep, HOPPER, pipeline.blocks, shape.sizes(sweep), shape.limit)
-            self.kernels[key] = kernel, with_sums_by_lane(assign_roles(kernel, pipeline.biases, sweep.plain_weights))
+            self.kernels[key] = tile_pipeline(self.sweep, pipeline, shape.sizes(self.sweep), shape.limit)
         return self.kernels[key]
 
     def module(self, shape: Shape, pipeline: Pipeline, matrices: Described = ()) -> Printed:

@@ -80,7 +80,7 @@ def _cost_of_a_step(compiled: Any, shared_bytes: int) -> float:
 
 
 def instructions(compiled: Any) -> dict[int, str]:
-    """By their addresses."""
+    """The machine instruction at each address."""
     return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]+)\*/([^;]*);", dumped(compiled, "-sass"))}
 
 

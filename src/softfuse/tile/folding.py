@@ -39,7 +39,8 @@ def fold_exponents(statements: Sequence[Statement], terms: Mapping[Node, Node]) 
             body = [_replaced(x, {use: let.target}) for x in body]
         offsets.append(var("offset", layout(shifted.shift), offset.dtype))
         folded = shifted.scores.apply("fma", shifted.scale, offsets[-1]).apply("exp2")
-        body[(at := body.index(let)) : at + 1] = Let(offsets[-1], offset), Let(let.target, folded, let.label)
+        body[body.index(let)] = Let(let.target, folded, let.label)
+        body.append(Let(offsets[-1], offset))  # for the producer, after all that it reads
         inaccurate |= ~(offsets[-1].apply("abs") < _LARGEST_OFFSET)
     if not offsets:
         return Folded(body, [], None)

@@ -78,6 +78,7 @@ class Roles:
     partial: Work
     full: Work
     sums: list[Product]
+    cleared: set[Node]  # the sums that start again from 0, even if infinite, where their factor is 0
     additions: dict[Node, Store]  # for the sums that are added to memory
     after: list[Statement]
 
@@ -106,6 +107,10 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     kind, partial, full, aliases = _bodies(innermost)
     state = {*_written(partial)}.intersection(_written(before))
     scores, sums, additions = _products(partial, state, columns)
+    cleared = {x.target for x in partial if isinstance(x, Let)}.intersection(_written(sums))
+    partial, full = (
+        [x for x in body if isinstance(x, Product) or cleared.isdisjoint(writes(x))] for body in (partial, full)
+    )
     resident, streamed = _matrices(before, partial, [*scores, *sums], columns)
     loads = {load(x.value.attr, x.value.args): x for x in partial if isinstance(x, Let) and is_bias(x.value)}
     biases = {loads[bias]: axes for bias, axes in in_ring if bias in loads}
@@ -143,7 +148,7 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
         levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
         staging=staging, inaccurate=folded.inaccurate,
         before=_needed(before, [*in_tile, *state, *published, *_read(after)], given),
-        scores=scores, partial=works[0], full=works[1], sums=sums, additions=additions, after=after,
+        scores=scores, partial=works[0], full=works[1], sums=sums, cleared=cleared, additions=additions, after=after,
     )  # fmt: skip
 
 

@@ -88,7 +88,7 @@ class Consumer(Registers):
         roles = self.roles
         if roles.passes:
             with self.out.block(f"if {self.names.axis(roles.passes)} > 0:"):
-                self.out.add(f"signal(free.index(step % {self.pipeline.stages}))")
+                self.release(f"step % {self.pipeline.stages}")
                 self.out.add("step += 1")
         height = self.blocks[self.rows]
         for variable in roles.published:
@@ -98,6 +98,13 @@ class Consumer(Registers):
         self.take_ticket()
         with self.out.block(f"while ticket != {END}:"):
             self.one_tile()
+
+    def release(self, slot: str = "slot") -> None:
+        """Each step gives one slot back: its own, or that of the step before."""
+        if self.pipeline.releases_late:
+            self.out.add(f"signal(free.index((step + {self.pipeline.stages - 1}) % {self.pipeline.stages}), step > 0)")
+        else:
+            self.out.add(f"signal(free.index({slot}))")
 
     def take_ticket(self) -> None:
         self.out.add(f"ticket = take(ready, tickets, step, {self.pipeline.stages})")
@@ -129,7 +136,7 @@ class Consumer(Registers):
             self.elementwise(roles.partial, set(), AT_EDGE)
         if self.late:
             self.finish_sums(self.accumulations)
-            self.out.add("signal(free.index(slot))")
+            self.release()
             self.prepare_to_accumulate()
             self.next_ticket()
         else:
@@ -137,7 +144,8 @@ class Consumer(Registers):
             running = self.sums_at_once()
             self.next_ticket()  # during the last product
             self.finish_sums(running)
-            self.out.add("signal(free.index(slot))")
+            if not self.pipeline.releases_late:
+                self.release()
 
     def elementwise(self, work: Work, whole: set[Axis], kind: int) -> None:
         outside, self.whole = self.whole, self.whole | whole
@@ -239,6 +247,8 @@ class Consumer(Registers):
         """For all products but the last `behind`."""
         if results:
             self.out.add(f"{', '.join(results)} = warpgroup_mma_wait({behind}, deps=[{', '.join(results.values())}])")
+        if results and self.pipeline.groups == 1:
+            self.out.add(f"no_barrier_after({next(iter(results))})")
 
     def prepare_to_accumulate(self) -> None:
         for sums in self.accumulations:
@@ -249,11 +259,12 @@ class Consumer(Registers):
         for product in _products(self.accumulations):
             if product.factor:
                 total, factor = self.name(product.target), self.derived_name(product.target, "factor")
+                assert layout(product.factor) in ((), (self.rows,)), "`rescaled` looks at one factor in each line"
                 for axis in layout(product.factor):
                     factor = self.spread(
                         self.vector(factor, axis, layout(product.target)), axis, layout(product.target)
                     )
-                self.out.add(f"{total} = rescaled({total}, {factor})")
+                self.out.add(f"{total} = rescaled({total}, {factor}, {product.target in self.roles.cleared})")
 
     def accumulate(self, groups: list[Sums]) -> None:
         for sums in groups:
@@ -273,6 +284,8 @@ class Consumer(Registers):
         cut = -1 if self.additions else 0
         first, last = self.accumulations[:cut], self.accumulations[cut:]
         self.accumulate(first)
+        if self.pipeline.releases_late:  # whose barrier also ends the reading of the last tile's weights
+            self.release()
         for sums in self.additions:
             places = [f"{self.shared(sums.first)}.index(own{' + 1' * limb})" for limb in sums.limbs]
             for limb, place in enumerate(places):

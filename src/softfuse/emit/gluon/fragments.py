@@ -1,7 +1,6 @@
 """Printed functions that are fast because of where a matrix instruction leaves each number: see `plan/fragments.py`.
 
-All but `rescaled` only reshape, split and gather, so their values do not depend on that. A module has those that it
-calls.
+They only reshape, split and gather, so their values do not depend on that. A module has those that it calls.
 """
 
 FRAGMENT_HELPERS = {
@@ -32,28 +31,6 @@ def side_by_side(slices, LAYOUT: gl.constexpr):
 def packed(x):
     """Two halves to a register. Without this move, LLVM puts their rounding off until the branches have met."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
-''',
-    "rescaled": '''
-@gluon.constexpr_function
-def rescaling(count):
-    """In PTX, for a thread's `count` numbers. Its first and third are from its two lines."""
-    one = "0f3F800000"
-    test = f"setp.neu.f32 moved, ${2 * count}, {one}; setp.neu.or.f32 moved, ${2 * count + 2}, {one}, moved;"
-    skip = "vote.sync.any.pred moved, moved, -1; @!moved bra.uni DONE;"
-    work = " ".join(f"mul.rn.f32 ${n}, ${n}, ${2 * count + n};" for n in range(count))
-    return f"{{ .reg .pred moved; {test} {skip} {work} DONE: }}"
-
-
-@gluon.constexpr_function
-def in_place(count):
-    return ",".join(["=&f"] * count + [str(n) for n in range(count)] + ["f"] * count)
-
-
-@gluon.jit
-def rescaled(x, factors):
-    """Each line times its factor. A warp whose factors are all 1 jumps over that, which Gluon cannot say."""
-    COUNT: gl.constexpr = x.shape[0] * x.shape[1] // (32 * gl.num_warps())
-    return gl.inline_asm_elementwise(rescaling(COUNT), in_place(COUNT), [x, factors], tl.float32, True, COUNT)
 ''',
     "in_pairs": '''
 @gluon.jit

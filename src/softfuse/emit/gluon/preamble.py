@@ -2,6 +2,7 @@
 
 import re
 
+from softfuse.emit.gluon.escapes import ESCAPES
 from softfuse.emit.gluon.fragments import FRAGMENT_HELPERS
 
 IMPORTS = """from triton.experimental import gluon
@@ -25,10 +26,10 @@ def read(cell):
 
 
 @gluon.jit
-def signal(cell):
+def signal(cell, is_due=True):
     """One thread arrives for all, so it must wait until they are done."""
     barrier()
-    mbarrier.arrive(cell)
+    mbarrier.arrive(cell, pred=is_due)
 
 
 @gluon.jit
@@ -37,7 +38,8 @@ def take(ready, tickets, step, STAGES: gl.constexpr):
     mbarrier.wait(ready.index(step % STAGES), step // STAGES & 1)
     return read(tickets.index(step % STAGES))
 '''
+ON_DEMAND = FRAGMENT_HELPERS | ESCAPES
 NAMES = (
     *("gl", "gluon", "fence_async_shared", "mbarrier", "tma", "warpgroup_mma", "warpgroup_mma_wait"),
-    *("load_tile", "barrier", *re.findall(r"def (\w+)", "".join([HELPERS, *FRAGMENT_HELPERS.values()]))),
+    *("load_tile", "barrier", *re.findall(r"def (\w+)", "".join([HELPERS, *ON_DEMAND.values()]))),
 )

@@ -8,9 +8,8 @@ import torch
 
 from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.consumer import Consumer
-from softfuse.emit.gluon.fragments import FRAGMENT_HELPERS
 from softfuse.emit.gluon.layouts import Layouts
-from softfuse.emit.gluon.preamble import HELPERS, IMPORTS, NAMES
+from softfuse.emit.gluon.preamble import HELPERS, IMPORTS, NAMES, ON_DEMAND
 from softfuse.emit.gluon.producer import Producer
 from softfuse.emit.gluon.role import held_as
 from softfuse.emit.lines import Lines
@@ -50,7 +49,7 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
             out.add(f"(consume, ({given['consume']}{group})),")
         out.add(f"(produce, ({given['produce']})),")
     text = "".join(functions)
-    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for(text, FRAGMENT_HELPERS), *helpers_for(text), *functions]
+    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for(text, ON_DEMAND), *helpers_for(text), *functions]
     return signature.printed("gluon", str(out), preamble)
 
 

@@ -18,7 +18,7 @@ class Producer(Role):
 
     @property
     def last_tiles_first(self) -> bool:
-        """Under a causal mask those are the nearest, which a bias favours. A running maximum then settles at once."""
+        """Under a causal mask those are the nearest, which a bias favours. A running maximum then soon settles."""
         return any(x.factor for x in self.roles.sums)
 
     def print(self) -> str:
