@@ -59,6 +59,17 @@ def late_peaks(peak=20.0, dtype=torch.bfloat16):
     return PROGRAMS["plain"].fn, [x.to(dtype) for x in (q, k, v)]
 
 
+def mean_score(dtype=torch.bfloat16):
+    """In either order of the tiles, some rows first meet only masked scores, whose sum is infinite."""
+
+    def function(q, k, v):
+        i, j = positions(s := widen(scores(q, k)))
+        s = s.masked_fill((j - i - 44).abs() > 50, torch.finfo(torch.float32).min)
+        return ((p := s.softmax(-1)) * s).to(v.dtype) @ v, s.logsumexp(-1) - (p * s).sum(-1)
+
+    return function, [torch.randn(1, length, 64).to(dtype) for length in (256, 300, 300)]
+
+
 def empty_rows():
     """Under a finite mask they are a mean over all keys, which only the second pass finds."""
 
@@ -276,6 +287,7 @@ CASES = {
     "split_queries": lambda: learned_offsets(2100, 77),
     "split_heads": one_key_head,
     "empty_rows": empty_rows,
+    "mean_score": mean_score,
     "late_peaks": late_peaks,
     "huge_peaks": lambda: late_peaks(1e9),
     "aligned_bias": program("evoformer", length=264),

@@ -14,11 +14,11 @@ from typing import TypeAlias
 
 import torch
 
-from softfuse.algebra.factors import group_matrix_product
+from softfuse.algebra.factors import factors, group_matrix_product
 from softfuse.algebra.moments import SHIFTS, Moment, expansions
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import Node, const, lowest, rebuild, reduce, var, with_precision
-from softfuse.ir.transform import replace
+from softfuse.ir.nodes import FALSE, Node, const, lowest, rebuild, reduce, var, with_precision
+from softfuse.ir.transform import frontier, replace
 
 Values: TypeAlias = Mapping[Node, Node]
 
@@ -86,6 +86,14 @@ def companion(node: Node) -> Node | None:
     return reduce("sum", const(1, node.dtype), node.over) if node.op == "centre" else None
 
 
+def _may_overflow(moment: Moment) -> bool:
+    """Until a row meets a real score, those under a finite mask have weight 1. As in `p * s`, what they multiply may be
+    huge there, and a factor of 0 would not take an infinite sum away again.
+    """
+    parts = frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow"))
+    return any(x.is_large and x.dtype.is_floating_point for x in parts)
+
+
 class _States:
     def __init__(self, reductions: list[Node], moments: dict[Node, tuple[Node, Moment]]) -> None:
         self.moments = moments
@@ -129,16 +137,21 @@ class _States:
     def in_block(self, node: Node) -> Node:
         """A block's maximum serves as its pivot, where both are wanted."""
         maxima = (x for x in self.mine if x.op == "max" and (x.args[0], x.over) == (node.args[0], node.over))
-        return next(maxima, node) if node.op == "pivot" else node
+        if node.op != "pivot":
+            return node
+        # A NaN among the scores must outlast a sum that is cleared, so it stays in the pivot.
+        keeps_nan = any(shift is node and _may_overflow(moment) for shift, moment in self.moments.values())
+        return next(maxima, reduce("max", node.args[0], node.over) if keeps_nan else node)
 
     def rebased(self, node: Node, state: Values, moved: Values) -> Node:
         shift, moment = self.moments[node]
         growth = state[shift] - moved[shift]
         factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
-        terms = [state[node] * factor]
+        is_forgotten = factor.apply("eq", 0) if _may_overflow(moment) else FALSE
+        terms = [is_forgotten.where(0, state[node]) * factor]
         for degree in reversed(range(moment.degree)):
             # The exponential comes first: where the growth is huge it is 0, and the product must be too.
             factor = factor * growth.apply("maximum", torch.finfo(node.dtype).min)
-            lower = state[self.by_moment[shift, moment._replace(degree=degree)]]
+            lower = is_forgotten.where(0, state[self.by_moment[shift, moment._replace(degree=degree)]])
             terms.append(lower * (factor * math.comb(moment.degree, degree)))
         return functools.reduce(Node.__add__, terms)

@@ -159,7 +159,9 @@ class _Builder:
         """One step of the recurrence. Products accumulate in place, so they wait for all readers of the state."""
         in_place = {old: found for old, step in steps.items() if (found := _accumulation(old, step))}
         new = {old: self.variable(step) for old, step in steps.items() if old not in in_place}
-        for old, (keep, node, product) in in_place.items():
+        for old, (start, keep, node, product) in in_place.items():
+            if start is not old:
+                self.emit(Let(state[old], self.value(start)))
             self.product(state[old], product, self.variable(keep) if keep.number is None else keep, node.label)
         for old, value in new.items():
             self.emit(Let(state[old], cast(value, old.dtype)))
@@ -417,12 +419,18 @@ def _name(node: Node) -> str:
     return node.name_or("t")
 
 
-def _accumulation(old: Node, step: Node) -> tuple[Node, Node, MatrixProduct] | None:
-    """(keep, sum, its product), if the step is old * keep + a matrix product."""
+def _accumulation(old: Node, step: Node) -> tuple[Node, Node, Node, MatrixProduct] | None:
+    """(start, keep, sum, its product), if the step is start * keep + a matrix product.
+
+    `start` is `old`, perhaps cleared where `keep` is 0.
+    """
     product = as_matrix_product(step.args[1]) if step.op == "add" else None
     if product is None:
         return None
     kept, total = step.args
     if kept is old:
-        return const(1, old.dtype), total, product
-    return (kept.args[1], total, product) if kept.op == "mul" and kept.args[0] is old else None
+        return old, const(1, old.dtype), total, product
+    if kept.op != "mul":
+        return None
+    start, keep = kept.args
+    return (start, keep, total, product) if start in (old, keep.apply("eq", 0).where(0, old)) else None

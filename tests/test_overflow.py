@@ -1,0 +1,65 @@
+"""Running sums that overflow under a finite mask, before their row has met a real score."""
+
+import math
+
+import pytest
+import torch
+from backends import Chunks, gluon_simulator, running_on, tile_interpreter
+from oracle import assert_agrees, qkv
+from programs import positions, scores, widen
+
+import softfuse
+from softfuse.plan.target import GPU
+from softfuse.runtime.cpu import CppBackend
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+BACKENDS = {
+    "cpu": (CppBackend, torch.float32),
+    "chunks": (Chunks, torch.float32),
+    "shares": (tile_interpreter(GPU, shares=3), torch.float32),
+    "gluon": (gluon_simulator(), torch.bfloat16),
+}
+RESULTS = {
+    "entropy": lambda s, v: s.logsumexp(-1) - (s.softmax(-1) * s).sum(-1),
+    "down": lambda s, v: (s.softmax(-2) * s).sum(-2),
+    "product": lambda s, v: (s.softmax(-1) * s).to(v.dtype) @ v,
+}
+
+
+def in_a_window(q, k):
+    i, j = positions(s := widen(scores(q, k)))
+    return s.masked_fill((j - i).abs() > 40, torch.finfo(torch.float32).min)
+
+
+@pytest.mark.parametrize("result", RESULTS)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.thinned(2)
+def test_weights_times_masked_scores(backend, result):
+    backend, dtype = BACKENDS[backend]
+    with running_on(backend):
+        assert_agrees(lambda q, k, v: RESULTS[result](in_a_window(q, k), v), qkv(1, 400, 32, dtype=dtype))
+
+
+def test_a_factor_that_float16_cannot_hold_under_the_mask():
+    def function(q, k, v):
+        i, j = positions(s := in_a_window(q, k))
+        return (s.softmax(-1) * ((j - i).abs() / 8).clamp(max=30).exp()).to(v.dtype) @ v
+
+    with running_on(gluon_simulator(launches := [])):
+        assert_agrees(function, qkv(1, 400, 32, dtype=torch.float16))
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_nan_is_not_cleared_with_the_sums(backend):
+    def function(q, k, w, bias):
+        e = ((s := widen(scores(q, k)) + bias) - s.amax(-1, keepdim=True)).exp()
+        return (e * w).sum(-1) / (e * w * w).sum(-1)
+
+    backend, dtype = BACKENDS[backend]
+    (q, k, _), bias = qkv(1, 600, 32, dtype=dtype), torch.zeros(600, 600)
+    bias[:, 280:300], bias[3, 5], bias[4, 595] = 500, math.nan, math.nan
+    with running_on(backend):
+        found = softfuse.fuse(function, strict=True)(q, k, torch.rand(600, 600), bias)
+    assert found[0].isnan().nonzero().flatten().tolist() == [3, 4]
