@@ -47,15 +47,15 @@ SPILLS = {
     "3.6": {},
     "3.9": {
         ("documents", 128, OVERLAPPED): (1, 16),
-        ("alibi", 128, OVERLAPPED): (0, 16),
+        ("alibi", 128, OVERLAPPED): (0, 32),
         ("forgetting", 128, OVERLAPPED): (0, 16),
-        ("causal", 96, OVERLAPPED): (1, 8),
+        ("causal", 96, OVERLAPPED): (0, 8),
+        ("documents", 128, ATOMIC): (1, 48),
         ("grouped_query", 128, ATOMIC): (2, 24),
         ("relative_bias", 128, ATOMIC): (1, 8),
         ("neighbourhood", 128, ATOMIC): (1, 16),
-        ("forgetting", 128, ATOMIC): (8, 40),
-        ("retention", 128, ATOMIC): (4, 16),
-        ("upcast_scores", 128, ATOMIC): (4, 24),
+        ("forgetting", 128, ATOMIC): (3, 32),
+        ("upcast_scores", 128, ATOMIC): (6, 32),
     },
 }
 
@@ -110,6 +110,18 @@ def test_machine_code(name, dim, dtype):
             assert len(offsets) == pipeline.blocks[sweep.columns] * added // 1024
             assert all(int(x or "0", 16) % 512 == 0 for x in offsets)
             assert "SHFL" not in code[code.rindex("HGMMA", 0, code.index("F32x4")) : code.rindex("F32x4")]
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(hardware.triton_release() != "3.6", reason="the other spills a little")
+@pytest.mark.parametrize("name", [name for name, program in PROGRAMS.items() if program.group == "score"])
+def test_machine_code_for_inference(name):
+    """It saves nothing for a backward pass, and so is another kernel."""
+    with running_on(gluon_compiler(binaries := [])), torch.no_grad():
+        softfuse.fuse(PROGRAMS[name].fn, strict=True)(*PROGRAMS[name].inputs(Shape(2, 8, 256, 128, torch.bfloat16)))
+    ((sweep, pipeline, binary),) = binaries
+    assert (pipeline.skeleton, pipeline.blocks[sweep.columns], *spills_of(binary)) == (OVERLAPPED, 128, 0, 0)
+    assert re.fullmatch(f"({order(name, sweep, pipeline)})+", asynchronous_steps(dumped(binary, "-sass")))
 
 
 @pytest.mark.thorough

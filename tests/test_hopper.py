@@ -103,6 +103,22 @@ def test_products_run_during_the_elementwise_work():
     assert steps_of(backward.trace[0][0])[:21] == [*scores, "product", *sums, *scores, "product", "release", *sums]
 
 
+def test_with_two_stages_the_keys_are_given_back_before_the_elementwise_work():
+    (pipeline, forward), *_ = simulated(*program("documents", 128, length=384, heads=1)())
+    assert pipeline.stages == 2
+    assert steps_of(forward.trace[0][0])[:7] == ["product", "product", 1, "release", "exp", 0, "release"]
+
+
+@pytest.mark.parametrize("compare", [torch.lt, torch.ge, torch.eq, torch.ne])
+def test_columns_beside_bounds_at_both_ends_of_32_bits(compare):
+    def function(q, k, v, bounds):
+        s = q @ k.mT
+        return (s.sigmoid() * compare(torch.arange(s.shape[-1]), bounds[:, None])) @ v
+
+    bounds = torch.tensor([-(2**31), 2**31 - 1, -1, 0, 1, 127, 128, 129, 299, 300] * 14, dtype=torch.int32)
+    assert simulated(function, [*(torch.randn(n, 32).bfloat16() for n in (140, 300, 300)), bounds])
+
+
 def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
     (_, forward), (_, backward) = simulated(*program("causal", 128, length=384)())
     assert tiles_of(forward) == [3, 3, 2, 2, 1, 1]

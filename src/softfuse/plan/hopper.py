@@ -73,6 +73,14 @@ class Pipeline(NamedTuple):
         return self.skeleton == ATOMIC and self.stages > 2
 
     @property
+    def releases_keys(self) -> bool:
+        """Whether the matrices that give the scores are given back ahead of their slot.
+
+        With two stages, a whole slot would have less than one tile's time to load.
+        """
+        return self.skeleton == OVERLAPPED and self.stages == 2
+
+    @property
     def warps(self) -> int:
         return 8 // self.groups
 

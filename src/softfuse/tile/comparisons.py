@@ -6,11 +6,12 @@ from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import INT, Node, apply, const
 from softfuse.tile.integers import Widths
 
+COMPARISONS = ("lt", "le", "eq", "ne")
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 def cheaper_comparison(node: Node, columns: Axis, widths: Widths) -> Node | None:
-    if node.op not in ("lt", "le", "eq", "ne") or node.args[0].dtype != INT or columns not in node.axes:
+    if node.op not in COMPARISONS or node.args[0].dtype != INT or columns not in node.axes:
         return None
     if narrowed := _narrowed(node, widths):
         return narrowed

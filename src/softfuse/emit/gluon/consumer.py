@@ -88,7 +88,9 @@ class Consumer(Registers):
         roles = self.roles
         if roles.passes:
             with self.out.block(f"if {self.names.axis(roles.passes)} > 0:"):
-                self.release(f"step % {self.pipeline.stages}")
+                self.out.add(f"slot = step % {self.pipeline.stages}")
+                self.release_keys()
+                self.release()
                 self.out.add("step += 1")
         height = self.blocks[self.rows]
         for variable in roles.published:
@@ -99,12 +101,16 @@ class Consumer(Registers):
         with self.out.block(f"while ticket != {END}:"):
             self.one_tile()
 
-    def release(self, slot: str = "slot") -> None:
+    def release(self) -> None:
         """Each step gives one slot back: its own, or that of the step before."""
         if self.pipeline.releases_late:
             self.out.add(f"signal(free.index((step + {self.pipeline.stages - 1}) % {self.pipeline.stages}), step > 0)")
         else:
-            self.out.add(f"signal(free.index({slot}))")
+            self.out.add("signal(free.index(slot))")
+
+    def release_keys(self) -> None:
+        if self.pipeline.releases_keys:
+            self.out.add("signal(scored.index(slot))")
 
     def take_ticket(self) -> None:
         self.out.add(f"ticket = take(ready, tickets, step, {self.pipeline.stages})")
@@ -164,6 +170,7 @@ class Consumer(Registers):
             anew = f"{self.names.axis(self.columns)} += (own - GROUP) * {self.blocks[self.columns]}"
             self.out.add(f"{anew}  # so that positions are found anew, not kept")
         self.finish_scores(scores, behind)
+        self.release_keys()
         if self.pipeline.slices > 1:
             self.in_slices(work.rest)
         else:

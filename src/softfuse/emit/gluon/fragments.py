@@ -32,6 +32,12 @@ def packed(x):
     """Two halves to a register. Without this move, LLVM puts their rounding off until the branches have met."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
 ''',
+    "beyond_own": '''
+@gluon.jit
+def beyond_own(bound, first, lanes):
+    """How far a bound lies past a thread's first column. Its others, `lanes & ~6`, are then constants to compare."""
+    return singly(tl.maximum(bound, -1) - first - (lanes & 6))
+''',
     "in_pairs": '''
 @gluon.jit
 def in_pairs(x):

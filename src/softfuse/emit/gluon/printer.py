@@ -21,7 +21,7 @@ from softfuse.plan.hopper import Pipeline
 from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel, layout
 
-_BARRIERS = ("loaded", "published", "ready", "free", "tickets")
+_BARRIERS = ("loaded", "published", "ready", "free", "scored", "tickets")
 _RESERVED = "GROUP SLICE produce consume step slot own ticket queue band heads maxnreg"
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
@@ -49,7 +49,8 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
             out.add(f"(consume, ({given['consume']}{group})),")
         out.add(f"(produce, ({given['produce']})),")
     text = "".join(functions)
-    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers_for(text, ON_DEMAND), *helpers_for(text), *functions]
+    helpers = helpers_for(text, ON_DEMAND)
+    preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers, *helpers_for("".join([text, *helpers])), *functions]
     return signature.printed("gluon", str(out), preamble)
 
 
@@ -95,7 +96,9 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
     for name in ("tickets", *map(role.shared, roles.outer)):
         allocate(name, "tl.int32", [stages, 1], layouts.plain())
     # The producer arrives twice at a slot: before the copies, and after its own stores.
-    for name, arrivals in {"ready": 2, "free": groups}.items():
+    for name, arrivals in (
+        {"ready": 2, "free": groups} | ({"scored": groups} if role.pipeline.releases_keys else {})
+    ).items():
         allocate(name, "tl.int64", [stages, 1], "mbarrier.MBarrierLayout()")
         with out.block(f"for slot in gl.static_range({stages}):"):
             out.add(f"mbarrier.init({name}.index(slot), count={arrivals})")

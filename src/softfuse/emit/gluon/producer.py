@@ -112,14 +112,23 @@ class Producer(Role):
         self.hand_over(ticket)
 
     def await_slot(self) -> None:
-        stages = self.pipeline.stages
-        self.out.add(f"slot = step % {stages}")
-        self.out.add(f"mbarrier.wait(free.index(slot), step // {stages} & 1 ^ 1)")
+        self.out.add(f"slot = step % {self.pipeline.stages}")
+        self.await_release("scored" if self.pipeline.releases_keys else "free")
+
+    def await_release(self, barriers: str) -> None:
+        self.out.add(f"mbarrier.wait({barriers}.index(slot), step // {self.pipeline.stages} & 1 ^ 1)")
 
     def fill(self, matrices: list[Let]) -> None:
         if not matrices:
             return self.out.add("mbarrier.arrive(ready.index(slot))")
         self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
+        keys = [x for x in matrices if x in self.roles.streamed and x.target not in self.late]
+        self.copy_to_slot(keys)
+        if self.pipeline.releases_keys:
+            self.await_release("free")
+        self.copy_to_slot([x for x in matrices if x not in keys])
+
+    def copy_to_slot(self, matrices: list[Let]) -> None:
         for let in matrices:
             if let in self.roles.biases:
                 for group, first in enumerate(self.first_rows()):

@@ -9,10 +9,12 @@ from typing import Any
 from softfuse.emit.arguments import view_of
 from softfuse.emit.gluon.layouts import Tile
 from softfuse.emit.gluon.role import Role
-from softfuse.emit.triton.spelling import triton_type
+from softfuse.emit.triton.spelling import spell, triton_type
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import Node
+from softfuse.ir.nodes import Node, make
 from softfuse.plan.biases import is_by_offset
+from softfuse.tile.comparisons import COMPARISONS
+from softfuse.tile.integers import INT32
 from softfuse.tile.lane_sums import LANES
 from softfuse.tile.statements import Let, Store, layout
 
@@ -70,7 +72,16 @@ class Registers(Role):
     def inside(self, axis: Axis, axes: Dim) -> str:
         if axis is not self.columns or self.for_memory:
             return super().inside(axis, axes)
-        return f"({self.positions(axis, axes)} < {self.arguments.size(axis)})"
+        lanes = self.lanes(axis, axes)
+        return f"(({lanes} & ~6) < beyond_own({self.arguments.size(axis)}, {self.names.axis(axis)}, {lanes}))"
+
+    def expression(self, node: Node, axes: Dim) -> str:
+        column, bounds = make("index", (), INT32, self.columns), [x for x in node.args if self.columns not in x.axes]
+        if node.op not in COMPARISONS or column not in node.args or not bounds or self.scalars or self.for_memory:
+            return super().expression(node, axes)
+        lanes = self.spread(self.lanes(self.columns, axes), self.columns, axes)
+        bound = f"beyond_own({self.expression(bounds[0], axes)}, {self.names.axis(self.columns)}, {lanes})"
+        return spell(node, [f"({lanes} & ~6)" if x is column else bound for x in node.args])
 
     def vector(self, text: str, axis: Axis, axes: Dim) -> str:
         wanted = self.layout_along(axis, axes)
