@@ -41,6 +41,20 @@ def test_weights_times_masked_scores(backend, result):
         assert_agrees(lambda q, k, v: RESULTS[result](in_a_window(q, k), v), qkv(1, 400, 32, dtype=dtype))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gluon"])
+def test_weights_times_a_bias_of_the_columns(backend):
+    def function(q, k, prior):
+        i, j = positions(s := widen(scores(q, k)) + prior)
+        hidden = (i % 2 == 1) & ((j == 3) | (j == 390))
+        return (s.masked_fill(hidden, -math.inf).softmax(-1) * prior).sum(-1)
+
+    backend, dtype = BACKENDS[backend]
+    prior = torch.rand(400).masked_fill((torch.arange(400) - 200).abs() > 50, torch.finfo(torch.float32).min)
+    prior[[3, 390]] = 0  # which every other row does not see
+    with running_on(backend):
+        assert_agrees(function, (*qkv(1, 400, 32, dtype=dtype)[:2], prior))
+
+
 def test_a_factor_that_float16_cannot_hold_under_the_mask():
     def function(q, k, v):
         i, j = positions(s := in_a_window(q, k))

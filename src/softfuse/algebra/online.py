@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import torch
 
-from softfuse.algebra.factors import factors, group_matrix_product
+from softfuse.algebra.factors import as_matrix_product, factors, group_matrix_product
 from softfuse.algebra.moments import SHIFTS, Moment, expansions
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FALSE, Node, const, lowest, rebuild, reduce, var, with_precision
@@ -86,12 +86,13 @@ def companion(node: Node) -> Node | None:
     return reduce("sum", const(1, node.dtype), node.over) if node.op == "centre" else None
 
 
-def _may_overflow(moment: Moment) -> bool:
+def _may_overflow(total: Node, moment: Moment) -> bool:
     """Until a row meets a real score, those under a finite mask have weight 1. As in `p * s`, what they multiply may be
     huge there, and a factor of 0 would not take an infinite sum away again.
     """
     parts = frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow"))
-    return any(x.is_large and x.dtype.is_floating_point for x in parts)
+    product = as_matrix_product(total)  # whose matrix is no part of a mask
+    return any(x.axes and x.dtype.is_floating_point and not (product and product.width in x.axes) for x in parts)
 
 
 class _States:
@@ -140,14 +141,14 @@ class _States:
         if node.op != "pivot":
             return node
         # A NaN among the scores must outlast a sum that is cleared, so it stays in the pivot.
-        keeps_nan = any(shift is node and _may_overflow(moment) for shift, moment in self.moments.values())
+        keeps_nan = any(shift is node and _may_overflow(x, moment) for x, (shift, moment) in self.moments.items())
         return next(maxima, reduce("max", node.args[0], node.over) if keeps_nan else node)
 
     def rebased(self, node: Node, state: Values, moved: Values) -> Node:
         shift, moment = self.moments[node]
         growth = state[shift] - moved[shift]
         factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
-        is_forgotten = factor.apply("eq", 0) if _may_overflow(moment) else FALSE
+        is_forgotten = factor.apply("eq", 0) if _may_overflow(node, moment) else FALSE
         terms = [is_forgotten.where(0, state[node]) * factor]
         for degree in reversed(range(moment.degree)):
             # The exponential comes first: where the growth is huge it is 0, and the product must be too.
