@@ -14,6 +14,7 @@ from softfuse.runtime.cpu import CppBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+LOWEST = torch.finfo(torch.float32).min
 BACKENDS = {
     "cpu": (CppBackend, torch.float32),
     "chunks": (Chunks, torch.float32),
@@ -24,12 +25,20 @@ RESULTS = {
     "entropy": lambda s, v: s.logsumexp(-1) - (s.softmax(-1) * s).sum(-1),
     "down": lambda s, v: (s.softmax(-2) * s).sum(-2),
     "product": lambda s, v: (s.softmax(-1) * s).to(v.dtype) @ v,
+    "prior": lambda s, v: (
+        s.softmax(-1) * torch.where(is_near(s), torch.where(positions(s)[1] % 2 == 0, -3.0, -1.0), LOWEST)
+    ).sum(-1),
+    "varentropy": lambda s, v: ((logs := s.log_softmax(-1)).exp() * logs * logs).sum(-1),
 }
 
 
+def is_near(s):
+    i, j = positions(s)
+    return (j - i).abs() <= 40
+
+
 def in_a_window(q, k):
-    i, j = positions(s := widen(scores(q, k)))
-    return s.masked_fill((j - i).abs() > 40, torch.finfo(torch.float32).min)
+    return (s := widen(scores(q, k))).masked_fill(~is_near(s), LOWEST)
 
 
 @pytest.mark.parametrize("result", RESULTS)
@@ -49,16 +58,19 @@ def test_weights_times_a_bias_of_the_columns(backend):
         return (s.masked_fill(hidden, -math.inf).softmax(-1) * prior).sum(-1)
 
     backend, dtype = BACKENDS[backend]
-    prior = torch.rand(400).masked_fill((torch.arange(400) - 200).abs() > 50, torch.finfo(torch.float32).min)
+    prior = torch.rand(400).masked_fill((torch.arange(400) - 200).abs() > 50, LOWEST)
     prior[[3, 390]] = 0  # which every other row does not see
     with running_on(backend):
         assert_agrees(function, (*qkv(1, 400, 32, dtype=dtype)[:2], prior))
 
 
-def test_a_factor_that_float16_cannot_hold_under_the_mask():
+@pytest.mark.parametrize(
+    "factor", [lambda n: (n.abs() / 8).clamp(max=30).exp(), lambda n: 9 * n * n], ids=["float", "int"]
+)
+def test_a_factor_that_float16_cannot_hold_under_the_mask(factor):
     def function(q, k, v):
         i, j = positions(s := in_a_window(q, k))
-        return (s.softmax(-1) * ((j - i).abs() / 8).clamp(max=30).exp()).to(v.dtype) @ v
+        return (s.softmax(-1) * factor(j - i)).to(v.dtype) @ (v / 64)
 
     with running_on(gluon_simulator(launches := [])):
         assert_agrees(function, qkv(1, 400, 32, dtype=torch.float16))
@@ -77,3 +89,17 @@ def test_a_nan_is_not_cleared_with_the_sums(backend):
     with running_on(backend):
         found = softfuse.fuse(function, strict=True)(q, k, torch.rand(600, 600), bias)
     assert found[0].isnan().nonzero().flatten().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("fill", [-1e9, LOWEST, torch.tensor(-1e9)])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_the_divergence_of_two_empty_rows_is_0(fill, is_added):
+    def function(q, k, v, hidden):
+        mask = torch.zeros(hidden.shape).masked_fill(hidden, fill)
+        a, b = ((s + mask if is_added else s.masked_fill(hidden, fill)).log_softmax(-1) for s in (q @ k.mT, q @ v.mT))
+        return (a.exp() * (a - b)).sum(-1)
+
+    args, hidden = qkv(1, 300, 4), torch.rand(300, 300) < 0.5
+    hidden[3] = True
+    found = softfuse.fuse(function, strict=True)(*args, hidden)
+    torch.testing.assert_close(found, function(*args, hidden), rtol=1e-4, atol=1e-5)

@@ -148,8 +148,8 @@ def _fused_function(function: Callable, options: Options) -> Callable:
         try:
             result = compiled(args, kwargs)
         except Exception:
-            if refused := failures.get(threading.get_ident()):  # by eager too
-                refused.forgive()
+            if failure := failures.get(threading.get_ident()):  # eager raised too, so the arguments were at fault
+                failure.forgive()
             raise
         finally:
             failure = failures.pop(threading.get_ident(), None) if failures else None

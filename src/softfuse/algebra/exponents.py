@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from softfuse.ir.nodes import FINE, FLOAT, ROUGH, Node, const, labelled, rebuild, reduce, with_precision
+from softfuse.ir.nodes import DOUBLE, FINE, FLOAT, ROUGH, Node, const, labelled, rebuild, reduce, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
 LOG2E = 1 / math.log(2)
+# Below this an exponential is exactly 0.
+UNDERFLOW = {FLOAT: -104.0, DOUBLE: -746.0}
 
 
 class Shifted(NamedTuple):
@@ -30,6 +32,10 @@ def as_shifted(node: Node, values: Mapping[Node, Node]) -> Shifted | None:
         x, scale = x.args[0], scale * factor
     is_shifted = x.op == "sub" and x.args[0].is_large and 1e-30 < scale < 1e30
     return Shifted(x.args[0], x.args[1], const(scale, FLOAT)) if is_shifted else None
+
+
+def may_be_a_finite_mask(fill: Node) -> bool:
+    return not fill.axes and (fill.number is None or -math.inf < fill.number < UNDERFLOW[FLOAT])
 
 
 def in_base_two(node: Node) -> Node | None:

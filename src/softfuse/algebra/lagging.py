@@ -27,7 +27,7 @@ def has_plain_weights(roots: Sequence[Node]) -> bool:
 
 
 def only_scales_exponentials(roots: Sequence[Node]) -> bool:
-    """Whether those of scores are only scaled, masked, added to each other and summed."""
+    """Whether exponentials of scores are only scaled, masked, added to each other and summed."""
     weights: set[Node] = set()
     for node in walk(roots):
         if given := [x for x in node.args if x in weights]:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from softfuse.algebra.detaching import attached
+from softfuse.algebra.exponents import may_be_a_finite_mask
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, const, reduce, sum_over
@@ -28,8 +29,9 @@ class Moment(NamedTuple):
     rate: float = 0.0
 
     def term(self, u: Node) -> Node:
-        power = functools.reduce(Node.__mul__, [u] * self.degree, const(1, u.dtype))
-        return (power * (u * self.rate).apply("exp") if self.rate else power) * self.weight
+        """The exponential comes first: where a mask makes it 0, a power of `u` may overflow."""
+        exponential = (u * self.rate).apply("exp") if self.rate else const(1, u.dtype)
+        return functools.reduce(Node.__mul__, [u] * self.degree, exponential) * self.weight
 
 
 # A term as a sum of moments' terms, each times a coefficient that is constant along the summed axes.
@@ -58,10 +60,22 @@ def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> 
             found[node] = {Moment(one, 1): one, **offset}
         elif node not in waiting:
             found[node] = {Moment(node): one}
+        elif node.op == "sub" and node.args[0] not in waiting and _may_hide_a_row(node.args[0]):
+            found[node] = None  # other scores less their maximum, whose two sums would then be huge and cancel
         else:
             args = [expansion for arg in node.args if (expansion := found[arg])]
             found[node] = _combine(node.op, args, one) if len(args) == len(node.args) else None
     return found[term]
+
+
+def _may_hide_a_row(scores: Node) -> bool:
+    """Whether they have a finite mask, or a bias for each score that may be one."""
+    for node in walk([scores], lambda x: x.is_large and x.is_elementwise):
+        if node.op == "where" and any(map(may_be_a_finite_mask, node.args[1:])):
+            return True
+        if node.op in ("add", "sub") and any(x.is_large and not x.inexact for x in node.args):
+            return True
+    return False
 
 
 def _combine(op: str, args: list[Expansion], one: Node) -> Expansion | None:

@@ -17,10 +17,11 @@ import torch
 from softfuse.algebra.factors import as_matrix_product, factors, group_matrix_product
 from softfuse.algebra.moments import SHIFTS, Moment, expansions
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import FALSE, Node, const, lowest, rebuild, reduce, var, with_precision
+from softfuse.ir.nodes import BOOL, Node, const, lowest, rebuild, reduce, var, with_precision
 from softfuse.ir.transform import frontier, replace
 
 Values: TypeAlias = Mapping[Node, Node]
+_MODERATE = 1e3  # which float16 holds too
 
 
 def as_moment(node: Node) -> tuple[Node, Moment] | None:
@@ -86,13 +87,25 @@ def companion(node: Node) -> Node | None:
     return reduce("sum", const(1, node.dtype), node.over) if node.op == "centre" else None
 
 
+def cleared(state: Node, factor: Node) -> Node:
+    """0 where the factor is, since an infinite state times 0 would be NaN."""
+    return factor.apply("eq", 0).where(0, state)
+
+
 def _may_overflow(total: Node, moment: Moment) -> bool:
-    """Until a row meets a real score, those under a finite mask have weight 1. As in `p * s`, what they multiply may be
-    huge there, and a factor of 0 would not take an infinite sum away again.
+    """Whether the sum may be infinite while its row has met only scores under a finite mask.
+
+    Their exponentials are then 1, and what those multiply may be huge, as in `p * s`.
     """
-    parts = frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow"))
-    product = as_matrix_product(total)  # whose matrix is no part of a mask
-    return any(x.axes and x.dtype.is_floating_point and not (product and product.width in x.axes) for x in parts)
+    product = as_matrix_product(total)
+
+    def is_moderate(part: Node) -> bool:
+        is_matrix = product is not None and product.width in part.axes
+        return part.dtype == BOOL or is_matrix or (part.number is not None and abs(part.number) <= _MODERATE)
+
+    return not all(
+        map(is_moderate, frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow")))
+    )
 
 
 class _States:
@@ -137,22 +150,23 @@ class _States:
 
     def in_block(self, node: Node) -> Node:
         """A block's maximum serves as its pivot, where both are wanted."""
-        maxima = (x for x in self.mine if x.op == "max" and (x.args[0], x.over) == (node.args[0], node.over))
         if node.op != "pivot":
             return node
-        # A NaN among the scores must outlast a sum that is cleared, so it stays in the pivot.
-        keeps_nan = any(shift is node and _may_overflow(x, moment) for x, (shift, moment) in self.moments.items())
-        return next(maxima, reduce("max", node.args[0], node.over) if keeps_nan else node)
+        maxima = (x for x in self.mine if x.op == "max" and (x.args[0], x.over) == (node.args[0], node.over))
+        # A pivot may ignore a NaN among the scores, if a sum that is never cleared keeps it.
+        are_cleared = [_may_overflow(x, moment) for x, (shift, moment) in self.moments.items() if shift is node]
+        return next(maxima, reduce("max", node.args[0], node.over) if are_cleared and all(are_cleared) else node)
 
     def rebased(self, node: Node, state: Values, moved: Values) -> Node:
         shift, moment = self.moments[node]
         growth = state[shift] - moved[shift]
         factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
-        is_forgotten = factor.apply("eq", 0) if _may_overflow(node, moment) else FALSE
-        terms = [is_forgotten.where(0, state[node]) * factor]
+        if _may_overflow(node, moment):
+            state = {x: cleared(value, factor) for x, value in state.items() if value.dtype == factor.dtype}
+        terms = [state[node] * factor]
         for degree in reversed(range(moment.degree)):
             # The exponential comes first: where the growth is huge it is 0, and the product must be too.
             factor = factor * growth.apply("maximum", torch.finfo(node.dtype).min)
-            lower = is_forgotten.where(0, state[self.by_moment[shift, moment._replace(degree=degree)]])
+            lower = state[self.by_moment[shift, moment._replace(degree=degree)]]
             terms.append(lower * (factor * math.comb(moment.degree, degree)))
         return functools.reduce(Node.__add__, terms)

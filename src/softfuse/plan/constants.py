@@ -11,13 +11,12 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from softfuse.ir.nodes import BOOL, DOUBLE, FALSE, FLOAT, TRUE, Node, const, lowest, rebuild
+from softfuse.algebra.exponents import UNDERFLOW, may_be_a_finite_mask
+from softfuse.ir.nodes import BOOL, FALSE, FLOAT, TRUE, Node, const, lowest, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.ranges import Ranges
 
-# Below this an exponential is exactly 0.
-UNDERFLOW = {FLOAT: -104.0, DOUBLE: -746.0}
 # Functions that have reached their least value at this multiple of that.
 _BOUNDED_BELOW = {"exp": 1, "exp2": 1.45, "expm1": 1, "sigmoid": 1, "tanh": 1, "erf": 1}
 _MOST_CASES = 4
@@ -167,7 +166,7 @@ def has_finite_mask(exponent: Node) -> bool:
         if was_shift:
             break
     for node in walk([exponent], lambda node: node.is_large and not node.over and node.op not in _BOUNDED_BELOW):
-        if node.op == "where" and node.is_large and any(_is_low(arg) for arg in node.args[1:]):
+        if node.op == "where" and node.is_large and any(map(may_be_a_finite_mask, node.args[1:])):
             return True
         biases = [x for x in node.args if not x.inexact and any(axis.long for axis in x.axes)]
         if node.op in ("add", "sub") and node.inexact and node.is_large and not all(map(_is_hard_mask, biases)):
@@ -177,10 +176,6 @@ def has_finite_mask(exponent: Node) -> bool:
 
 def _is_statistic(node: Node) -> bool:
     return node.op in ("pivot", "load", "log")
-
-
-def _is_low(node: Node) -> bool:
-    return not node.axes and (node.number is None or -math.inf < node.number < UNDERFLOW[FLOAT])
 
 
 def _is_hard_mask(bias: Node) -> bool:

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from softfuse.algebra.exponents import UNDERFLOW
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import companion, derive_recurrence
 from softfuse.ir.axes import Axis, Dim, long_axes
 from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, lowest, size_of
 from softfuse.ir.transform import replace, walk
-from softfuse.plan.constants import UNDERFLOW, Constants, all_of, has_finite_mask
+from softfuse.plan.constants import Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
 from softfuse.plan.splitting import share_of
 from softfuse.plan.sweep import Sweep

@@ -11,6 +11,7 @@ import torch
 
 from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.algebra.online import cleared
 from softfuse.algebra.quick import power_by_logarithm
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
@@ -433,4 +434,4 @@ def _accumulation(old: Node, step: Node) -> tuple[Node, Node, Node, MatrixProduc
     if kept.op != "mul":
         return None
     start, keep = kept.args
-    return (start, keep, total, product) if start in (old, keep.apply("eq", 0).where(0, old)) else None
+    return (start, keep, total, product) if start in (old, cleared(old, keep)) else None

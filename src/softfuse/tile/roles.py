@@ -107,7 +107,9 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     kind, partial, full, aliases = _bodies(innermost)
     state = {*_written(partial)}.intersection(_written(before))
     scores, sums, additions = _products(partial, state, columns)
-    cleared = {x.target for x in partial if isinstance(x, Let)}.intersection(_written(sums))
+    clearings = [x for x in partial if isinstance(x, Let) and x.target in _written(sums)]
+    assert all(x.value.op == "where" and x.value.args[2] is x.target for x in clearings), "which a consumer does itself"
+    cleared = {x.target for x in clearings}
     partial, full = (
         [x for x in body if isinstance(x, Product) or cleared.isdisjoint(writes(x))] for body in (partial, full)
     )

@@ -20,7 +20,7 @@ def in_place(count):
 
 @gluon.jit
 def rescaled(x, factors, CLEARS: gl.constexpr):
-    """Each line times its factor, of which 0 perhaps CLEARS it. A warp whose factors are all 1 jumps over that."""
+    """Each line times its factor, unless all of a warp's are 1. If it CLEARS, even infinity times 0 is 0."""
     COUNT: gl.constexpr = x.shape[0] * x.shape[1] // (32 * gl.num_warps())
     return gl.inline_asm_elementwise(rescaling(COUNT, CLEARS), in_place(COUNT), [x, factors], tl.float32, True, COUNT)
 ''',

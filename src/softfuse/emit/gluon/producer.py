@@ -119,6 +119,7 @@ class Producer(Role):
         self.out.add(f"mbarrier.wait({barriers}.index(slot), step // {self.pipeline.stages} & 1 ^ 1)")
 
     def fill(self, matrices: list[Let]) -> None:
+        """With `releases_keys`, only the keys' room is free yet. Such a pipeline always has other matrices too."""
         if not matrices:
             return self.out.add("mbarrier.arrive(ready.index(slot))")
         self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
