@@ -268,7 +268,7 @@ def test_launches_at_new_lengths_build_nothing(watcher, backend, tune, monkeypat
         assert launches(41) == launches(43) == 2
         with (
             mock.patch.multiple(gpu, build_kernel=None, print_kernel=None),
-            mock.patch.multiple(hopper, build_kernel=None, print_kernel=None, first_with_few_spills=None),
+            mock.patch.multiple(hopper, tile_pipeline=None, print_kernel=None, first_with_few_spills=None),
         ):
             assert [launches(length) for length in (45, 131, 259)] == [2] * 3
 

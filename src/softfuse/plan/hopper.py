@@ -102,7 +102,9 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = N
     biases = by_tma(sweep.nodes) if biases is None else biases
     if not (found := [*_fitting(sweep, widths, biases)] or [*_fitting(sweep, widths, ())]):
         raise Unfit("needs more registers or shared memory than a multiprocessor has")
-    return found
+    # Each slice adds to a table by itself, and those atomics cost more than a shorter tile.
+    adds_to_a_table = any(output.value.op == "scatter" for output in sweep.shared)
+    return sorted(found, key=lambda pipeline: adds_to_a_table and pipeline.slices > 1)
 
 
 def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
