@@ -59,7 +59,7 @@ def late_peaks(peak=20.0, dtype=torch.bfloat16):
     return PROGRAMS["plain"].fn, [x.to(dtype) for x in (q, k, v)]
 
 
-def mean_score(dtype=torch.bfloat16):
+def mean_score():
     """In either order of the tiles, some rows first meet only masked scores, whose sum is infinite."""
 
     def function(q, k, v):
@@ -67,7 +67,7 @@ def mean_score(dtype=torch.bfloat16):
         s = s.masked_fill((j - i - 44).abs() > 50, torch.finfo(torch.float32).min)
         return ((p := s.softmax(-1)) * s).to(v.dtype) @ v, s.logsumexp(-1) - (p * s).sum(-1)
 
-    return function, [torch.randn(1, length, 64).to(dtype) for length in (256, 300, 300)]
+    return function, [torch.randn(1, length, 64).bfloat16() for length in (256, 300, 300)]
 
 
 def empty_rows():

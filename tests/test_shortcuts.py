@@ -3,10 +3,11 @@
 import math
 
 import pytest
+import test_hopper
 import torch
 from backends import gluon_simulator, in_slices, running_on
 from hopper_cases import given_mask, late_peaks, program
-from oracle import assert_agrees, qkv, regions_of
+from oracle import qkv, regions_of
 from programs import hide_future, positions, scores
 
 import softfuse
@@ -16,9 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def simulated(function, args):
     """For each pipeline, the events of its first consumer in each block."""
-    with running_on(gluon_simulator(launches := [])):
-        assert_agrees(function, args, softfuse.fuse(function, strict=True))
-    return [[block[0] for block in kernel.trace] for _, _, kernel in launches]
+    return [[block[0] for block in kernel.trace] for _, kernel in test_hopper.simulated(function, args)]
 
 
 def rescaled(events):

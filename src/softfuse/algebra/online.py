@@ -161,12 +161,13 @@ class _States:
         shift, moment = self.moments[node]
         growth = state[shift] - moved[shift]
         factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
+        lower = (self.by_moment[shift, moment._replace(degree=degree)] for degree in range(moment.degree))
+        by_degree = [state[x] for x in (*lower, node)]
         if _may_overflow(node, moment):
-            state = {x: cleared(value, factor) for x, value in state.items() if value.dtype == factor.dtype}
-        terms = [state[node] * factor]
+            by_degree = [cleared(x, factor) for x in by_degree]
+        terms = [by_degree[-1] * factor]
         for degree in reversed(range(moment.degree)):
             # The exponential comes first: where the growth is huge it is 0, and the product must be too.
             factor = factor * growth.apply("maximum", torch.finfo(node.dtype).min)
-            lower = state[self.by_moment[shift, moment._replace(degree=degree)]]
-            terms.append(lower * (factor * math.comb(moment.degree, degree)))
+            terms.append(by_degree[degree] * (factor * math.comb(moment.degree, degree)))
         return functools.reduce(Node.__add__, terms)

@@ -10,6 +10,7 @@ from softfuse.algebra.detaching import detached
 from softfuse.algebra.quick import multiplies_only_halves
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FLOAT, Node, const, labelled, rebuild, reduce
+from softfuse.ir.ops import COMPARISONS
 from softfuse.ir.program import Program
 from softfuse.ir.transform import replace, walk
 
@@ -136,7 +137,7 @@ def _without_guards(program: Program, maximum: Node, shift: Node) -> Program:
         number = next((x.number for x in node.args if x.number is not None), None)
         if total not in node.args or number is None or not number < 1:
             return None
-        if node.op in ("lt", "le", "eq", "ne"):
+        if node.op in COMPARISONS:
             return rebuild(node, (const(1, x.dtype) if x is total else x for x in node.args))
         return total if node.op in ("at_least", "maximum") or (node.op == "add" and 0 < number <= negligible) else None
 

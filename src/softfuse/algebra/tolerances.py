@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 
 from softfuse.ir.nodes import Node
+from softfuse.ir.ops import COMPARISONS
 from softfuse.ir.ties import jumps
 from softfuse.ir.transform import walk
 
@@ -17,7 +18,6 @@ class Tolerance(enum.IntEnum):
     ABSOLUTE = 3  # it only ends in exponents, so an error need not shrink with it
 
 
-_COMPARISONS = ("lt", "le", "eq", "ne")
 _LINEAR = ("mul", "neg", "abs", "where", "maximum", "minimum", "at_least", "at_most", "cast", "narrow", "detach")
 _SHRINKING = ("tanh", "erf", "atan", "asinh", "logsigmoid")  # they enlarge neither kind of error
 _SATURATING = ("tanh", "erf", "expm1")
@@ -36,7 +36,7 @@ def _of_argument(node: Node, at: int, own: Tolerance, unsigned: set[Node]) -> To
     """Given that of the node itself."""
     if node.op == "pivot":  # no result depends on it
         return Tolerance.ABSOLUTE
-    if node.op in _COMPARISONS and node.args[1 - at].number == 0:
+    if node.op in COMPARISONS and node.args[1 - at].number == 0:
         return Tolerance.RELATIVE
     if jumps(node) or node.op in ("argmax", "rowwise", "ranking") or (node.op == "max" and not node.inexact):
         return Tolerance.NONE

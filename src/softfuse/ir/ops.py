@@ -136,3 +136,4 @@ OPS: dict[str, Op] = {
     "floordiv": Op(lambda a, b: torch.div(a, _divisor(b), rounding_mode="floor")),
     "mod": Op(lambda a, b: torch.remainder(a, _divisor(b))),
 }
+COMPARISONS = tuple(name for name, op in OPS.items() if op.predicate)

@@ -17,7 +17,7 @@ from softfuse.ir.ops import OPS
 from softfuse.ir.transform import frontier, walk
 from softfuse.plan.ranges import Ranges
 
-# Functions that have reached their least value at this multiple of that.
+# Functions that have reached their least value at this multiple of `UNDERFLOW`.
 _BOUNDED_BELOW = {"exp": 1, "exp2": 1.45, "expm1": 1, "sigmoid": 1, "tanh": 1, "erf": 1}
 _MOST_CASES = 4
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import INT, Node, apply, const
+from softfuse.ir.ops import COMPARISONS
 from softfuse.tile.integers import Widths
 
-COMPARISONS = ("lt", "le", "eq", "ne")
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 

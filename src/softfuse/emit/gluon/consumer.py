@@ -267,10 +267,9 @@ class Consumer(Registers):
             if product.factor:
                 total, factor = self.name(product.target), self.derived_name(product.target, "factor")
                 assert layout(product.factor) in ((), (self.rows,)), "`rescaled` looks at one factor in each line"
-                for axis in layout(product.factor):
-                    factor = self.spread(
-                        self.vector(factor, axis, layout(product.target)), axis, layout(product.target)
-                    )
+                if layout(product.factor):
+                    axes = layout(product.target)
+                    factor = self.spread(self.vector(factor, self.rows, axes), self.rows, axes)
                 self.out.add(f"{total} = rescaled({total}, {factor}, {product.target in self.roles.cleared})")
 
     def accumulate(self, groups: list[Sums]) -> None:

@@ -96,9 +96,8 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
     for name in ("tickets", *map(role.shared, roles.outer)):
         allocate(name, "tl.int32", [stages, 1], layouts.plain())
     # The producer arrives twice at a slot: before the copies, and after its own stores.
-    for name, arrivals in (
-        {"ready": 2, "free": groups} | ({"scored": groups} if role.pipeline.releases_keys else {})
-    ).items():
+    of_slots = {"ready": 2, "free": groups} | ({"scored": groups} if role.pipeline.releases_keys else {})
+    for name, arrivals in of_slots.items():
         allocate(name, "tl.int64", [stages, 1], "mbarrier.MBarrierLayout()")
         with out.block(f"for slot in gl.static_range({stages}):"):
             out.add(f"mbarrier.init({name}.index(slot), count={arrivals})")

@@ -12,8 +12,8 @@ from softfuse.emit.gluon.role import Role
 from softfuse.emit.triton.spelling import spell, triton_type
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import Node, make
+from softfuse.ir.ops import COMPARISONS
 from softfuse.plan.biases import is_by_offset
-from softfuse.tile.comparisons import COMPARISONS
 from softfuse.tile.integers import INT32
 from softfuse.tile.lane_sums import LANES
 from softfuse.tile.statements import Let, Store, layout
@@ -72,16 +72,22 @@ class Registers(Role):
     def inside(self, axis: Axis, axes: Dim) -> str:
         if axis is not self.columns or self.for_memory:
             return super().inside(axis, axes)
-        lanes = self.lanes(axis, axes)
-        return f"(({lanes} & ~6) < beyond_own({self.arguments.size(axis)}, {self.names.axis(axis)}, {lanes}))"
+        column, size = self.from_own_column(self.lanes(axis, axes), self.arguments.size(axis))
+        return f"({column} < {size})"
 
     def expression(self, node: Node, axes: Dim) -> str:
-        column, bounds = make("index", (), INT32, self.columns), [x for x in node.args if self.columns not in x.axes]
-        if node.op not in COMPARISONS or column not in node.args or not bounds or self.scalars or self.for_memory:
+        if node.op not in COMPARISONS or self.scalars or self.for_memory:
+            return super().expression(node, axes)
+        position, bounds = make("index", (), INT32, self.columns), [x for x in node.args if self.columns not in x.axes]
+        if position not in node.args or not bounds:
             return super().expression(node, axes)
         lanes = self.spread(self.lanes(self.columns, axes), self.columns, axes)
-        bound = f"beyond_own({self.expression(bounds[0], axes)}, {self.names.axis(self.columns)}, {lanes})"
-        return spell(node, [f"({lanes} & ~6)" if x is column else bound for x in node.args])
+        column, bound = self.from_own_column(lanes, self.expression(bounds[0], axes))
+        return spell(node, [column if x is position else bound for x in node.args])
+
+    def from_own_column(self, lanes: str, bound: str) -> tuple[str, str]:
+        """The columns and a bound on them, both counted from a thread's first."""
+        return f"({lanes} & ~6)", f"beyond_own({bound}, {self.names.axis(self.columns)}, {lanes})"
 
     def vector(self, text: str, axis: Axis, axes: Dim) -> str:
         wanted = self.layout_along(axis, axes)
