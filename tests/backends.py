@@ -237,11 +237,18 @@ def in_slices():
     return mock.patch.object(hopper, "pipelines", lambda *args: _with_slices(every(*args), True))
 
 
-def gluon_simulator(launches=None, choice=0):
+class FewBlocks(hopper.HopperBackend):
+    """Even in a small case, a block takes several tasks."""
+
+    def blocks_for(self, tasks):
+        return -(-tasks // 3)
+
+
+def gluon_simulator(launches=None, choice=0, few_blocks=True):
     """Runs pipelines in the simulator, and adds each to `launches`. Other sweeps run in the tile interpreter."""
     others, loaded = tile_interpreter(HOPPER, 64), functools.cache(hopper_simulator.load)
 
-    class Simulated(hopper.HopperBackend):
+    class Simulated(FewBlocks if few_blocks else hopper.HopperBackend):
         card = CARDS[90]
 
         def first_that_fits(self, shape, choices, binding, buffers):

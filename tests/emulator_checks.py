@@ -18,7 +18,7 @@ import test_pairwise
 import test_spellings
 import test_ties
 import torch
-from backends import in_slices, running_on
+from backends import FewBlocks, in_slices, running_on
 from cuda_stand_in import A100, H100, CannotStandIn
 from edge_cases import EDGES
 from oracle import assert_agrees, leaves, qkv, step
@@ -30,7 +30,7 @@ import softfuse
 from softfuse.runtime import gpu, hardware, hopper
 
 WAYS = {
-    "gluon": (hopper.HopperBackend, H100),
+    "gluon": (FewBlocks, H100),
     "sm_90": (gpu.TritonBackend, H100),
     "sm_80": (gpu.TritonBackend, A100),
 }

@@ -14,12 +14,12 @@ import torch
 
 sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
 
-from backends import gluon_compiler, running_on
+from backends import FewBlocks, gluon_compiler, running_on
 from hopper_cases import CASES
 from oracle import assert_agrees, leaves, step
 
 import softfuse
-from softfuse.runtime import cache, gpu, hardware, hopper
+from softfuse.runtime import cache, gpu, hardware
 
 
 def kernels(backend, cases, run):
@@ -65,7 +65,7 @@ def main():
     os.environ["SOFTFUSE_HOPPER"], card = "1", gpu.card_of(torch.device("cuda"))
     if cause := hardware.why_not_gluon(card.capability):
         return f"Nothing was recorded: Gluon is not used because {cause}."
-    now = kernels(hopper.HopperBackend, CASES, lambda f, args: assert_agrees(f, args, device="cuda"))
+    now = kernels(FewBlocks, CASES, lambda f, args: assert_agrees(f, args, device="cuda"))
     record = json.loads(hardware.RECORD.read_text())
     record[release] = {"card": card.name, "torch": torch.__version__, "kernels": now}
     hardware.RECORD.write_text(json.dumps(record, indent=1) + "\n")

@@ -20,6 +20,7 @@ from oracle import leaves, step
 
 import softfuse
 from softfuse.emit.arguments import Binding
+from softfuse.emit.gluon.tasks import CLAIMED
 from softfuse.ir.axes import evaluate
 from softfuse.runtime import gpu, hardware, hopper, sweeps
 
@@ -71,6 +72,7 @@ class Seen:
     offsets: int = 0
     copies: int = 0
     ones: int = 0
+    has_counter: bool = False
 
 
 class Watcher:
@@ -105,7 +107,10 @@ class Watcher:
 
         for buffer, name in printed.arguments.pointers.items():
             address = take(name, "Q")
-            if buffer in self.buffers:
+            if buffer is CLAIMED:
+                launch.has_counter = address != 0
+                assert not address or ctypes.c_int32.from_address(address).value == 0
+            elif buffer in self.buffers:
                 assert address == self.buffers[buffer].data_ptr(), name
             elif kernel.summaries:
                 assert address == self.summaries[buffer], name
@@ -130,7 +135,8 @@ class Watcher:
             assert take(number.name, None) == number.value(binding), number.name
         assert list(given) == [bytes(8)] * 2  # Triton's scratch memory
         grid = (*kernel.owned, *kernel.grid)
-        assert blocks == math.prod(math.ceil(evaluate(x.size, self.symbols) / kernel.blocks.get(x, 1)) for x in grid)
+        tasks = math.prod(math.ceil(evaluate(x.size, self.symbols) / kernel.blocks.get(x, 1)) for x in grid)
+        assert blocks == (self.backend.card.processors if launch.has_counter else tasks) <= tasks
         self.launches.append(launch)
 
     def spies(self):
@@ -237,6 +243,15 @@ def test_launches_at_addresses_that_come_again(library, watcher):
         assert [encoded(q, k, v), encoded(q, k, v), encoded(q, v, k)] == [3, 0, 2]
         library.stream += 1
         assert other_thread.submit(encoded, q, k, v).result() == 0
+
+
+def test_launches_with_many_tasks(watcher):
+    function, _ = CASES["causal_128"]()
+    with running_on(hopper.HopperBackend):
+        fused = softfuse.fuse(function, strict=True)
+        for heads, has_counter in ((2, False), (80, True)):
+            (launch,) = watcher.during(fused, *(randn(2, heads, 144, 128) for _ in range(3)))
+            assert launch.has_counter == has_counter
 
 
 def test_launches_with_a_mask(watcher):

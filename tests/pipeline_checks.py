@@ -15,7 +15,7 @@ from table_cases import looked_up
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED
 from softfuse.runtime import hardware
-from softfuse.runtime.spills import dumped, spills_of
+from softfuse.runtime.spills import dumped, instructions, spills_of, tile_loops
 
 pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITONS, reason="Gluon is not used")
 
@@ -42,20 +42,24 @@ SKELETONS = {
     ("causal", 192): [*USUAL, OVERLAPPED],
     ("causal", 256): [OVERLAPPED, IN_TURN, IN_TURN, OVERLAPPED],
 }
-# The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes. Any other spills nothing.
+# The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes.
+# For any other, Triton 3.9 may keep a few numbers on the stack from task to task, such as the thread's own.
+USUAL_SPILLS = {"3.6": (0, 0), "3.9": (0, 32)}
 SPILLS = {
-    "3.6": {},
+    "3.6": {  # all in the producer
+        ("grouped_query", 128, ATOMIC): (0, 16),
+        ("neighbourhood", 128, ATOMIC): (0, 16),
+        ("upcast_scores", 128, ATOMIC): (0, 8),
+    },
     "3.9": {
-        ("documents", 128, OVERLAPPED): (1, 16),
-        ("alibi", 128, OVERLAPPED): (0, 32),
-        ("forgetting", 128, OVERLAPPED): (0, 16),
-        ("causal", 96, OVERLAPPED): (0, 8),
-        ("documents", 128, ATOMIC): (1, 48),
-        ("grouped_query", 128, ATOMIC): (2, 24),
-        ("relative_bias", 128, ATOMIC): (1, 8),
-        ("neighbourhood", 128, ATOMIC): (1, 16),
-        ("forgetting", 128, ATOMIC): (3, 32),
-        ("upcast_scores", 128, ATOMIC): (6, 32),
+        ("documents", 128, ATOMIC): (1, 24),
+        ("grouped_query", 128, ATOMIC): (1, 32),
+        ("neighbourhood", 128, ATOMIC): (1, 96),
+        ("forgetting", 128, ATOMIC): (3, 64),
+        ("given_mask", 128, ATOMIC): (1, 8),
+        ("upcast_scores", 128, ATOMIC): (6, 56),
+        ("two_products", 128, OVERLAPPED): (1, 24),
+        ("retention", 128, ATOMIC): (4, 48),
     },
 }
 
@@ -95,15 +99,17 @@ def test_machine_code(name, dim, dtype):
         if (name, dim) == ("causal", 128):
             assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]
             assert sum("BAR.SYNC" in x for x in full_tile(binary)) <= 3  # more would keep the warpgroups in step
-        assert code.count(" BRA") < 128  # a branch for each score would add 192 at least
-        spills = spills_of(binary)
-        in_loop, stack = SPILLS[hardware.triton_release()].get((name, dim, pipeline.skeleton), (0, 0))
+        assert code.count(" BRA") < 192  # a branch for each score would add so many at least
+        spills, release = spills_of(binary), hardware.triton_release()
+        in_loop, stack = SPILLS[release].get((name, dim, pipeline.skeleton), USUAL_SPILLS[release])
         assert spills.in_loop <= in_loop and spills.bytes <= stack
         assert code.count(" LDG.") <= LOADS.get(name, math.inf)
         assert "STG.E.U16" not in code  # as with a matrix whose alignment is not known
         assert ("REDG.E.ADD.F32x4" in code) == (pipeline.skeleton == ATOMIC)
         if any(x.value.op == "scatter" for x in sweep.shared):  # in each kind of tile, 18 shuffles for 32 scores
-            assert (code.count("SHFL.IDX"), code.count("REDG.E.ADD.F32.")) == (2 * 18, 2 * 3)
+            (span,) = tile_loops(by_address := instructions(binary))
+            loop = "".join(x for at, x in by_address.items() if at in span)
+            assert (loop.count("SHFL.IDX"), code.count("REDG.E.ADD.F32.")) == (2 * 18, 2 * 3)
         if pipeline.skeleton == ATOMIC:  # straight from the product's registers, 512 bytes to a warp
             added = sum(pipeline.blocks[x.width] for x in sweep.products if x.depth is sweep.rows)
             offsets = re.findall(r"REDG.E.ADD.F32x4.*\.64(?:\+(0x\w+))?\]", code)

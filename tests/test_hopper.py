@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import linecache
 from unittest import mock
 
 import hopper_record
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import CARDS, Chunks, gluon_simulator, in_slices, running_on, tile_interpreter
+from backends import CARDS, Chunks, FewBlocks, gluon_simulator, in_slices, running_on, tile_interpreter
 from hopper_cases import CASES, SLICED, given_mask, learned_offsets, program, viewed_as_grid
 from oracle import assert_agrees, leaves, regions_of, step
 from programs import PROGRAMS, Shape, positions
@@ -22,10 +23,10 @@ from softfuse.runtime import chunks, gpu, hardware, hopper, tuning
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def simulated(function, args, choice=0, **options):
+def simulated(function, args, choice=0, few_blocks=True, **options):
     """Each pipeline that ran, and its kernel with the trace."""
     launches = []
-    with running_on(gluon_simulator(launches, choice)):
+    with running_on(gluon_simulator(launches, choice, few_blocks)):
         assert_agrees(function, args, softfuse.fuse(function, strict=True, **options))
     return [(pipeline, kernel) for _, pipeline, kernel in launches]
 
@@ -72,14 +73,15 @@ def test_more_tiles_than_one_survey_holds():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize(("backend", "tune"), [(hopper.HopperBackend, False), (FewBlocks, False), (FewBlocks, True)])
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_card(name, tune, monkeypatch):
+def test_on_a_card(name, backend, tune, monkeypatch):
     monkeypatch.setenv("SOFTFUSE_HOPPER", "1")
     if cause := hardware.why_not_gluon(gpu.card_of(torch.device("cuda")).capability):
         pytest.skip(cause)
     function, args = CASES[name]()
-    assert_agrees(function, args, softfuse.fuse(function, strict=True, tune=tune), "cuda")
+    with running_on(backend):
+        assert_agrees(function, args, softfuse.fuse(function, strict=True, tune=tune), "cuda")
 
 
 def steps_of(trace):
@@ -90,8 +92,8 @@ def steps_of(trace):
 
 
 def tiles_of(kernel):
-    """In each block. A consumer also waits for its rows, and for the end."""
-    return [sum(x.kind == "mbarrier_wait" for x in consumer) - 2 for consumer, *_ in kernel.trace]
+    """In each block. A consumer also waits for its task, for the end of that, and to hear of no other."""
+    return [sum(x.kind == "mbarrier_wait" for x in consumer) - 3 for consumer, *_ in kernel.trace]
 
 
 def test_products_run_during_the_elementwise_work():
@@ -120,16 +122,36 @@ def test_columns_beside_bounds_at_both_ends_of_32_bits(compare):
 
 
 def test_dead_tiles_are_not_loaded_and_the_longest_rows_come_first():
-    (_, forward), (_, backward) = simulated(*program("causal", 128, length=384)())
+    (_, forward), (_, backward) = simulated(*program("causal", 128, length=384)(), few_blocks=False)
     assert tiles_of(forward) == [3, 3, 2, 2, 1, 1]
     assert tiles_of(backward) == [6, 6, 4, 4, 2, 2]
 
 
 @pytest.mark.parametrize(("name", "tiles"), [("split_queries", [8, 8, 9, 9]), ("split_heads", [6, 6, 12, 12])])
 def test_a_backward_pass_with_few_keys_is_shared_out_evenly(name, tiles):
-    *_, (pipeline, backward) = simulated(*CASES[name]())
+    *_, (pipeline, backward) = simulated(*CASES[name](), few_blocks=False)
     assert pipeline.skeleton == ATOMIC
     assert sorted(tiles_of(backward)) == tiles
+
+
+def test_with_many_tasks_each_multiprocessor_has_one_block():
+    launches, (q, k, v) = [], Shape(1, 7, 40, 16, torch.bfloat16).qkv()
+
+    class Small(gluon_simulator(launches, few_blocks=False)):
+        card = CARDS[90]._replace(processors=3)
+
+    with running_on(Small):
+        for heads, blocks in ((6, 6), (7, 3), (7, 3)):
+            assert_agrees(PROGRAMS["causal"].fn, [x[:, :heads] for x in (q, k, v)])
+            assert [len(kernel.trace) for *_, kernel in launches[-2:]] == [blocks] * 2
+
+
+def test_a_tasks_first_keys_are_loaded_before_its_rows_have_room():
+    (_, forward), _ = simulated(*program("plain", 128, length=256, heads=1)())
+    *_, producer = forward.trace[0]
+    source = linecache.getlines(forward.function.__code__.co_filename)
+    loaded = [source[x.line - 1].partition("(")[2][0] for x in producer if x.kind == "tma_load"]
+    assert "".join(loaded) == "kvqqkvv" * 2
 
 
 def loads_of(kernel):

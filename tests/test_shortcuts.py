@@ -17,7 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def simulated(function, args):
     """For each pipeline, the events of its first consumer in each block."""
-    return [[block[0] for block in kernel.trace] for _, kernel in test_hopper.simulated(function, args)]
+    launches = test_hopper.simulated(function, args, few_blocks=False)
+    return [[block[0] for block in kernel.trace] for _, kernel in launches]
 
 
 def rescaled(events):

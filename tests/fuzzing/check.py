@@ -13,7 +13,7 @@ from unittest import mock
 
 import hypothesis
 import torch
-from backends import Chunks, gluon_simulator, in_slices, running_on, tile_interpreter, triton_interpreter
+from backends import Chunks, FewBlocks, gluon_simulator, in_slices, running_on, tile_interpreter, triton_interpreter
 from oracle import is_float, step
 
 import softfuse
@@ -26,7 +26,7 @@ from softfuse.frontend.regions import find_regions
 from softfuse.frontend.splice import Splicer
 from softfuse.plan import splitting
 from softfuse.plan.target import CPU, GPU
-from softfuse.runtime import executable, gpu, hopper, toolchain
+from softfuse.runtime import executable, gpu, toolchain
 from softfuse.runtime.cpu import CppBackend
 
 BACKENDS = {
@@ -39,7 +39,7 @@ BACKENDS = {
     "gluon": gluon_simulator,
     "ptx-80": lambda: gpu.TritonBackend,
     "ptx-90": lambda: gpu.TritonBackend,
-    "ptx-gluon": lambda: hopper.HopperBackend,
+    "ptx-gluon": lambda: FewBlocks,
 }
 
 

@@ -23,7 +23,7 @@ ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
 LONGEST_TILE = 128
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
-_SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
+_SHARED_BYTES = 227 * 1024 - 2048  # the rest is for barriers, reductions and what the producer is told
 FEATURE_MULTIPLE = 8  # of a matrix that TMA can load without a copy
 _MOST_STAGES = 4
 _SLICE = 16  # columns, of which a thread has 4
@@ -46,7 +46,7 @@ class Pipeline(NamedTuple):
 
     The `biases` come through the ring with the matrices. Consumers load any others themselves.
     With several `slices`, they finish the elementwise work on a few columns at a time, which takes fewer registers.
-    If it `is_frugal`, ptxas is told to spare registers.
+    If it `is_frugal`, ptxas is told to spare registers. If it `is_persistent`, each block takes one task after another.
     """
 
     blocks: dict[Axis, int]
@@ -58,6 +58,7 @@ class Pipeline(NamedTuple):
     reason: str
     slices: int = 1
     is_frugal: bool = False
+    is_persistent: bool = True
 
     @property
     def groups(self) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -55,7 +54,7 @@ def card_of(device: torch.device) -> Card:
 
 
 class Built(NamedTuple):
-    """A kernel bound to one set of sizes and strides. `laid_out` copies the tensors that lack those."""
+    """A kernel bound to one set of sizes and strides. `laid_out` copies tensors that lack those, and may add others."""
 
     function: Any
     kernel: Kernel
@@ -63,12 +62,8 @@ class Built(NamedTuple):
     tensors: list[tuple[Buffer, Callable[[Tensor], Any]]]  # each with the way to make its argument
     numbers: list[int | float]
     options: dict[str, Any]
+    programs: int
     laid_out: Callable[[Buffers], Buffers] = lambda buffers: buffers
-
-    @property
-    def programs(self) -> int:
-        blocks, grid = self.kernel.blocks, (*self.kernel.owned, *self.kernel.grid)
-        return math.prod(-(-evaluate(x.size, self.binding.symbols) // blocks.get(x, 1)) for x in grid)
 
     def arguments(self, buffers: Buffers) -> list[Any]:
         return [*(make(buffers[buffer]) for buffer, make in self.tensors), *self.numbers]
@@ -265,7 +260,8 @@ class TritonBackend:
         numbers = [x.value(binding) for x in printed.arguments.parameters.values()]
         # Contraction is off because the backward pass must round each score exactly as the forward pass did.
         options = {**options, "enable_fp_fusion": False}
-        return Built(self.load(printed.source), kernel, binding, [*tensors, *descriptors], numbers, options)
+        function, programs = self.load(printed.source), kernel.tasks(binding.symbols)
+        return Built(function, kernel, binding, [*tensors, *descriptors], numbers, options, programs)
 
     def load(self, source: str) -> Any:
         return load_module(source).kernel

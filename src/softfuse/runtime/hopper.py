@@ -14,6 +14,7 @@ import torch
 from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.layouts import swizzle
 from softfuse.emit.gluon.printer import print_kernel
+from softfuse.emit.gluon.tasks import CLAIMED
 from softfuse.emit.triton.signature import Described, Descriptor, Printed
 from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Symbols
@@ -27,7 +28,7 @@ from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.progress import log
-from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, spills_of
+from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, forced_waits, spills_of
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.pipelines import tile_pipeline
 from softfuse.tile.roles import Roles
@@ -36,6 +37,7 @@ from softfuse.tile.statements import Kernel
 _LONGEST = 2**30  # tickets and the coordinates of a copy have 32 bits
 _ENTRY_REGISTERS = 168  # a third of the 504 that the three warpgroups then share out anew
 _RACED = 4
+_FEW_WAVES = 2  # of blocks. Clearing a counter takes about as long as starting one.
 
 
 def gpu_backend(device: torch.device) -> type[TritonBackend]:
@@ -109,11 +111,11 @@ class HopperBackend(TritonBackend):
         caveat = f"A smaller tile is taken if this spills, and if none fits or TMA cannot load a matrix, {otherwise}"
         return Listing(f"Gluon for Hopper, {pipeline.reason}, in {pipeline.stages} stages. {caveat}", source)
 
-    def prepare(self, binding: Binding, buffers: Buffers) -> Launch:
+    def prepare(self, binding: Binding, buffers: Buffers, is_persistent: bool = True) -> Launch:
         shape = shape_of(self.sweep, binding.symbols)
         try:
             with self.on_device():
-                pipeline = self.pipeline(shape, binding, buffers)
+                pipeline = self.pipeline(shape, binding, buffers)._replace(is_persistent=is_persistent)
                 return self.pipeline_launch(shape, pipeline, binding, buffers)
         except Unfit as cause:
             if self.adds_fragments:
@@ -127,6 +129,8 @@ class HopperBackend(TritonBackend):
     def rivals(self, binding: Binding, buffers: Buffers) -> Iterator[tuple[str, Callable[[], Launch]]]:
         shape = shape_of(self.sweep, binding.symbols)
         yield "untuned", functools.partial(self.prepare, binding, buffers)
+        if self.has_pipeline:
+            yield "a block for each task", functools.partial(self.prepare, binding, buffers, is_persistent=False)
         if (key := (shape, self.biases(binding, buffers))) not in self.raced:
             raced = []
             with contextlib.suppress(Unfit):
@@ -168,12 +172,17 @@ class HopperBackend(TritonBackend):
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
             needed = [0, 0]  # by either role: a producer that is short of registers has made the consumers spill too
+            is_loop_free = False  # of spills; those around it are not worth a frugal build
             for pipeline in (x for x in alike if any(map(operator.ge, x.registers, needed))):
+                if pipeline.is_frugal and is_loop_free:
+                    return
                 for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
                     compiled = self.compile(shape, fewer, binding, buffers)
                     if self.card.holds(compiled):
                         yield fewer, compiled
-                        if lacking := spills_of(compiled).lacking:
+                        spills = spills_of(compiled)
+                        is_loop_free |= spills.are_few and not spills.in_loop + forced_waits(compiled)
+                        if lacking := spills.lacking:
                             needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
                         break
 
@@ -214,7 +223,19 @@ class HopperBackend(TritonBackend):
         options: dict[str, Any] = {"num_warps": pipeline.warps, "maxnreg": _ENTRY_REGISTERS}
         options |= {"ptx_options": "--register-usage-level=2"} if pipeline.is_frugal else {}
         built = self.bind(kernel, printed, descriptors, options, binding)
-        return built._replace(laid_out=with_copies) if copies else built
+        return self.with_counter(built._replace(laid_out=with_copies) if copies else built, pipeline)
+
+    def blocks_for(self, tasks: int) -> int:
+        return self.card.processors if tasks > _FEW_WAVES * self.card.processors else tasks
+
+    def with_counter(self, built: Built, pipeline: Pipeline) -> Built:
+        """A new one for each launch. One that was kept would be shared by streams, and by CUDA graphs."""
+        laid_out = built.laid_out
+        if pipeline.is_persistent and (blocks := self.blocks_for(built.programs)) < built.programs:
+            zero = functools.partial(torch.zeros, 1, dtype=CLAIMED.dtype, device=self.device)
+            return built._replace(programs=blocks, laid_out=lambda buffers: {**laid_out(buffers), CLAIMED: zero()})
+        unused = torch.empty(0, dtype=CLAIMED.dtype, device=self.device)
+        return built._replace(laid_out=lambda buffers: {**laid_out(buffers), CLAIMED: unused})
 
     def pipeline_launch(self, shape: Shape, pipeline: Pipeline, binding: Binding, buffers: Buffers) -> Launch:
         built = self.build_pipeline(shape, pipeline, binding, buffers)

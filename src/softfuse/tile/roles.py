@@ -87,6 +87,12 @@ class Roles:
         return [*self.resident, *self.streamed]
 
     @property
+    def in_registers(self) -> set[Node]:
+        """What a consumer reads, other than as the matrices of a product."""
+        works = (x for work in (self.partial, self.full) for x in (*work.loads, *work.early, *work.rest))
+        return {x for statement in (*self.before, *works, *self.after) for x in _inputs(statement)}
+
+    @property
     def edges(self) -> list[Axis]:
         """The axes whose ragged ends only a tile at an edge need mind."""
         by_offset = any(isinstance(x, Let) and is_by_offset(x.value) for x in self.partial.loads)

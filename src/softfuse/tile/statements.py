@@ -6,12 +6,13 @@ over such variables. Lanes past the end of an axis hold anything, and must never
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from softfuse.ir.axes import Axis, Dim
+from softfuse.ir.axes import Axis, Dim, Symbols, evaluate
 from softfuse.ir.nodes import Label, Node
 from softfuse.ir.transform import walk
 from softfuse.plan.ranges import Summary
@@ -126,6 +127,10 @@ class Kernel:
         """Where it reads or writes."""
         stored = (x.place for x in every_statement(self.body) if isinstance(x, Store) and x.place.op == "load")
         return {*stored, *(x.value for x in self.loads)}
+
+    def tasks(self, symbols: Symbols) -> int:
+        """On a GPU, which has one for each position of `grid` too."""
+        return math.prod(-(-evaluate(x.size, symbols) // self.blocks.get(x, 1)) for x in (*self.owned, *self.grid))
 
     def tile_axes(self, node: Node) -> frozenset[Axis]:
         return node.axes.intersection(self.blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -66,40 +67,74 @@ class Consumer(Registers):
     # ---- the loop -------------------------------------------------------------------------------
 
     def print(self) -> str:
-        roles = self.roles
-        self.out.add(f"{self.names.axis(self.rows)} += GROUP * {self.blocks[self.rows]}")
         self.start()
-        self.out.add("mbarrier.wait(loaded, 0)")
-        self.body(roles.before)
-        for sums in self.accumulations if self.late else ():
-            zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
-            for limb in sums.limbs:
-                self.out.add(f"{self.operand(sums, limb)} = {zeros}")
-        with self.each_pass():
-            self.one_pass()
-        if self.late:
-            self.out.add(f"slot = step % {self.pipeline.stages}")
-            self.accumulate(self.accumulations)
-            self.finish_sums(self.accumulations)
-        self.body(roles.after)
+        self.take_task()
+        with self.out.block(f"while {self.names.axis(self.rows)} != {END}:"):
+            self.one_task()
+            self.next_turn()
+            self.take_task()
         return str(self.out)
 
-    def one_pass(self) -> None:
+    def take_task(self) -> None:
+        self.out.add("mbarrier.wait(loaded, turn & 1)")
+        self.out.add(f"{self.names.axis(self.rows)} = read(place.index(0))")
+
+    def read_place(self) -> None:
+        rows, *batch = map(self.names.axis, self.task_axes)
+        self.out.add(f"{rows} = (read(place.index(0)) * {self.pipeline.groups} + GROUP) * {self.blocks[self.rows]}")
+        for at, name in enumerate(batch, 1):
+            self.out.add(f"{name} = read(place.index({at})).to(tl.int64)")
+
+    def one_task(self) -> None:
         roles = self.roles
-        if roles.passes:
-            with self.out.block(f"if {self.names.axis(roles.passes)} > 0:"):
-                self.out.add(f"slot = step % {self.pipeline.stages}")
-                self.release_keys()
-                self.release()
-                self.out.add("step += 1")
+        self.read_place()
+        self.body(roles.before)
+        self.publish()
+        with self.each_pass():
+            for sums in self.accumulations if self.late else ():
+                zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
+                for limb in sums.limbs:
+                    self.out.add(f"{self.operand(sums, limb)} = {zeros}")
+            self.take_ticket()
+            with self.out.block("while ticket >= 0:"):
+                self.one_tile()
+            if roles.passes:
+                with self.out.block(f"if {self.names.axis(roles.passes)} == 0:"):
+                    self.publish()
+                self.end_pass()
+        self.out.add("# Read again, so that it takes no registers in between.")
+        self.read_place()
+        is_read_after = not self.resident.isdisjoint(x for statement in roles.after for x in reads(statement))
+        if not is_read_after:
+            self.release_task()
+        if not roles.passes:
+            self.end_pass()
+        self.finish()
+        if is_read_after:
+            self.release_task()
+
+    def publish(self) -> None:
         height = self.blocks[self.rows]
-        for variable in roles.published:
+        for variable in self.roles.published:
             self.send(variable, f"{self.shared(variable)}.slice(GROUP * {height}, {height})")
-        if roles.published:
+        if self.roles.published:
             self.out.add("signal(published)")
-        self.take_ticket()
-        with self.out.block(f"while ticket != {END}:"):
-            self.one_tile()
+
+    def end_pass(self) -> None:
+        self.out.add(f"slot = step % {self.pipeline.stages}")
+        self.release_keys()
+        if self.late:
+            with self.out.block(f"if ticket == {END}:") if self.roles.passes else contextlib.nullcontext():
+                self.accumulate(self.accumulations)
+                self.finish_sums(self.accumulations)
+        self.release()
+        self.out.add("step += 1")
+
+    def release_task(self) -> None:
+        """Its place, and the matrices that stay for all its tiles."""
+        if not self.resident.isdisjoint(self.roles.in_registers):
+            self.out.add("fence_async_shared()  # between reading a matrix and the copy that replaces it")
+        self.out.add("signal(spent)")
 
     def release(self) -> None:
         """Each step gives one slot back: its own, or that of the step before."""

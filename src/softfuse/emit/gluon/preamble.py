@@ -37,6 +37,15 @@ def take(ready, tickets, step, STAGES: gl.constexpr):
     """The next tile's first column, plus 1 if it is under a mask and 2 if it is at an edge."""
     mbarrier.wait(ready.index(step % STAGES), step // STAGES & 1)
     return read(tickets.index(step % STAGES))
+
+
+@gluon.jit
+def claim(claimed, tasks):
+    """The next task that no block has."""
+    task = tl.num_programs(0)
+    if task < tasks:
+        task += tl.atomic_add(claimed, 1, sem="relaxed")
+    return task
 '''
 ON_DEMAND = FRAGMENT_HELPERS | ESCAPES
 NAMES = (

@@ -6,7 +6,6 @@ import re
 
 import torch
 
-from softfuse.emit.arguments import Binding, view_of
 from softfuse.emit.gluon.consumer import Consumer
 from softfuse.emit.gluon.layouts import Layouts
 from softfuse.emit.gluon.preamble import HELPERS, IMPORTS, NAMES, ON_DEMAND
@@ -15,16 +14,13 @@ from softfuse.emit.gluon.role import held_as
 from softfuse.emit.lines import Lines
 from softfuse.emit.triton.signature import Described, Printed, Signature
 from softfuse.emit.triton.spelling import helpers_for, triton_type
-from softfuse.ir.axes import evaluate
 from softfuse.ir.nodes import BOOL
 from softfuse.plan.hopper import Pipeline
 from softfuse.tile.roles import Roles
-from softfuse.tile.statements import Kernel, layout
+from softfuse.tile.statements import Kernel
 
-_BARRIERS = ("loaded", "published", "ready", "free", "scored", "tickets")
-_RESERVED = "GROUP SLICE produce consume step slot own ticket queue band heads maxnreg"
-# The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
-_BAND_BYTES = 2**24
+_BARRIERS = ("loaded", "spent", "published", "ready", "free", "scored", "tickets", "place")
+_RESERVED = "GROUP SLICE produce consume step turn slot own ticket queue band heads row_blocks nought is_new maxnreg"
 
 
 def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Described) -> Printed:
@@ -34,7 +30,7 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     consumer = Consumer(kernel, signature, roles, pipeline, layouts)
     bodies = {"produce": producer.print(), "consume": consumer.print()}
     out = Lines("    ", "#", depth=1)
-    known = [*_position(out, producer), *_allocate(out, consumer), *signature.parameters]
+    known = [*_allocate(out, consumer), *signature.parameters]
 
     functions, given = signature.definitions("gluon"), {}
     for name, body in bodies.items():
@@ -52,28 +48,6 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     helpers = helpers_for(text, ON_DEMAND)
     preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers, *helpers_for("".join([text, *helpers])), *functions]
     return signature.printed("gluon", str(out), preamble)
-
-
-def _position(out: Lines, role: Producer) -> list[str]:
-    """Heads go in bands, and within a band the longest rows of every head come first."""
-    arguments, rows, block = role.arguments, role.names.axis(role.rows), role.blocks[role.rows]
-    streamed = [(view_of(x.value), role.blocks[layout(x.target)[1]]) for x in role.roles.streamed]
-
-    def heads_in_band(binding: Binding) -> int:
-        line = sum(width * view.buffer.dtype.itemsize for view, width in streamed)
-        return max(1, _BAND_BYTES // (line * evaluate(role.columns.size, binding.symbols)))
-
-    most = arguments.number("band", "heads_in_band", heads_in_band)
-    count = f"tl.cdiv({arguments.size(role.rows)}, {block})"
-    out.add(f"band = tl.program_id(0) // {count} // {most} * {most}")
-    out.add(f"heads = tl.minimum({most}, tl.num_programs(0) // {count} - band)")
-    out.add(f"task = tl.program_id(0) - band * {count}")
-    number = "task // heads" if role.pipeline.first_rows_first else f"({count} - 1 - task // heads)"
-    out.add(f"{rows}, task = {number} * {block}, band + task % heads")
-    for axis in reversed(arguments.batch):
-        size = arguments.size(axis)
-        out.add(f"{role.names.axis(axis)}, task = (task % {size}).to(tl.int64), task // {size}")
-    return [*map(role.names.axis, arguments.batch), rows]
 
 
 def _allocate(out: Lines, role: Consumer) -> list[str]:
@@ -101,7 +75,8 @@ def _allocate(out: Lines, role: Consumer) -> list[str]:
         allocate(name, "tl.int64", [stages, 1], "mbarrier.MBarrierLayout()")
         with out.block(f"for slot in gl.static_range({stages}):"):
             out.add(f"mbarrier.init({name}.index(slot), count={arrivals})")
-    for name, arrivals in ({"loaded": 1} | ({"published": groups} if roles.published else {})).items():
+    allocate("place", "tl.int32", [len(role.task_axes), 1], layouts.plain())
+    for name, arrivals in ({"loaded": 2, "spent": groups} | ({"published": groups} if roles.published else {})).items():
         allocate(name, "tl.int64", [1], "mbarrier.MBarrierLayout()")
         out.add(f"mbarrier.init({name}, count={arrivals})")
     out.add("fence_async_shared()")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 
-from softfuse.emit.gluon.role import AT_EDGE, END, Role
+from softfuse.emit.gluon.role import AT_EDGE, EMPTY, END, Role
+from softfuse.emit.gluon.tasks import CLAIMED, locate_task, task_count
 from softfuse.ir.axes import Axis, Dim
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.tile.roles import Level
@@ -22,27 +23,69 @@ class Producer(Role):
         return any(x.factor for x in self.roles.sums)
 
     def print(self) -> str:
-        roles = self.roles
         self.start()
-        self.out.add(f"mbarrier.expect(loaded, {self.bytes(roles.resident)})")
-        for group, first in enumerate(self.first_rows()):
-            for let in roles.resident:
-                self.copy(let, {self.rows: first}, "loaded", str(group))
-        if self.late:  # past the end, where a load gives zeros
-            self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
-            for axis in roles.outer:
-                self.out.add(f"{self.of_axis(axis, 'before')} = 0")
+        self.out.add("task = tl.program_id(0)")
+        with self.out.block(f"while task < {task_count(self)}:"):
+            locate_task(self)
+            self.one_task()
+            self.out.add(f"task = claim({self.arguments.pointer(CLAIMED)}, {task_count(self)})")
+            self.next_turn()
+        self.out.add("mbarrier.wait(spent, turn & 1 ^ 1)")
+        self.out.add("mbarrier.arrive(loaded)")
+        self.out.add(f"write(place.index(0), {END})")
+        self.out.add("signal(loaded)")
+        return str(self.out)
+
+    def one_task(self) -> None:
+        roles = self.roles
+        if self.announces_late:
+            self.out.add("is_new = 1")
+        else:
+            self.announce()
         with self.each_pass():
+            if self.late:  # past the end, where a load gives zeros
+                self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
+                for axis in roles.outer:
+                    self.out.add(f"{self.of_axis(axis, 'before')} = 0")
             if roles.published:
-                self.out.add(f"mbarrier.wait(published, {self.names.axis(roles.passes) if roles.passes else 0})")
+                phase = self.names.axis(roles.passes) if roles.passes else "turn & 1"
+                self.out.add(f"mbarrier.wait(published, {phase})")
             for variable in roles.published:
                 self.out.add(f"{self.name(variable)} = {self.received(variable, self.shared(variable))}")
             self.body(roles.survey)
             self.loops(roles.levels)
-            self.await_slot()
-            self.fill([x for x in roles.streamed if x.target in self.late])
-            self.hand_over(str(END))
-        return str(self.out)
+            self.end_pass()
+
+    @property
+    def announces_late(self) -> bool:
+        """Whether a task's first tile is found and loaded while the consumers are still on the task before."""
+        return not self.roles.published
+
+    def announce(self) -> None:
+        self.out.add("mbarrier.wait(spent, turn & 1 ^ 1)")
+        self.out.add(f"mbarrier.expect(loaded, {self.bytes(self.roles.resident)})")
+        for group, first in enumerate(self.first_rows()):
+            for let in self.roles.resident:
+                self.copy(let, {self.rows: first}, "loaded", str(group))
+        rows, *batch = map(self.names.axis, self.task_axes)
+        for at, position in enumerate((f"{rows} // {self.blocks[self.rows]}", *batch)):
+            self.out.add(f"write(place.index({at}), {position})")
+        self.out.add("signal(loaded)")
+
+    def end_pass(self) -> None:
+        """Its slot has the matrices that the last tile's weights still wait for."""
+        late, ticket = [x for x in self.roles.streamed if x.target in self.late], str(END)
+        self.await_slot()
+        if late and self.roles.passes:
+            had_tiles = f"{self.of_axis(self.columns, 'before')} < {self.arguments.size(self.columns)}"
+            with self.out.block(f"if {had_tiles}:"):
+                self.fill(late)
+            with self.out.block("else:"):
+                self.fill([])
+            ticket = f"tl.where({had_tiles}, {END}, {EMPTY})"
+        else:
+            self.fill(late)
+        self.hand_over(ticket)
 
     def first_rows(self) -> list[str]:
         """Of each consumer."""
@@ -119,10 +162,11 @@ class Producer(Role):
         self.out.add(f"mbarrier.wait({barriers}.index(slot), step // {self.pipeline.stages} & 1 ^ 1)")
 
     def fill(self, matrices: list[Let]) -> None:
-        """With `releases_keys`, only the keys' room is free yet. Such a pipeline always has other matrices too."""
-        if not matrices:
-            return self.out.add("mbarrier.arrive(ready.index(slot))")
-        self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
+        """With `releases_keys`, only the keys' room is free yet."""
+        if matrices:
+            self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
+        else:
+            self.out.add("mbarrier.arrive(ready.index(slot))")
         keys = [x for x in matrices if x in self.roles.streamed and x.target not in self.late]
         self.copy_to_slot(keys)
         if self.pipeline.releases_keys:
@@ -142,6 +186,10 @@ class Producer(Role):
         self.out.add(f"write(tickets.index(slot), {ticket})")
         self.out.add("signal(ready.index(slot))")
         self.out.add("step += 1")
+        if self.announces_late:
+            with self.out.block("if is_new == 1:"):
+                self.announce()
+                self.out.add("is_new = 0")
 
     def bytes(self, matrices: list[Let]) -> int:
         return sum(math.prod(self.blocks[y] for y in self.lines(x)) * x.value.attr.dtype.itemsize for x in matrices)

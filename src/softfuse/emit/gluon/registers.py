@@ -32,6 +32,7 @@ class Registers(Role):
         self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
         self.column_sums: set[Node] = set()  # which have a layout of their own
         self.resident, self.biases = {x.target for x in roles.resident}, {x.target: x for x in roles.biases}
+        self.is_finishing = False  # whether what follows a task's tiles is being printed
         self.sliced: set[Node] = set()  # while a slice is printed, the variables that it has for itself
 
     @property
@@ -49,6 +50,12 @@ class Registers(Role):
             self.out.add(f"{first} += {self.blocks[self.columns]}")
         self.blocks[self.columns] *= count
         self.out.add(f"{first} -= {self.blocks[self.columns]}")
+
+    def finish(self) -> None:
+        self.out.add("nought = (turn >> 30) * 16  # added to a stride, so that it is not widened earlier")
+        self.is_finishing = True
+        self.body(self.roles.after)
+        self.is_finishing = False
 
     def tile(self, axes: Dim) -> Tile:
         return Tile(self.blocks[axes[0]], self.blocks[axes[1]], self.pipeline.warps)
@@ -135,6 +142,16 @@ class Registers(Role):
     def masked(self, tile: Node, summed: Dim) -> str:
         text, mask = self.filled(tile, self.scores), self.mask(summed, self.scores)
         return f"tl.where({mask}, {text}, 0.0)" if mask else text
+
+    def corner_terms(self, place: Node, axes: Dim) -> list[str]:
+        """Strides that were widened ahead of the loop over tasks would be kept in registers, and spill."""
+        if not self.is_finishing:
+            return super().corner_terms(place, axes)
+        steps = (
+            f"tl.cast({self.names.axis(x)}, tl.int64) * ({self.arguments.stride(place, x)} + nought)"
+            for x in (*self.arguments.outer_axes(place), *axes)
+        )
+        return [*self.arguments.offset(place), *steps]
 
     def joined(self, offsets: list[str]) -> str:
         """Added to the pointer one by one, so that those along a line become constants of the instructions."""

@@ -19,8 +19,8 @@ from softfuse.tile.chains import Chain, in_chains
 from softfuse.tile.roles import Roles
 from softfuse.tile.statements import Kernel, Let, Statement, Store, layout
 
-# A ticket is a tile's first column plus these flags, or else the end of a pass.
-MASKED, AT_EDGE, END = 1, 2, -1
+# A ticket is a tile's first column plus these flags, or else the end of a pass, which may have had no tile.
+MASKED, AT_EDGE, END, EMPTY = 1, 2, -1, -2
 
 
 def held_as(variable: Node) -> torch.dtype:
@@ -37,6 +37,7 @@ class Role(Values):
         super().__init__(kernel, signature)
         self.roles, self.pipeline, self.layouts = roles, pipeline, layouts
         self.rows, self.columns = roles.rows, roles.columns
+        self.task_axes = (self.rows, *kernel.batch)
         self.half = roles.streamed[0].value.attr.dtype
         # A slot holds these for the tile before its own, which is when they are multiplied.
         self.late = {x.right for x in roles.sums} if pipeline.skeleton == OVERLAPPED else set()
@@ -106,7 +107,11 @@ class Role(Values):
         self.out.add("part = 0")
         for axis in self.kernel.sizes:
             self.out.add(f"{self.names.axis(axis)} = 0")
-        self.out.add("step = 0")
+        self.out.add("step, turn = 0, 0  # the slots and the tasks so far")
+
+    def next_turn(self) -> None:
+        """`step` must stay small, and above 0. It keeps its slot and its phase."""
+        self.out.add(f"step, turn = step % {2 * self.pipeline.stages} + {2 * self.pipeline.stages}, turn + 1")
 
     def each_pass(self) -> contextlib.AbstractContextManager:
         if (axis := self.roles.passes) is None:

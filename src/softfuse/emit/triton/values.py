@@ -173,9 +173,12 @@ class Values(abc.ABC):
 
     def corner(self, place: Node, axes: Dim) -> str:
         """The address of the tile's first element, in 64 bits."""
-        steps = (f"tl.cast({self.names.axis(x)}, tl.int64) * {self.arguments.stride(place, x)}" for x in axes)
-        pointer, *terms = *self.arguments.start(place), *steps
-        return " + ".join([pointer, *self.with_alignment(terms, place, axes)])
+        pointer = self.arguments.pointer(place.attr)
+        return " + ".join([pointer, *self.with_alignment(self.corner_terms(place, axes), place, axes)])
+
+    def corner_terms(self, place: Node, axes: Dim) -> list[str]:
+        steps = [f"tl.cast({self.names.axis(x)}, tl.int64) * {self.arguments.stride(place, x)}" for x in axes]
+        return [*self.arguments.start(place)[1:], *steps]
 
     def with_alignment(self, terms: list[str], place: Node, axes: Dim) -> list[str]:
         """Triton sees only whether a stride is a multiple of 16, and would move rows of 72 element by element."""
