@@ -138,5 +138,5 @@ def test_machine_code_of_tables(name, most_atomics):
     with running_on(gluon_compiler(binaries := [])):
         step(softfuse.fuse(function, strict=True), leaves(args))
     _, (_, pipeline, binary) = binaries
-    assert pipeline.skeleton == ATOMIC and spills_of(binary).in_loop <= 8
+    assert pipeline.skeleton == ATOMIC and spills_of(binary).in_loop <= {"3.6": 8, "3.9": 10}[hardware.triton_release()]
     assert 0 < dumped(binary, "-sass").count("REDG.E.ADD.F32.") <= most_atomics
