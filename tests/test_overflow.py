@@ -1,11 +1,11 @@
-"""Running sums that overflow under a finite mask, before their row has met a real score."""
+"""Running sums that could overflow or cancel, mostly under a finite mask."""
 
 import math
 
 import pytest
 import torch
 from backends import Chunks, gluon_simulator, running_on, tile_interpreter
-from oracle import assert_agrees, qkv
+from oracle import assert_agrees, qkv, regions_of
 from programs import positions, scores, widen
 
 import softfuse
@@ -91,15 +91,59 @@ def test_a_nan_is_not_cleared_with_the_sums(backend):
     assert found[0].isnan().nonzero().flatten().tolist() == [3, 4]
 
 
+def divergence(s, t):
+    a, b = s.log_softmax(-1), t.log_softmax(-1)
+    return (a.exp() * (a - b)).sum(-1)
+
+
 @pytest.mark.parametrize("fill", [-1e9, LOWEST, torch.tensor(-1e9)])
-@pytest.mark.parametrize("is_added", [False, True])
-def test_the_divergence_of_two_empty_rows_is_0(fill, is_added):
+@pytest.mark.parametrize(
+    ("is_added", "shape"), [(False, (300, 300)), (True, (300, 300)), (True, (300, 1)), (True, (300,))]
+)
+@pytest.mark.thinned(2)
+def test_the_divergence_of_two_empty_rows_is_0(fill, is_added, shape):
     def function(q, k, v, hidden):
         mask = torch.zeros(hidden.shape).masked_fill(hidden, fill)
-        a, b = ((s + mask if is_added else s.masked_fill(hidden, fill)).log_softmax(-1) for s in (q @ k.mT, q @ v.mT))
-        return (a.exp() * (a - b)).sum(-1)
+        return divergence(*(s + mask if is_added else s.masked_fill(hidden, fill) for s in (q @ k.mT, q @ v.mT)))
 
-    args, hidden = qkv(1, 300, 4), torch.rand(300, 300) < 0.5
-    hidden[3] = True
+    args, hidden = qkv(1, 300, 4), torch.rand(shape) < 0.5
+    hidden[3 if len(shape) > 1 else ...] = True
     found = softfuse.fuse(function, strict=True)(*args, hidden)
     torch.testing.assert_close(found, function(*args, hidden), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("offsets", [(0, 0), (-100, -100), (0, 50)], ids=str)
+@pytest.mark.parametrize("backend", ["cpu", "shares"])
+def test_the_divergence_of_nearby_distributions_in_one_sweep(backend, offsets):
+    def function(ours, theirs, words, a, b):
+        return divergence(ours @ words.T + a, theirs @ words.T + b)
+
+    ours, words, bias = torch.randn(300, 32), torch.randn(2000, 32) / 4, torch.randn(2000)
+    args = ours, ours + torch.randn(300, 32) / 100, words, *(bias + x for x in offsets)
+    with running_on(BACKENDS[backend][0]):
+        assert_agrees(function, args)
+        (variant,) = regions_of(function, *args)
+        assert len(variant.forward.sweeps) == 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_divergence_of_scaled_scores_in_a_window(backend):
+    backend, dtype = BACKENDS[backend]
+    with running_on(backend):
+        assert_agrees(lambda q, k, v: divergence(in_a_window(q, k), in_a_window(q, v)), qkv(1, 400, 32, dtype=dtype))
+        assert_agrees(lambda q, k, v: divergence(widen(q @ k.mT) / 4, 3 * widen(q @ v.mT)), qkv(1, 200, 8, dtype=dtype))
+
+
+STATISTICS = {
+    "entropy": RESULTS["entropy"],
+    "gap": lambda s, v: (s.softmax(-1) * (s.amax(-1, keepdim=True) - s)).sum(-1),
+}
+
+
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic):
+    def function(q, k, v, is_real):
+        i, j = positions(s := scores(q, k))
+        return STATISTICS[statistic](s.masked_fill((j > i) | ~is_real, torch.finfo(s.dtype).min), v) * is_real
+
+    assert_agrees(function, (*qkv(1, 256, 16), torch.arange(256) >= 3))

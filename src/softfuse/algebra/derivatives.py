@@ -59,7 +59,8 @@ class _PullBack:
     at: int
 
     def __call__(self, *args: Tensor) -> Tensor:
-        return torch.func.vjp(self.function, *args[:-1])[1](args[-1])[self.at]
+        before, own, after = args[: self.at], args[self.at], args[self.at + 1 : -1]
+        return torch.func.vjp(lambda x: self.function(*before, x, *after), own)[1](args[-1])[0]
 
 
 def differentiable(roots: Iterable[Node], wanted: Container[Buffer]) -> set[Node]:

@@ -2,6 +2,9 @@
 
 With u = s - shift, a moment is the sum of `weight * u**degree * exp(rate * u)`. `online.py` shows how moments
 follow a shift that moves.
+
+Nothing is multiplied out unless it is near 0 where its weight counts, since the parts would be large and cancel. So
+other scores stay beside their own pivot, and the difference of two logarithms of softmaxes stays in one sum.
 """
 
 from __future__ import annotations
@@ -13,25 +16,36 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from softfuse.algebra.detaching import attached
-from softfuse.algebra.exponents import may_be_a_finite_mask
 from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.shifts import maximum_in
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, const, reduce, sum_over
-from softfuse.ir.transform import dependents, walk
+from softfuse.ir.transform import dependents, frontier, walk
 
 SHIFTS = ("pivot", "centre")
 _MOST_MOMENTS = 6
 
 
 class Moment(NamedTuple):
+    """One of degree 1 may have a `base` in place of u: a sum of some scores, each less its pivot and times a number."""
+
     weight: Node
     degree: int = 0
     rate: float = 0.0
+    base: Node | None = None
 
     def term(self, u: Node) -> Node:
         """The exponential comes first: where a mask makes it 0, a power of `u` may overflow."""
         exponential = (u * self.rate).apply("exp") if self.rate else const(1, u.dtype)
-        return functools.reduce(Node.__mul__, [u] * self.degree, exponential) * self.weight
+        return functools.reduce(Node.__mul__, [self.base or u] * self.degree, exponential) * self.weight
+
+    def of_degree(self, degree: int) -> Moment:
+        return Moment(self.weight, degree, self.rate)
+
+    @property
+    def differences(self) -> list[Node]:
+        """Those that make up its base."""
+        return frontier([self.base], lambda x: x.op == "sub" and x.args[1].op == "pivot") if self.base else []
 
 
 # A term as a sum of moments' terms, each times a coefficient that is constant along the summed axes.
@@ -45,8 +59,8 @@ def _sum(pairs: Iterable[tuple[Moment, Node]]) -> Expansion:
     return total
 
 
-def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> Expansion | None:
-    """Expand about `shift`, given the node `difference` = s - something. None where there is no safe way."""
+def expand(term: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
+    """None where there is no safe way."""
     one = const(1, term.dtype)
     waiting = dependents([term], lambda node: node.reduces_large and node.over == over)
     found: dict[Node, Expansion | None] = {}
@@ -55,27 +69,40 @@ def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> 
             found[node] = None
         elif node.axes.isdisjoint(over):
             found[node] = {Moment(one): node}
-        elif node is difference:
-            offset = {} if node.args[1] is shift else {Moment(one): shift - node.args[1]}
-            found[node] = {Moment(one, 1): one, **offset}
+        elif own := _about_a_shift(node, over, shift):
+            found[node] = own
         elif node not in waiting:
             found[node] = {Moment(node): one}
-        elif node.op == "sub" and node.args[0] not in waiting and _may_hide_a_row(node.args[0]):
-            found[node] = None  # other scores less their maximum, whose two sums would then be huge and cancel
+        elif node.op in ("add", "sub") and all((x in waiting) == x.axes.isdisjoint(over) for x in node.args):
+            found[node] = None  # less a statistic that is no pivot
         else:
             args = [expansion for arg in node.args if (expansion := found[arg])]
             found[node] = _combine(node.op, args, one) if len(args) == len(node.args) else None
+            found[node] = found[node] and _with_one_base(found[node] or {}, shift.args[0] - shift)
     return found[term]
 
 
-def _may_hide_a_row(scores: Node) -> bool:
-    """Whether they have a finite mask, or a bias for each score that may be one."""
-    for node in walk([scores], lambda x: x.is_large and x.is_elementwise):
-        if node.op == "where" and any(map(may_be_a_finite_mask, node.args[1:])):
-            return True
-        if node.op in ("add", "sub") and any(x.is_large and not x.inexact for x in node.args):
-            return True
-    return False
+def _about_a_shift(node: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
+    """s - c = (s - shift) + (shift - c). Beside a pivot, other scores may be about theirs."""
+    one = const(1, node.dtype)
+    for (scores, statistic), sign in ((node.args, one), (node.args[::-1], -one)) if node.op == "sub" else ():
+        own = _shift_for(scores, statistic, over)
+        if own and (own is shift or own.op == shift.op == "pivot"):
+            offset = {} if statistic is own else {Moment(one): (own - statistic) * sign}
+            return {Moment(one, 1, base=None if own is shift else scores - own): sign, **offset}
+    return None
+
+
+def _with_one_base(expansion: Expansion, u: Node) -> Expansion:
+    """Scores that are nearly equal cancel before they are summed, as in eager."""
+    linear = {x: c for x, c in expansion.items() if (x.weight.number, x.degree, x.rate) == (1, 1, 0) and c.number}
+    if len(linear) < 2:
+        return expansion
+    base, *others = ((x.base or u) * c for x, c in linear.items())
+    for term in others:
+        base = base - term.args[0] if term.op == "mul" and term.args[1].number == -1 else base + term
+    one = const(1, u.dtype)
+    return {Moment(one, 1, base=base): one, **{x: c for x, c in expansion.items() if x not in linear}}
 
 
 def _combine(op: str, args: list[Expansion], one: Node) -> Expansion | None:
@@ -88,11 +115,12 @@ def _combine(op: str, args: list[Expansion], one: Node) -> Expansion | None:
             return _sum([*(a.items() if op == "sub" else ()), *((moment, -c) for moment, c in b.items())])
         # Multiplying out two differences cancels badly unless both are about the shift.
         case "mul" if unweighted or min(len(a), len(b)) == 1:
-            return _sum(
-                (Moment(x.weight * y.weight, x.degree + y.degree, x.rate + y.rate), a[x] * b[y])
+            product = _sum(
+                (Moment(x.weight * y.weight, x.degree + y.degree, x.rate + y.rate, x.base or y.base), a[x] * b[y])
                 for x, y in itertools.product(a, b)
             )
-        case "div" if len(b) == 1 and (y := next(iter(b)))[1:] == (0, 0):
+            return None if any(x.base and x.degree > 1 for x in product) else product
+        case "div" if len(b) == 1 and (y := next(iter(b))) == Moment(y.weight):
             return {x._replace(weight=x.weight / y.weight): c / b[y] for x, c in a.items()}
         case "exp" | "exp2" if set(a) <= {Moment(one), Moment(one, 1)} and Moment(one, 1) in a:
             slope = a[Moment(one, 1)].number
@@ -102,9 +130,8 @@ def _combine(op: str, args: list[Expansion], one: Node) -> Expansion | None:
     return None
 
 
-def _shift_for(difference: Node, over: frozenset[Axis]) -> Node | None:
+def _shift_for(scores: Node, subtracted: Node, over: frozenset[Axis]) -> Node | None:
     """For s - f(max(s)) a pivot of s, and for s - f(sum(s)) a centre."""
-    scores, subtracted = difference.args
     if not scores.is_large or not subtracted.axes.isdisjoint(over):
         return None
     if subtracted.op in SHIFTS and subtracted.args[0] is scores and subtracted.over == over:
@@ -120,9 +147,9 @@ def _shift_for(difference: Node, over: frozenset[Axis]) -> Node | None:
 
 def expansions(node: Node) -> Iterable[tuple[Node, Expansion]]:
     """Each shift about which a sum is made of moments."""
-    for difference in walk(node.args, lambda x: not x.axes.isdisjoint(node.over)):
-        shift = _shift_for(difference, node.over) if difference.op == "sub" else None
-        expansion = shift and expand(node.args[0], node.over, difference, shift)
+    differences = (x for x in walk(node.args, lambda x: not x.axes.isdisjoint(node.over)) if x.op == "sub")
+    for shift in dict.fromkeys(_shift_for(x.args[0], x.args[1], node.over) for x in differences):
+        expansion = shift and expand(node.args[0], node.over, shift)
         if not shift or not expansion or len(expansion) > _MOST_MOMENTS:
             continue
         # About a pivot, only an exponential forgets the masked scores that came before a real one.
@@ -146,3 +173,14 @@ def write_as_moments(node: Node) -> Node | None:
             terms = (sum_over(moment.term(u), node.over) * c for moment, c in expansion.items())
             return functools.reduce(Node.__add__, terms)
     return None
+
+
+def mean_about_pivot(node: Node) -> Node | None:
+    """sum(e * s) / sum(e) = pivot + sum(e * (s - pivot)) / sum(e), which is in range under any finite mask."""
+    if node.op != "div" or any(x.op != "sum" for x in node.args) or node.args[0].over != node.args[1].over:
+        return None
+    (weighted,), (weights,) = (x.args for x in node.args)
+    if weighted.op != "mul" or not (pivot := maximum_in(weights, node.args[1].over)) or pivot.op != "pivot":
+        return None
+    is_mean = set(weighted.args) == {weights, pivot.args[0]}
+    return pivot + sum_over(weights * weights.args[0], pivot.over) / node.args[1] if is_mean else None

@@ -32,6 +32,12 @@ def as_moment(node: Node) -> tuple[Node, Moment] | None:
     return None
 
 
+def followed_shifts(node: Node) -> set[Node]:
+    """If the node is a moment, those in whose sweep it can be found."""
+    found = as_moment(node)
+    return {found[0], *(x.args[1] for x in found[1].differences)} if found else set()
+
+
 @dataclass(frozen=True)
 class Recurrence:
     """How to reduce block by block. Every mapping is keyed by the state's variables.
@@ -103,9 +109,8 @@ def _may_overflow(total: Node, moment: Moment) -> bool:
         is_matrix = product is not None and product.width in part.axes
         return part.dtype == BOOL or is_matrix or (part.number is not None and abs(part.number) <= _MODERATE)
 
-    return not all(
-        map(is_moderate, frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow")))
-    )
+    parts = frontier(factors(moment.weight), lambda x: x.op not in ("where", "cast", "narrow"))
+    return moment.base is not None or not all(map(is_moderate, parts))
 
 
 class _States:
@@ -113,13 +118,13 @@ class _States:
         self.moments = moments
         self.by_moment = {key: node for node, key in moments.items()}
         for node, (shift, moment) in list(moments.items()):
-            for lower in (moment._replace(degree=degree) for degree in range(moment.degree)):
+            for lower in map(moment.of_degree, range(moment.degree)):
                 if (shift, lower) not in self.by_moment:
                     extra = reduce("sum", lower.term(shift.args[0] - shift), node.over)
                     if grouped := group_matrix_product(extra):
                         extra = rebuild(grouped, [with_precision(grouped.args[0], node.args[0].attr)])
                     self.by_moment[shift, lower] = extra
-                    if lower[1:] != (0, 0):
+                    if lower.degree or lower.rate:
                         moments[extra] = (shift, lower)
         nodes = dict.fromkeys([*reductions, *filter(None, map(companion, reductions)), *self.by_moment.values()])
         self.mine = {node: self._variable(node, "") for node in nodes}
@@ -161,11 +166,15 @@ class _States:
         shift, moment = self.moments[node]
         growth = state[shift] - moved[shift]
         factor = (growth * moment.rate).apply("exp") if moment.rate else const(1, node.dtype)
-        lower = (self.by_moment[shift, moment._replace(degree=degree)] for degree in range(moment.degree))
+        lower = (self.by_moment[shift, moment.of_degree(degree)] for degree in range(moment.degree))
         by_degree = [state[x] for x in (*lower, node)]
         if _may_overflow(node, moment):
             by_degree = [cleared(x, factor) for x in by_degree]
         terms = [by_degree[-1] * factor]
+        if moment.base:  # which is linear in its differences, and grows as they do
+            lower_sum, bottom = by_degree[0] * factor, torch.finfo(node.dtype).min
+            growths = {x: (state[x.args[1]] - moved[x.args[1]]).apply("maximum", bottom) for x in moment.differences}
+            return terms[0] + replace([moment.base], {x: lower_sum * y for x, y in growths.items()})[0]
         for degree in reversed(range(moment.degree)):
             # The exponential comes first: where the growth is huge it is 0, and the product must be too.
             factor = factor * growth.apply("maximum", torch.finfo(node.dtype).min)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Container
 
 from softfuse.algebra.factors import factors, unrounded, weight_factors
-from softfuse.algebra.online import as_moment
+from softfuse.algebra.online import followed_shifts
 from softfuse.ir.nodes import FINE, Node, rebuild, sum_over, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import dependents, frontier, replace, walk
@@ -69,9 +69,9 @@ def _linear_in(node: Node) -> tuple[int, ...]:
 
 
 def sweeps_in_turn(program: Program) -> int:
-    """How many sweeps must wait for one another. A moment is found in the sweep of its shift."""
+    """How many sweeps must wait for one another. A moment is found in the sweep of its shifts."""
     turns: dict[Node, int] = {}
     for node in (x for x in walk(program.values) if x.reduces_large):
-        shift = (as_moment(node) or [None])[0]
-        turns[node] = max((turns[x] + (x is not shift) for x in frontier(node.args, turns.__contains__)), default=1)
+        shifts = followed_shifts(node)
+        turns[node] = max((turns[x] + (x not in shifts) for x in frontier(node.args, turns.__contains__)), default=1)
     return max(turns.values(), default=0)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence
+from softfuse.algebra.online import Recurrence, as_moment, derive_recurrence, followed_shifts
 from softfuse.distributed.sharding import Sharding
 from softfuse.ir.axes import Axis, extent
 from softfuse.ir.nodes import Node, const, sum_over
@@ -67,8 +67,8 @@ def _next_stage(program: Program, sharding: Sharding, awaited: dict[Node, list[N
     # A statistic of each row is lighter to send than the rows that it is taken from.
     if pair and (small := frontier((x for y in ready for x in y.args), lambda x: bool(x.over) and not x.is_large)):
         return Stage((), _stored(small))
-    shifted = (node for node, shifts in awaited.items() if len(shifts) == 1 and shifts[0] in ready)
-    moments = {x: moment for x in shifted if (moment := as_moment(x)) and moment[0] is awaited[x][0]}
+    shifted = (node for node, shifts in awaited.items() if shifts and set(shifts).issubset(ready))
+    moments = {x: moment for x in shifted if (moment := as_moment(x)) and followed_shifts(x) == set(awaited[x])}
     groups: dict[frozenset[Axis], list[Node]] = defaultdict(list)
     for node in (*ready, *moments):
         groups[node.over].append(node)

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from softfuse.algebra.factors import as_matrix_product, factors, score_products
-from softfuse.algebra.online import as_moment
+from softfuse.algebra.online import followed_shifts
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Axis, hinted_extent, long_axes
 from softfuse.ir.nodes import BOOL, Node, labelled, reduce
 from softfuse.ir.program import Output
-from softfuse.ir.transform import frontier, walk
+from softfuse.ir.transform import dependents, frontier, walk
 from softfuse.plan.gpu_tiles import WIDEST_ACCUMULATORS, feature_block
 from softfuse.plan.strands import first_strand
-from softfuse.plan.sweep import are_few, whole_axes
+from softfuse.plan.sweep import are_few, needs_whole, whole_axes
 from softfuse.plan.tables import has_table_for_each
 from softfuse.plan.target import CPU, Target
 
@@ -87,17 +87,32 @@ def next_group(outputs: list[Output], target: Target) -> Group | None:
     if whole:
         waiting = (node for node in walk(o.value for o in outputs) if node.op == "take" and needs_sweep(node))
         group.owned += [node for node in waiting if node.args[1] in group.owned]  # see rankings.py
+        for node in walk(o.value for o in outputs):
+            if needs_sweep(node) and _follows_in_chunk(node, group):
+                (group.owned if group.columns in node.over else group.shared).append(node)
         return group
     if target.keeps_partials and group.owned:
         group.crossing = [node for node in ready if _can_cross(node, group)]
     for node in walk(o.value for o in outputs):
         if node.op == "sum" and node.over in (group.streamed, {group.rows}) and _space(node) == space:
             shifts = group.owned if node.over == group.streamed else [] if as_matrix_product(node) else group.crossing
-            awaited = _awaited(node.args)
-            moment = as_moment(node) if len(awaited) == 1 and awaited[0] in shifts else None
-            if moment and moment[0] is awaited[0]:
+            awaited = set(_awaited(node.args))
+            if awaited and awaited.issubset(shifts) and awaited == followed_shifts(node):
                 shifts.append(node)
     return group
+
+
+def _follows_in_chunk(node: Node, group: Group) -> bool:
+    """Whether it waits only for statistics of its own rows, and would sort them again in another sweep."""
+    awaited = _awaited(node.args)
+    if not awaited or node in group.members or not set(awaited).issubset(group.owned) or _space(node) != group.space:
+        return False
+    is_along = node.op != "scatter" and node.over == group.streamed
+    if not (is_along or (node.op == "sum" and group.columns not in node.over)):
+        return False
+    between = dependents(node.args, awaited.__contains__).difference(awaited)
+    stays_in_row = all(x.is_large or (x.is_elementwise and x.axes <= group.space) for x in between)
+    return stays_in_row and needs_whole(node, group.columns) and whole_axes([node]) == {group.columns}
 
 
 def _next_in_line(outputs: list[Output], ready: list[Node]) -> list[Node]:

@@ -8,13 +8,15 @@ from __future__ import annotations
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, const, index, logaddexp, lowest, make, scan, scatter, size_of, take
 from softfuse.plan.ranges import block_count
-from softfuse.plan.sweep import SCAN_BLOCK, block_number
+from softfuse.plan.sweep import SCAN_BLOCK, block_number, needs_whole
 
 
 def scan_by_blocks(node: Node) -> Node | None:
     if node.op != "scan" or not node.is_large or node.attr.block:
         return None
     axis, reverse, _, in_logs = node.attr
+    if needs_whole(node, axis):  # which PyTorch then has at hand
+        return None
     blocks, block = block_count(axis, SCAN_BLOCK), block_number(axis)
     edges = Axis(blocks.size + 1, blocks.hint + 1)
     within = make("scan", node.args, node.dtype, node.attr._replace(block=SCAN_BLOCK))

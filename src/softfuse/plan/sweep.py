@@ -165,6 +165,12 @@ def whole_axes(roots: list[Node]) -> frozenset[Axis]:
     return frozenset().union(*found)
 
 
+def needs_whole(node: Node, axis: Axis) -> bool:
+    """Whether it does so itself, and not only for some statistic that can be stored."""
+    own = walk(node.args, lambda x: x.is_large)
+    return any(x.op == "rowwise" and x.attr.axis is axis for x in own)
+
+
 def is_row_reduction(node: Node) -> bool:
     """Whether this reduces a small value along one short axis."""
     short = len(node.over) == 1 and not any(axis.long for axis in node.over)

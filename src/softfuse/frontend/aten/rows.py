@@ -107,7 +107,14 @@ def any_pointwise(call: Call, *args: Any, **options: Any) -> Value:
 
 
 def _with_indices(x: Value, dim: int, function: Callable[[Tensor], Any]) -> tuple[Value, Value]:
-    return _by_rows(x, dim, lambda row: function(row)[0]), _by_rows(x, dim, lambda row: function(row)[1], INT)
+    """The values are gathered, so that neither they nor their gradient run the function again."""
+    at = _by_rows(x, dim, lambda row: function(row)[1], INT)
+    values = make("rowwise", (x.expr, at.expr), x.expr.dtype, RowFunction(at.expr.attr.axis, _gathered))
+    return Value(values, x.dims, x.dtype), at
+
+
+def _gathered(row: Tensor, at: Tensor) -> Tensor:
+    return row.gather(-1, at)
 
 
 @lowers("reduction", "sort")
