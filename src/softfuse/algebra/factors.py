@@ -127,6 +127,18 @@ def as_matrix_product(node: Node) -> MatrixProduct | None:
     return _products[node]
 
 
+def has_rows_for_each_score(root: Node) -> bool:
+    """Rows of a table that are looked up for each score are a band if only the distance counts, and else no matrix."""
+    for node in walk([root]):
+        if node.op == "sum" and node.is_large and not as_matrix_product(node):
+            parts = [x for x in factors(node.args[0]) if not x.inexact and long_axes(x.axes)]
+            tables = (x for x in parts if x.is_large and any(y.op == "load" and y.is_large for y in walk([x])))
+            features = frozenset().union(*(x.axes for x in tables)) & node.over
+            if any(not x.is_large and x.axes & features for x in parts):
+                return True
+    return False
+
+
 def score_products(node: Node) -> list[Node]:
     """The products from which a tile of its arguments is made."""
     return [x for x in walk(node.args, lambda x: x.is_large) if x.is_large and as_matrix_product(x)]

@@ -207,7 +207,7 @@ class _Lowerer:
             args = list(args)
             paired = long_dims(node)
             for (at, dim), (_, other) in zip(paired, reversed(paired), strict=True):
-                value = self.unrepeated(args[at], other) if kind(node) == "pointwise" else args[at]
+                value = self.unrepeated(args[at], other) if paired[0][0] != paired[1][0] and not sides else args[at]
                 value = value if kind(node) == "product" else self.as_one_axis(value, value.wrapped(dim))
                 among = value.dims[dim]
                 args[at] = lengthened(value, among) if among else self.one_row(node, value, args[at + 1])

@@ -14,6 +14,7 @@ from softfuse import compat
 from softfuse.errors import report_fallback
 from softfuse.frontend.empties import is_needed
 from softfuse.frontend.enclosed import enclosed_seeds
+from softfuse.frontend.escapes import escape_seeds
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
@@ -84,6 +85,7 @@ def size_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
 _LATER_SEARCHES: tuple[Callable[[fx.Graph, Lowered, Set[fx.Node]], list[Seed]], ...] = (
     lambda graph, lowered, tried: enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined}),
     lambda graph, lowered, tried: broadcast_seeds(graph, lowered.tracked, lowered.inlined),
+    lambda graph, lowered, tried: escape_seeds(graph, lowered.tracked, lowered.inlined),
 )
 
 

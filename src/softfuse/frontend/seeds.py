@@ -19,7 +19,6 @@ from softfuse.plan.sweep import FEW_ROWS
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _NORMALISERS = (*_SOFTMAXES, "_log_softmax", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin")
-_OF_MASKS = ("any", "all", "sum", "amax", "amin")
 # The hidden layer of an MLP is up to this many times as wide as its input, and is best left to a vendor's GEMM.
 _WIDEST_MLP = 8
 WIDEST_HEAD, _WIDEST_BATCHED_HEAD = 128, 256
@@ -29,6 +28,7 @@ _FEWEST_PAIRED = 32
 _LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 FARTHEST = 200
+TAKEN_AS_LARGE = "taken as large"  # in a seed's `meta`: the position of an argument that has both long axes
 
 
 class Seed(NamedTuple):
@@ -63,8 +63,8 @@ def matrices(node: fx.Node) -> list[fx.Node]:
 def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
     """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
     at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
-    if kind(seed) == "reduction":
-        return [(0, -2), (0, -1)]
+    if TAKEN_AS_LARGE in seed.meta:
+        return [(seed.meta[TAKEN_AS_LARGE], dim) for dim in (-2, -1)]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
     shapes = [[1] * len(hinted_shape(seed)) + _varying(seed.args[n], length) for n in at]
@@ -91,13 +91,13 @@ def _pair(seed: fx.Node, length: int = 0) -> list[int]:
 
 
 def paired_from(node: fx.Node) -> int | None:
-    """The length from which a broadcast, or a mask that is counted, has enough rows and columns."""
+    """The length from which a seed other than a product has enough rows and columns."""
     return next((x for x in (0, _FEWEST_PAIRED) if min(_pair(node, x), default=0) >= _FEWEST_PAIRED), None)
 
 
 def reached(seed: fx.Node) -> list[fx.Node]:
     """The ops that read the seed's result while it is still large."""
-    least = numel(seed) / 2 if kind(seed) in ("product", "lookup") else math.prod(_pair(seed))
+    least = (numel(seed) if kind(seed) in ("product", "lookup") else math.prod(_pair(seed))) / 2
     found: dict[fx.Node, None] = {}
     waiting = deque([seed])
     while waiting and len(found) < FARTHEST:
@@ -277,16 +277,9 @@ def _mixes_heads(product: fx.Node, scores: fx.Node) -> bool:
 
 
 def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
-    """Elementwise ops that pair every row with every column, and that are no mere bias of another region.
-
-    A mask that a region recomputes must not be stored to count its entries either.
-    """
+    """Elementwise ops that pair every row with every column, and that are no mere bias of another region."""
     seeds = []
     for node in graph.nodes:
-        is_count = op_name(node) in _OF_MASKS and node.args[0] in inlined and len(hinted_shape(node.args[0])) > 1
-        length = paired_from(node) if is_count else None
-        if length is not None and now_or_guarded(length, example_of(node.args[0]).shape):
-            seeds.append(Seed(node, False))
         if kind(node) != "pointwise" or node in tracked or node in inlined or not numel(node):
             continue
         if (length := paired_from(node)) is None:

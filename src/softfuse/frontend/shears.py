@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import sympy
 
+from softfuse.algebra.factors import has_rows_for_each_score
 from softfuse.algebra.indices import simplify_indices
 from softfuse.errors import Unsupported
 from softfuse.ir.axes import Size, simplified
@@ -103,9 +104,17 @@ def _kept_inside(node: Node) -> Node | None:
 
 
 def unsheared(root: Node, shapes: Shapes) -> Node:
-    changed = dependents([root], lambda node: node.op == "flat")
-    if not changed:
+    if not (changed := dependents([root], lambda node: node.op == "flat")):
         return root
+    if has_rows_for_each_score(root := _by_cases(root, changed, shapes)):
+        raise Unsupported(
+            "shifts each row of a product further to the left than the row before",
+            "To leave out the diagonal, mask it.",
+        )
+    return root
+
+
+def _by_cases(root: Node, changed: set[Node], shapes: Shapes) -> Node:
     if any(not node.is_elementwise and not (node.op == "sum" and node.is_large) for node in changed):
         raise Unsupported("reshapes across the rows of a large value after reducing along them")
     old = set(walk([root])) - changed

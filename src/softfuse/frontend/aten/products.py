@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from softfuse.algebra.factors import as_matrix_product, factors
+from softfuse.algebra.factors import has_rows_for_each_score
 from softfuse.algebra.terms import without_casts
 from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
@@ -13,7 +13,7 @@ from softfuse.frontend.values import ONE_ROW, Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, hinted_extent, largest, long_axes
 from softfuse.ir.nodes import Node, index, load, sum_over
-from softfuse.ir.transform import rename, walk
+from softfuse.ir.transform import rename
 from softfuse.plan.biases import is_by_offset
 
 _FEW_FEATURES = 4
@@ -45,7 +45,8 @@ def lengthened(value: Value, among: Dim) -> Value:
 def matmul(call: Call, a: Value, b: Value) -> Value:
     if not a.dtype.is_floating_point:
         raise Unsupported("multiplies matrices of integers", "Convert them to a floating dtype first.")
-    if a.is_large and b.is_large:
+    # Without long rows or columns, it is a sum of elementwise products, as in `einsum("ij,ij->i", p, s)`.
+    if a.is_large and b.is_large and long_axes((*a.dims[-2], *b.dims[-1])):
         raise Unsupported(
             "multiplies two large matrices", "Multiply by the small operand first: `a @ (b @ v)`, not `(a @ b) @ v`."
         )
@@ -72,18 +73,11 @@ def _require_shared_values(weights: Node, values: Node) -> None:
 
 
 def require_matrices(root: Node) -> None:
-    """Rows of a table that are looked up for each score are a band if only the distance counts, and else no matrix."""
-    for node in walk([root]):
-        if node.op == "sum" and not as_matrix_product(node):
-            parts = [x for x in factors(node.args[0]) if not x.inexact and long_axes(x.axes)]
-            by_score = (x for x in parts if x.is_large and any(y.op == "load" and y.is_large for y in walk([x])))
-            for table in by_score:
-                features = (table.axes - {*long_axes(table.axes)}) & node.over if node.is_large else frozenset()
-                if any(not x.is_large and x.axes & features for x in parts):
-                    raise Unsupported(
-                        "multiplies by rows of a table that depend on more than the distance of two positions",
-                        "Multiply by the whole table first, and `gather` the scores from that product.",
-                    )
+    if has_rows_for_each_score(root):
+        raise Unsupported(
+            "multiplies by rows of a table that depend on more than the distance of two positions",
+            "Multiply by the whole table first, and `gather` the scores from that product.",
+        )
 
 
 @lowers("product", "_cdist_forward", "_euclidean_dist")

@@ -1,0 +1,57 @@
+"""A mask or bias that attention recomputes is not stored for its other uses either."""
+
+import pytest
+import torch
+from oracle import assert_agrees, leaves, qkv, step
+from programs import hide_future, scores
+
+import softfuse
+from softfuse.observe.measure import peak_bytes
+
+LENGTH = 1024
+USES = {
+    "maximum": lambda bias, v: bias.max(-1).values,
+    "sum of a function": lambda bias, v: bias.exp().sum(-1),
+    "count": lambda bias, v: (bias > -1).sum(-2),
+    "product": lambda bias, v: bias @ v,
+    "second softmax": lambda bias, v: bias.softmax(-1) @ v,
+    "one row": lambda bias, v: bias[..., -1, :].exp(),
+    "over heads": lambda bias, v: bias.mean(0).amax(-1),
+}
+
+
+def assert_linear(function, args):
+    fused, inputs = softfuse.fuse(function, strict=True), leaves(args)
+    assert_agrees(function, args, fused)
+    assert peak_bytes(lambda: step(fused, inputs), "cpu") < LENGTH**2
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.thinned(2)
+def test_another_use_of_a_bias(use):
+    def function(q, k, v, decay):
+        bias = hide_future(decay[..., :, None] - decay[..., None, :], -30)
+        return (scores(q, k) + bias).softmax(-1) @ v, USES[use](bias, v)
+
+    assert_linear(function, (*qkv(2, LENGTH, 4), torch.randn(2, LENGTH)))
+
+
+def test_a_product_with_the_mask():
+    def function(q, k, v, keep):
+        visible = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril() & keep
+        return scores(q, k).masked_fill(~visible, -1e9).softmax(-1) @ v + visible.to(v.dtype) @ v
+
+    assert_linear(function, (*qkv(2, LENGTH, 4), torch.arange(LENGTH) < 900))
+
+
+def test_pairs_that_are_sliced_before_they_are_reduced():
+    assert_linear(lambda x, y: (x[:, None] - y).abs()[1:, 1:].sum(1), torch.randn(2, LENGTH).unbind())
+
+
+def test_a_bias_that_is_returned_or_meets_a_stored_matrix_gives_no_warning():
+    def function(q, k, v, decay, dense):
+        bias = decay[:, None] - decay
+        return (scores(q, k) + bias).softmax(-1) @ v, bias.exp(), (bias[:, 1:] * dense).sum(-1)
+
+    args = *qkv(2, 80, 16), torch.randn(80), torch.randn(80, 79)
+    assert_agrees(function, args, softfuse.fuse(function, strict=True))
