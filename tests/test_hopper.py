@@ -146,12 +146,28 @@ def test_with_many_tasks_each_multiprocessor_has_one_block():
             assert [len(kernel.trace) for *_, kernel in launches[-2:]] == [blocks] * 2
 
 
-def test_a_tasks_first_keys_are_loaded_before_its_rows_have_room():
-    (_, forward), _ = simulated(*program("plain", 128, length=256, heads=1)())
+@pytest.mark.parametrize("name", ["plain", "forgetting"])
+def test_a_tasks_first_keys_are_loaded_before_its_rows_have_room(name):
+    (_, forward), *_ = simulated(*program(name, 128, length=256, heads=1)())
     *_, producer = forward.trace[0]
     source = linecache.getlines(forward.function.__code__.co_filename)
-    loaded = [source[x.line - 1].partition("(")[2][0] for x in producer if x.kind == "tma_load"]
-    assert "".join(loaded) == "kvqqkvv" * 2
+    loaded = "".join(source[x.line - 1].partition("(")[2][0] for x in producer if x.kind == "tma_load")
+    assert loaded == "kvqqkvv" + ("kvqqkvv" if name == "plain" else "kvqqv")
+
+
+@pytest.mark.parametrize("is_scaled_by_norms", [False, True])
+def test_tiles_that_only_look_dead_are_run_in_a_second_pass(is_scaled_by_norms):
+    """Products that make up for the bias of the first keys. With norms, the first look must wait for the rows."""
+
+    def function(q, k, v, bias):
+        s = (q @ k.mT).float()
+        s = s + q.float().square().sum(-1, keepdim=True) / 1024 if is_scaled_by_norms else s
+        return (s + bias).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (torch.randn(2, 400, 32) / 2 for _ in range(3))
+    q[..., 0], k[..., 0], bias = 16, 0, torch.zeros(2, 1, 400)
+    k[:, :128, 0], bias[..., :128], bias[1, :, 128:] = 16, -256, -1e4
+    assert simulated(function, (*(x.bfloat16() for x in (q, k, v)), bias))
 
 
 def loads_of(kernel):

@@ -11,7 +11,7 @@ from softfuse.algebra.bounds import Interval, intervals, of_bounds
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, long_axes, ordered
-from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, index, load, lowest, opposite, reduce, size_of
+from softfuse.ir.nodes import BOOL, TRUE, Buffer, Node, const, index, load, lowest, opposite, reduce, size_of
 from softfuse.ir.transform import substitute, walk
 from softfuse.plan.sweep import Sweep, block_number
 
@@ -155,6 +155,22 @@ class Ranges:
                 ends.append(load(buffer, (places.get(axis) or index(axis) for axis in axes)))
             self._summarised[node, norm_along] = Interval(*ends)
         return self._summarised[node, norm_along]
+
+
+class Guesses(Ranges):
+    """For a first look, which a second corrects. It takes products for 0, and so need not wait for the rows' norms."""
+
+    def __init__(self, exact: Ranges) -> None:
+        super().__init__(exact.sweep, exact.blocks, exact.tiles)
+        self.entries, self.exact = exact.entries, exact
+        # A maximum beats a 0, and a pivot's floor leaves room for ordinary products.
+        self.floors = {x: const(1 if x.op == "max" else -16, x.dtype) for x in exact.floors}
+
+    def _greatest_norm(self, side: Node, depth: Axis) -> Node | None:
+        return const(0, side.dtype)
+
+    def _summary(self, node: Node, norm_along: Axis | None = None) -> Interval:
+        return self.exact._summary(node, norm_along)
 
 
 class StripRanges(Ranges):

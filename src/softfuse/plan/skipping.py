@@ -17,7 +17,7 @@ from softfuse.ir.axes import Axis, Dim, long_axes
 from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, lowest, size_of
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import Constants, all_of, has_finite_mask
-from softfuse.plan.ranges import Ranges, StripRanges, Summary, block_count
+from softfuse.plan.ranges import Guesses, Ranges, StripRanges, Summary, block_count
 from softfuse.plan.splitting import share_of
 from softfuse.plan.sweep import Sweep
 
@@ -48,7 +48,9 @@ class Skipping:
     strips: Strips | None
 
 
-def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = None) -> Skipping | None:
+def plan_skipping(
+    sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = None, guesses: bool = False
+) -> Skipping | None:
     if sweep.crossing or not sweep.has_tiles:
         return None
     tiles = block_count(sweep.columns, blocks[sweep.columns])
@@ -67,6 +69,8 @@ def plan_skipping(sweep: Sweep, blocks: Mapping[Axis, int], strip: int | None = 
     ranges.floors = {x: ranges.over_rows(state).low or state for x, state in maxima.items()}
     is_dead = _dead(sweep, Constants(ranges))
     passes = None if is_dead is looks_dead else Axis(2, 2)
+    if passes and guesses:
+        looks_dead = _dead(sweep, Constants(Guesses(ranges)))
     skip = index(passes).apply("eq", 0).where(looks_dead, ~looks_dead | is_dead) if passes else is_dead
     if sweep.split:
         skip |= share_of(sweep, index(tiles), blocks[sweep.columns]).apply("ne", index(sweep.split))

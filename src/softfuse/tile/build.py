@@ -77,7 +77,7 @@ class _Builder:
         self.scopes = [_Scope(None)]
         self.users: Counter[Node] = Counter()
         self.varies: dict[Node, bool] = {}
-        self.skipping = plan_skipping(sweep, blocks, target.strip)
+        self.skipping = plan_skipping(sweep, blocks, target.strip, guesses=target.is_hopper)
         if self.skipping:
             self.blocks[self.skipping.tiles] = _TILES_AT_ONCE // 2 if target.is_hopper else _TILES_AT_ONCE  # one warp
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import FLOAT, Node, load, make
-from softfuse.ir.transform import walk
+from softfuse.ir.nodes import FLOAT, Node, const, load, make
+from softfuse.ir.transform import replace, walk
 from softfuse.plan.biases import Biases, is_bias, is_by_offset
 from softfuse.plan.hopper import Unfit
 from softfuse.tile.folding import Folded, fold_exponents
@@ -65,7 +65,8 @@ class Roles:
     biases: dict[Let, Dim]  # which are loaded for each tile too, each with the axes of its descriptor
     masks: list[Let]  # those of them that a full tile does without
     staged: list[Node]  # the column terms
-    published: list[Node]  # what the producer must be told about the rows, before each pass
+    published: list[Node]  # what the producer must be told about the rows
+    looks_blindly: bool  # whether its first pass does without
     aliases: dict[Node, Node]  # for a variable of the full tile, the same in the partial one
     # The producer:
     survey: list[Statement]
@@ -149,9 +150,13 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     if any(layout(x) != (rows,) for x in published) or any(len(layout(x)) == 2 for x in _written(produced)):
         raise Unfit("needs whole matrices to find its dead tiles")
 
+    at_first = _needed(_in_first_pass(produced, passes), [*filter(None, [kind]), *_read(staging)], heavy, stores=False)
+    looks_blindly = heavy.isdisjoint(_read([*at_first, *staging]))
+
     after = _needed(after, (), given)
     return Roles(
-        rows, columns, passes, kind, bool(full), resident, streamed, biases, masks, staged, published, aliases,
+        rows, columns, passes, kind, bool(full), resident, streamed, biases, masks, staged, published, looks_blindly,
+        aliases,
         survey=[x for x in (*before, *(levels[0].statements if passes else ())) if x in produced],
         levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
         staging=staging, inaccurate=folded.inaccurate,
@@ -170,6 +175,20 @@ def _written(body: Iterable[Statement]) -> list[Node]:
 
 def _with_aliases(variables: list[Node], aliases: dict[Node, Node]) -> set[Node]:
     return {*variables, *(x for x, same in aliases.items() if same in variables)}
+
+
+def _in_first_pass(body: list[Statement], passes: Axis | None) -> list[Statement]:
+    """The same statements, simplified for the first of the passes."""
+    known: dict[Node, Node] = {}
+    simplified: list[Statement] = []
+    for let in body:
+        assert isinstance(let, Let)
+        known |= {x: const(0, x.dtype) for x in walk([let.value]) if x.op == "index" and x.attr is passes}
+        if known and not let.value.over and let.value.op != "load":
+            let = Let(let.target, replace([let.value], known)[0])
+            known |= {let.target: let.value} if let.value.number is not None else {}
+        simplified.append(let)
+    return simplified
 
 
 def _bodies(tiles: Loop | Visit) -> tuple[Node | None, list[Statement], list[Statement], dict[Node, Node]]:

@@ -89,7 +89,8 @@ class Consumer(Registers):
         roles = self.roles
         self.read_place()
         self.body(roles.before)
-        self.publish()
+        if not roles.looks_blindly:
+            self.publish()
         with self.each_pass():
             for sums in self.accumulations if self.late else ():
                 zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"

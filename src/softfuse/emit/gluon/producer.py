@@ -38,7 +38,7 @@ class Producer(Role):
 
     def one_task(self) -> None:
         roles = self.roles
-        if self.announces_late:
+        if roles.looks_blindly:  # so the first tile is loaded while the consumers are still on the task before
             self.out.add("is_new = 1")
         else:
             self.announce()
@@ -47,19 +47,22 @@ class Producer(Role):
                 self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
                 for axis in roles.outer:
                     self.out.add(f"{self.of_axis(axis, 'before')} = 0")
-            if roles.published:
-                phase = self.names.axis(roles.passes) if roles.passes else "turn & 1"
-                self.out.add(f"mbarrier.wait(published, {phase})")
-            for variable in roles.published:
-                self.out.add(f"{self.name(variable)} = {self.received(variable, self.shared(variable))}")
+            self.hear_of_rows()
             self.body(roles.survey)
             self.loops(roles.levels)
             self.end_pass()
 
-    @property
-    def announces_late(self) -> bool:
-        """Whether a task's first tile is found and loaded while the consumers are still on the task before."""
-        return not self.roles.published
+    def hear_of_rows(self) -> None:
+        roles = self.roles
+        if not roles.published:
+            return
+        number = roles.passes and self.names.axis(roles.passes)
+        for variable in roles.published if roles.looks_blindly else ():
+            self.out.add(f"{self.name(variable)} = {self.full(layout(variable), '0', variable.dtype)}  # not used")
+        with self.out.block(f"if {number} > 0:") if roles.looks_blindly else contextlib.nullcontext():
+            self.out.add(f"mbarrier.wait(published, {number if number and not roles.looks_blindly else 'turn & 1'})")
+            for variable in roles.published:
+                self.out.add(f"{self.name(variable)} = {self.received(variable, self.shared(variable))}")
 
     def announce(self) -> None:
         self.out.add("mbarrier.wait(spent, turn & 1 ^ 1)")
@@ -186,7 +189,7 @@ class Producer(Role):
         self.out.add(f"write(tickets.index(slot), {ticket})")
         self.out.add("signal(ready.index(slot))")
         self.out.add("step += 1")
-        if self.announces_late:
+        if self.roles.looks_blindly:
             with self.out.block("if is_new == 1:"):
                 self.announce()
                 self.out.add("is_new = 0")
