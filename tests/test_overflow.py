@@ -147,3 +147,17 @@ def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic):
         return STATISTICS[statistic](s.masked_fill((j > i) | ~is_real, torch.finfo(s.dtype).min), v) * is_real
 
     assert_agrees(function, (*qkv(1, 256, 16), torch.arange(256) >= 3))
+
+
+def test_a_mean_score_that_is_small_beside_the_largest():
+    q, k = torch.randn(40, 16) / 30, torch.randn(30000, 16) / 30
+    assert_agrees(lambda q, k: ((s := q @ k.T).softmax(-1) * s).sum(-1), (q, k))
+
+
+def test_other_scores_less_a_statistic_that_is_far_from_their_maximum():
+    def function(q, k, v, outlier):
+        t = q @ v.mT + outlier
+        weights = (q @ k.mT).masked_fill(outlier > 0, -math.inf).softmax(-1)
+        return (weights * (t - t.amax(-1, keepdim=True).clamp(max=1))).sum(-1)
+
+    assert_agrees(function, (*qkv(1, 200, 8), 1e5 * (torch.arange(200) == 7)))

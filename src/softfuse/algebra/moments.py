@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from softfuse.algebra.detaching import attached
+from softfuse.algebra.exponents import UNDERFLOW
 from softfuse.algebra.factors import as_matrix_product, factors
 from softfuse.algebra.shifts import maximum_in
 from softfuse.ir.axes import Axis
@@ -59,8 +60,8 @@ def _sum(pairs: Iterable[tuple[Moment, Node]]) -> Expansion:
     return total
 
 
-def expand(term: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
-    """None where there is no safe way."""
+def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> Expansion | None:
+    """Expand about `shift`, given the node `difference` = s - something. None where there is no safe way."""
     one = const(1, term.dtype)
     waiting = dependents([term], lambda node: node.reduces_large and node.over == over)
     found: dict[Node, Expansion | None] = {}
@@ -69,12 +70,15 @@ def expand(term: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
             found[node] = None
         elif node.axes.isdisjoint(over):
             found[node] = {Moment(one): node}
-        elif own := _about_a_shift(node, over, shift):
+        elif node is difference:
+            offset = {} if node.args[1] is shift else {Moment(one): shift - node.args[1]}
+            found[node] = {Moment(one, 1): one, **offset}
+        elif shift.op == "pivot" and (own := _about_a_pivot(node, over, shift)):
             found[node] = own
         elif node not in waiting:
             found[node] = {Moment(node): one}
         elif node.op in ("add", "sub") and all((x in waiting) == x.axes.isdisjoint(over) for x in node.args):
-            found[node] = None  # less a statistic that is no pivot
+            found[node] = None  # less a statistic that may be far from their pivot
         else:
             args = [expansion for arg in node.args if (expansion := found[arg])]
             found[node] = _combine(node.op, args, one) if len(args) == len(node.args) else None
@@ -82,15 +86,24 @@ def expand(term: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
     return found[term]
 
 
-def _about_a_shift(node: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
-    """s - c = (s - shift) + (shift - c). Beside a pivot, other scores may be about theirs."""
+def _about_a_pivot(node: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
+    """For some scores less their maximum or their log-sum-exp, or the other way round."""
     one = const(1, node.dtype)
     for (scores, statistic), sign in ((node.args, one), (node.args[::-1], -one)) if node.op == "sub" else ():
-        own = _shift_for(scores, statistic, over)
-        if own and (own is shift or own.op == shift.op == "pivot"):
-            offset = {} if statistic is own else {Moment(one): (own - statistic) * sign}
-            return {Moment(one, 1, base=None if own is shift else scores - own): sign, **offset}
+        pivot = _shift_for(scores, statistic, over)
+        if pivot and _is_near_maximum(attached(statistic), attached(scores)):
+            moment = Moment(one, 1, base=None if pivot is shift else scores - pivot)
+            return {moment: sign} | ({} if statistic is pivot else {Moment(one): (pivot - statistic) * sign})
     return None
+
+
+def _is_near_maximum(statistic: Node, scores: Node) -> bool:
+    if statistic.op == "where":
+        return all(_is_near_maximum(x, scores) for x in statistic.args[1:])
+    if statistic.op == "add":
+        other, logarithm = sorted(statistic.args, key=lambda x: x.op == "log")
+        return logarithm.op == "log" and _is_near_maximum(other, scores)
+    return statistic.op in ("max", "pivot") and statistic.args[0] is scores
 
 
 def _with_one_base(expansion: Expansion, u: Node) -> Expansion:
@@ -147,9 +160,9 @@ def _shift_for(scores: Node, subtracted: Node, over: frozenset[Axis]) -> Node | 
 
 def expansions(node: Node) -> Iterable[tuple[Node, Expansion]]:
     """Each shift about which a sum is made of moments."""
-    differences = (x for x in walk(node.args, lambda x: not x.axes.isdisjoint(node.over)) if x.op == "sub")
-    for shift in dict.fromkeys(_shift_for(x.args[0], x.args[1], node.over) for x in differences):
-        expansion = shift and expand(node.args[0], node.over, shift)
+    for difference in (x for x in walk(node.args, lambda x: not x.axes.isdisjoint(node.over)) if x.op == "sub"):
+        shift = _shift_for(difference.args[0], difference.args[1], node.over)
+        expansion = shift and expand(node.args[0], node.over, difference, shift)
         if not shift or not expansion or len(expansion) > _MOST_MOMENTS:
             continue
         # About a pivot, only an exponential forgets the masked scores that came before a real one.
@@ -176,11 +189,16 @@ def write_as_moments(node: Node) -> Node | None:
 
 
 def mean_about_pivot(node: Node) -> Node | None:
-    """sum(e * s) / sum(e) = pivot + sum(e * (s - pivot)) / sum(e), which is in range under any finite mask."""
+    """sum(e * s) / sum(e) = pivot + sum(e * (s - pivot)) / sum(e), which is in range under any finite mask.
+
+    It is used only far from 0, where its two parts cannot cancel.
+    """
     if node.op != "div" or any(x.op != "sum" for x in node.args) or node.args[0].over != node.args[1].over:
         return None
     (weighted,), (weights,) = (x.args for x in node.args)
-    if weighted.op != "mul" or not (pivot := maximum_in(weights, node.args[1].over)) or pivot.op != "pivot":
+    pivot = maximum_in(weights, node.args[1].over)
+    if not pivot or pivot.op != "pivot" or weighted.op != "mul" or set(weighted.args) != {weights, pivot.args[0]}:
         return None
-    is_mean = set(weighted.args) == {weights, pivot.args[0]}
-    return pivot + sum_over(weights * weights.args[0], pivot.over) / node.args[1] if is_mean else None
+    is_far = pivot < 2 * UNDERFLOW[node.dtype]
+    total = is_far.where(sum_over(weights * weights.args[0], pivot.over), node.args[0])
+    return is_far.where(pivot, 0) + total / node.args[1]
