@@ -47,8 +47,8 @@ SKELETONS = {
 USUAL_SPILLS = {"3.6": (0, 0), "3.9": (0, 32)}
 SPILLS = {
     "3.6": {  # all in the producer
-        ("grouped_query", 128, ATOMIC): (0, 16),
-        ("neighbourhood", 128, ATOMIC): (0, 16),
+        ("grouped_query", 128, ATOMIC): (0, 8),
+        ("neighbourhood", 128, ATOMIC): (0, 8),
         ("upcast_scores", 128, ATOMIC): (0, 8),
     },
     "3.9": {
@@ -95,6 +95,7 @@ def test_machine_code(name, dim, dtype):
         code = dumped(binary, "-sass")
         assert binary.metadata.shared <= CARDS[90].shared_bytes
         assert re.fullmatch(f"({order(name, sweep, pipeline)})+", asynchronous_steps(code))
+        assert not any("BRX" in x for x in full_tile(binary))
         assert "USETMAXREG" in code and "UTMALDG" in code
         if (name, dim) == ("causal", 128):
             assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]

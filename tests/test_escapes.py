@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import hide_future, scores
 
 import softfuse
@@ -42,6 +42,24 @@ def test_a_product_with_the_mask():
         return scores(q, k).masked_fill(~visible, -1e9).softmax(-1) @ v + visible.to(v.dtype) @ v
 
     assert_linear(function, (*qkv(2, LENGTH, 4), torch.arange(LENGTH) < 900))
+
+
+def test_a_count_that_meets_a_tensor_as_large_as_the_mask():
+    def function(q, k, v, ids):
+        same = ids[:, None] == ids
+        return scores(q, k).masked_fill(~same, -1e9).softmax(-1) @ v + v / same.sum(-1, keepdim=True)
+
+    assert len(regions_of(function, *qkv(8, 64, 32), torch.arange(64) // 9)) == 2
+
+
+@pytest.mark.parametrize("maximum", [lambda x: x.amax(-1, True), lambda x: x.max(-1, True).values])
+def test_a_bias_that_is_stored_equals_its_maximum(maximum):
+    def function(q, k, v, times):
+        bias = (times[:, None] - times - 0.3).abs().neg().exp()
+        return (scores(q, k) + bias).softmax(-1) @ v, bias == maximum(bias)
+
+    _, is_largest = softfuse.fuse(function, strict=True)(*qkv(2, 300, 8), 30 * torch.randn(300))
+    assert is_largest.any(-1).all()
 
 
 def test_pairs_that_are_sliced_before_they_are_reduced():

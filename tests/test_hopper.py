@@ -147,12 +147,12 @@ def test_with_many_tasks_each_multiprocessor_has_one_block():
 
 
 @pytest.mark.parametrize("name", ["plain", "forgetting"])
-def test_a_tasks_first_keys_are_loaded_before_its_rows_have_room(name):
+def test_a_second_tasks_first_keys_are_loaded_before_its_rows_have_room(name):
     (_, forward), *_ = simulated(*program(name, 128, length=256, heads=1)())
     *_, producer = forward.trace[0]
     source = linecache.getlines(forward.function.__code__.co_filename)
     loaded = "".join(source[x.line - 1].partition("(")[2][0] for x in producer if x.kind == "tma_load")
-    assert loaded == "kvqqkvv" + ("kvqqkvv" if name == "plain" else "kvqqv")
+    assert loaded == "qqkvkvv" + ("kvqqkvv" if name == "plain" else "kvqqv")
 
 
 @pytest.mark.parametrize("is_scaled_by_norms", [False, True])

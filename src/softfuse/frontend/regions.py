@@ -14,7 +14,7 @@ from softfuse import compat
 from softfuse.errors import report_fallback
 from softfuse.frontend.empties import is_needed
 from softfuse.frontend.enclosed import enclosed_seeds
-from softfuse.frontend.escapes import escape_seeds
+from softfuse.frontend.escapes import escape_seeds, of_stored_biases
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import Lowered, lower
@@ -112,6 +112,7 @@ def find_regions(
             dropped, reasons = _obstructed(lowered, seeds)
             if not dropped:
                 dropped, reasons = _not_worth_fusing(graph, lowered, seeds, parameters, graph_break)
+            dropped = dropped or of_stored_biases(graph, lowered, seeds)
             unfused.extend(reasons)
             if not dropped:
                 return lowered

@@ -23,7 +23,7 @@ ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
 LONGEST_TILE = 128
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
-_SHARED_BYTES = 227 * 1024 - 2048  # the rest is for barriers, reductions and what the producer is told
+_SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
 FEATURE_MULTIPLE = 8  # of a matrix that TMA can load without a copy
 _MOST_STAGES = 4
 _SLICE = 16  # columns, of which a thread has 4

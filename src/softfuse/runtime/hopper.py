@@ -172,19 +172,21 @@ class HopperBackend(TritonBackend):
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
             needed = [0, 0]  # by either role: a producer that is short of registers has made the consumers spill too
-            is_loop_free = False  # of spills; those around it are not worth a frugal build
+            stages, is_loop_free = alike[0].stages, False  # spills around the loop are not worth a frugal build
             for pipeline in (x for x in alike if any(map(operator.ge, x.registers, needed))):
                 if pipeline.is_frugal and is_loop_free:
                     return
-                for fewer in (pipeline._replace(stages=stages) for stages in range(pipeline.stages, 1, -1)):
-                    compiled = self.compile(shape, fewer, binding, buffers)
-                    if self.card.holds(compiled):
-                        yield fewer, compiled
-                        spills = spills_of(compiled)
-                        is_loop_free |= spills.are_few and not spills.in_loop + forced_waits(compiled)
-                        if lacking := spills.lacking:
-                            needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
-                        break
+                while not self.card.holds(compiled := compile_with(pipeline, stages)):
+                    if (stages := stages - 1) < 2:
+                        return
+                yield pipeline._replace(stages=stages), compiled
+                spills = spills_of(compiled)
+                is_loop_free |= spills.are_few and not spills.in_loop + forced_waits(compiled)
+                if lacking := spills.lacking:
+                    needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
+
+        def compile_with(pipeline: Pipeline, stages: int) -> Any:
+            return self.compile(shape, pipeline._replace(stages=stages), binding, buffers)
 
         found = first_with_few_spills(map(fitting, _by_kind(choices)))
         if found is None or found[0].bytes > MOST_BYTES:

@@ -91,7 +91,7 @@ class Roles:
     def in_registers(self) -> set[Node]:
         """What a consumer reads, other than as the matrices of a product."""
         works = (x for work in (self.partial, self.full) for x in (*work.loads, *work.early, *work.rest))
-        return {x for statement in (*self.before, *works, *self.after) for x in _inputs(statement)}
+        return {x for statement in (*self.before, *works) for x in _inputs(statement)}
 
     @property
     def edges(self) -> list[Axis]:
@@ -154,6 +154,8 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     looks_blindly = heavy.isdisjoint(_read([*at_first, *staging]))
 
     after = _needed(after, (), given)
+    if not {*_written(resident)}.isdisjoint(_read(after)):
+        raise Unfit("reads a matrix after its last tile, when the next task's has taken its place")
     return Roles(
         rows, columns, passes, kind, bool(full), resident, streamed, biases, masks, staged, published, looks_blindly,
         aliases,

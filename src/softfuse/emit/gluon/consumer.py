@@ -56,14 +56,10 @@ class Consumer(Products):
                 self.end_pass()
         self.out.add("# Read again, so that it takes no registers in between.")
         self.read_place()
-        is_read_after = not self.resident.isdisjoint(x for statement in roles.after for x in reads(statement))
-        if not is_read_after:
-            self.release_task()
+        self.release_task()
         if not roles.passes:
             self.end_pass()
         self.finish()
-        if is_read_after:
-            self.release_task()
 
     def publish(self) -> None:
         height = self.blocks[self.rows]
@@ -122,8 +118,8 @@ class Consumer(Products):
         whole = set(roles.edges)
         with self.out.block("if ticket & 3 == 0:  # a full tile"):
             self.elementwise(roles.full, whole, 0)
-        if roles.has_masks:
-            with self.out.block(f"elif ticket & 3 == {MASKED}:  # under a mask"):
+        if roles.has_masks:  # tested on another value than the first, or ptxas may make a table of jumps
+            with self.out.block(f"elif ticket & {AT_EDGE} == 0:  # under a mask"):
                 self.elementwise(roles.partial, whole, MASKED)
         with self.out.block("else:  # at an edge"):
             self.elementwise(roles.partial, set(), AT_EDGE)

@@ -40,11 +40,10 @@ def take(ready, tickets, step, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def claim(claimed, tasks):
-    """The next task that no block has."""
-    task = tl.num_programs(0)
-    if task < tasks:
-        task += tl.atomic_add(claimed, 1, sem="relaxed")
+def claim(claimed, tasks, task):
+    """The next task that no block has. With a block for each, the one that is given."""
+    if tl.num_programs(0) < tasks:
+        task = tl.atomic_add(claimed, 1, sem="relaxed")
     return task
 '''
 ON_DEMAND = FRAGMENT_HELPERS | ESCAPES

@@ -24,11 +24,13 @@ class Producer(Role):
 
     def print(self) -> str:
         self.start()
-        self.out.add("task = tl.program_id(0)")
-        with self.out.block(f"while task < {task_count(self)}:"):
+        # The first is claimed too, or a block that finds no free multiprocessor would hold a long task back.
+        claimed, tasks = self.arguments.pointer(CLAIMED), task_count(self)
+        self.out.add(f"task = claim({claimed}, {tasks}, tl.program_id(0))")
+        with self.out.block(f"while task < {tasks}:"):
             locate_task(self)
             self.one_task()
-            self.out.add(f"task = claim({self.arguments.pointer(CLAIMED)}, {task_count(self)})")
+            self.out.add(f"task = claim({claimed}, {tasks}, tl.cast({tasks}, tl.int32))")
             self.next_turn()
         self.out.add("mbarrier.wait(spent, turn & 1 ^ 1)")
         self.out.add("mbarrier.arrive(loaded)")
@@ -39,7 +41,9 @@ class Producer(Role):
     def one_task(self) -> None:
         roles = self.roles
         if roles.looks_blindly:  # so the first tile is loaded while the consumers are still on the task before
-            self.out.add("is_new = 1")
+            self.out.add("is_new = (turn > 0).to(tl.int32)")
+            with self.out.block("if is_new == 0:"):
+                self.announce()
         else:
             self.announce()
         with self.each_pass():

@@ -9,7 +9,7 @@ from softfuse.ir.nodes import Buffer
 from softfuse.tile.integers import INT32
 from softfuse.tile.statements import layout
 
-# Counts the tasks that blocks take after their first. It starts at 0, and is empty if each task has its own block.
+# Counts the tasks that blocks have taken. It starts at 0, and is empty if each task has its own block.
 CLAIMED = Buffer("claimed", (1,), INT32)
 # The matrices of the heads that run together should stay in L2, of which each side of the chip has 25 MB.
 _BAND_BYTES = 2**24
