@@ -44,7 +44,7 @@ SKELETONS = {
 }
 # The most that a kernel may spill with each Triton: instructions in its tile loop, and bytes.
 # For any other, Triton 3.9 may keep a few numbers on the stack from task to task, such as the thread's own.
-USUAL_SPILLS = {"3.6": (0, 0), "3.9": (0, 32)}
+USUAL_SPILLS = {"3.6": (0, 0), "3.9": (0, 40)}
 SPILLS = {
     "3.6": {  # all in the producer
         ("grouped_query", 128, ATOMIC): (0, 8),
@@ -52,14 +52,15 @@ SPILLS = {
         ("upcast_scores", 128, ATOMIC): (0, 8),
     },
     "3.9": {
+        ("documents", 128, OVERLAPPED): (1, 24),
+        ("causal", 256, OVERLAPPED): (1, 40),
         ("documents", 128, ATOMIC): (1, 24),
-        ("grouped_query", 128, ATOMIC): (1, 32),
-        ("neighbourhood", 128, ATOMIC): (1, 96),
+        ("grouped_query", 128, ATOMIC): (1, 24),
+        ("relative_bias", 128, ATOMIC): (3, 16),
+        ("neighbourhood", 128, ATOMIC): (1, 88),
         ("forgetting", 128, ATOMIC): (3, 64),
-        ("given_mask", 128, ATOMIC): (1, 8),
-        ("upcast_scores", 128, ATOMIC): (6, 56),
-        ("two_products", 128, OVERLAPPED): (1, 24),
-        ("retention", 128, ATOMIC): (4, 48),
+        ("upcast_scores", 128, ATOMIC): (6, 64),
+        ("retention", 128, ATOMIC): (3, 24),
     },
 }
 
@@ -77,7 +78,8 @@ def order(name, sweep, pipeline):
         return f"{first}{last}1+0{last}0" if pipeline.skeleton == OVERLAPPED else f"{first}0+{last}10"
     if pipeline.skeleton == OVERLAPPED:
         return f"{first}{last}({running}E+)+0{last}0"
-    work = f"{running}E(0E)+" if name == "softcap" else f"({running}?E0)+"  # a cap has exponentials after both waits
+    # Each kind of tile has its own first wait, or shares one. A cap has exponentials after both waits.
+    work = f"({running}E(0E)+)+" if name == "softcap" else f"({running}?E0)+"
     work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves
     owned = [x for x in sweep.products if x.depth is sweep.columns]
     during_atomics = sum(pieces(x for x in owned if x.left is owned[-1].left)) if pipeline.skeleton == ATOMIC else ""

@@ -24,12 +24,13 @@ def escape_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Containe
         if not (bias := max(matrices, key=numel, default=None)):
             continue
         node.meta[TAKEN_AS_LARGE] = node.args.index(bias)
-        if (length := paired_from(node)) is None:
-            continue
+        length = paired_from(node)
         # Beside something else that is as large and is stored, there is little to save.
-        saves = all(x in tracked or inlining.stored(x) * 8 < numel(user) for user, x in _met_by(bias, node))
-        if saves and now_or_guarded(length, example_of(bias).shape):
+        saves = (x in tracked or inlining.stored(x) * 8 < numel(user) for user, x in _met_by(bias, node))
+        if length is not None and all(saves) and now_or_guarded(length, example_of(bias).shape):
             seeds.append(Seed(node, False, needs_kernel=True))
+        else:
+            del node.meta[TAKEN_AS_LARGE]
     return seeds
 
 
