@@ -71,8 +71,7 @@ def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> 
         elif node.axes.isdisjoint(over):
             found[node] = {Moment(one): node}
         elif node is difference:
-            offset = {} if node.args[1] is shift else {Moment(one): shift - node.args[1]}
-            found[node] = {Moment(one, 1): one, **offset}
+            found[node] = _about(shift, node.args[1], one)
         elif shift.op == "pivot" and (own := _about_a_pivot(node, over, shift)):
             found[node] = own
         elif node not in waiting:
@@ -81,19 +80,27 @@ def expand(term: Node, over: frozenset[Axis], difference: Node, shift: Node) -> 
             found[node] = None  # less a statistic that may be far from their pivot
         else:
             args = [expansion for arg in node.args if (expansion := found[arg])]
-            found[node] = _combine(node.op, args, one) if len(args) == len(node.args) else None
-            found[node] = found[node] and _with_one_base(found[node] or {}, shift.args[0] - shift)
+            combined = _combine(node.op, args, one) if len(args) == len(node.args) else None
+            found[node] = combined and _with_one_base(combined, shift.args[0] - shift)
     return found[term]
+
+
+def _about(shift: Node, statistic: Node, sign: Node, base: Node | None = None) -> Expansion:
+    """s - statistic = (s - shift) + (shift - statistic), times the sign."""
+    one = const(1, sign.dtype)
+    offset = {} if statistic is shift else {Moment(one): (shift - statistic) * sign}
+    return {Moment(one, 1, base=base): sign, **offset}
 
 
 def _about_a_pivot(node: Node, over: frozenset[Axis], shift: Node) -> Expansion | None:
     """For some scores less their maximum or their log-sum-exp, or the other way round."""
+    if node.op != "sub":
+        return None
     one = const(1, node.dtype)
-    for (scores, statistic), sign in ((node.args, one), (node.args[::-1], -one)) if node.op == "sub" else ():
+    for (scores, statistic), sign in ((node.args, one), (node.args[::-1], -one)):
         pivot = _shift_for(scores, statistic, over)
         if pivot and _is_near_maximum(attached(statistic), attached(scores)):
-            moment = Moment(one, 1, base=None if pivot is shift else scores - pivot)
-            return {moment: sign} | ({} if statistic is pivot else {Moment(one): (pivot - statistic) * sign})
+            return _about(pivot, statistic, sign, base=None if pivot is shift else scores - pivot)
     return None
 
 

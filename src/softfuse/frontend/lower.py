@@ -22,7 +22,7 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import kind, long_dims, matrices, op_name
+from softfuse.frontend.seeds import TAKEN_AS_LARGE, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
@@ -205,9 +205,9 @@ class _Lowerer:
         args, kwargs = _arguments(node, fetch)
         if is_seed:
             args = list(args)
-            paired = long_dims(node)
+            paired, is_broadcast = long_dims(node), kind(node) == "pointwise" and TAKEN_AS_LARGE not in node.meta
             for (at, dim), (_, other) in zip(paired, reversed(paired), strict=True):
-                value = self.unrepeated(args[at], other) if paired[0][0] != paired[1][0] and not sides else args[at]
+                value = self.unrepeated(args[at], other) if is_broadcast else args[at]
                 value = value if kind(node) == "product" else self.as_one_axis(value, value.wrapped(dim))
                 among = value.dims[dim]
                 args[at] = lengthened(value, among) if among else self.one_row(node, value, args[at + 1])

@@ -62,9 +62,9 @@ def matrices(node: fx.Node) -> list[fx.Node]:
 
 def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
     """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
-    at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
     if TAKEN_AS_LARGE in seed.meta:
         return [(seed.meta[TAKEN_AS_LARGE], dim) for dim in (-2, -1)]
+    at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
     shapes = [[1] * len(hinted_shape(seed)) + _varying(seed.args[n], length) for n in at]

@@ -28,7 +28,7 @@ from softfuse.runtime.gpu import PORTABLE, Built, TritonBackend, card_of
 from softfuse.runtime.hardware import why_not_gluon
 from softfuse.runtime.launch import Buffers, Launch, Listing, Shape, shape_of, splits_to_fill
 from softfuse.runtime.progress import log
-from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, forced_waits, spills_of
+from softfuse.runtime.spills import MOST_BYTES, first_with_few_spills, spills_and_waits, spills_of
 from softfuse.runtime.summaries import with_summaries
 from softfuse.tile.pipelines import tile_pipeline
 from softfuse.tile.roles import Roles
@@ -180,9 +180,9 @@ class HopperBackend(TritonBackend):
                     if (stages := stages - 1) < 2:
                         return
                 yield pipeline._replace(stages=stages), compiled
-                spills = spills_of(compiled)
-                is_loop_free |= spills.are_few and not spills.in_loop + forced_waits(compiled)
-                if lacking := spills.lacking:
+                hindrances = spills_and_waits(compiled)
+                is_loop_free |= hindrances.are_few and not hindrances.in_loop
+                if lacking := spills_of(compiled).lacking:
                     needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
 
         def compile_with(pipeline: Pipeline, stages: int) -> Any:

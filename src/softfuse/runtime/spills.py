@@ -37,15 +37,11 @@ class Spills(NamedTuple):
 
 
 def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tuple[Spills, Choice] | None:
-    """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary.
-
-    A forced wait counts as a spill.
-    """
+    """Or else the one that spills least. Each tile, best first, has some ways to build it, each with its binary."""
     found: list[tuple[Spills, Choice]] = []
     for ways in tiles:
         for choice, compiled in ways:
-            spills = spills_of(compiled)
-            found.append((spills._replace(in_loop=spills.in_loop + forced_waits(compiled)), choice))
+            found.append((spills_and_waits(compiled), choice))
             if not any(found[-1][0]):
                 break
         if any(spills.are_few for spills, _ in found):
@@ -97,6 +93,12 @@ def spills_of(compiled: Any) -> Spills:
     if (code and not local) or (has_array and stack <= _ARRAY_BYTES):
         return Spills(0, 0)
     return Spills(max((sum(at in loop for at in local) for loop in tile_loops(code)), default=len(local)), stack)
+
+
+def spills_and_waits(compiled: Any) -> Spills:
+    """A forced wait counts as a spill."""
+    spills = spills_of(compiled)
+    return spills._replace(in_loop=spills.in_loop + forced_waits(compiled))
 
 
 def forced_waits(compiled: Any) -> int:

@@ -145,12 +145,13 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     staging = _needed(bodies, [*staged, *filter(None, [folded.inaccurate])], stores=False)
     # What needs a whole matrix is left to the consumers, which have the registers for it.
     heavy = state.union(_written(x for x in before if any(len(layout(y)) == 2 for y in reads(x))))
-    produced = _needed([*before, *between], [*filter(None, [kind]), *_read(staging)], heavy, stores=False)
+    surveyed = [*filter(None, [kind]), *_read(staging)]
+    produced = _needed([*before, *between], surveyed, heavy, stores=False)
     published = [x for x in _read([*produced, *staging]) if x in heavy]
     if any(layout(x) != (rows,) for x in published) or any(len(layout(x)) == 2 for x in _written(produced)):
         raise Unfit("needs whole matrices to find its dead tiles")
 
-    at_first = _needed(_in_first_pass(produced, passes), [*filter(None, [kind]), *_read(staging)], heavy, stores=False)
+    at_first = _needed(_in_first_pass(produced, passes), surveyed, heavy, stores=False)
     looks_blindly = heavy.isdisjoint(_read([*at_first, *staging]))
 
     after = _needed(after, (), given)
