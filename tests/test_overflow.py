@@ -137,16 +137,35 @@ def test_the_divergence_of_scaled_scores_in_a_window(backend):
 STATISTICS = {
     "entropy": RESULTS["entropy"],
     "gap": lambda s, v: (s.softmax(-1) * (s.amax(-1, keepdim=True) - s)).sum(-1),
+    "by logarithms": lambda s, v: (s.log_softmax(-1).exp() * s).sum(-1),
+    "with a temperature": lambda s, v: -((s / 2).softmax(-1) * (s / 4 + 1)).sum(-1),
+    "soft labels": lambda s, v: s.logsumexp(-1) - (s.detach().div(2).softmax(-1) * s).sum(-1),
+    "a product": lambda s, v: ((s.softmax(-1) * s) @ v.sigmoid())[..., 0],
 }
 
 
 @pytest.mark.parametrize("statistic", STATISTICS)
-def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic):
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.thinned(2)
+def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic, is_added):
     def function(q, k, v, is_real):
         i, j = positions(s := scores(q, k))
-        return STATISTICS[statistic](s.masked_fill((j > i) | ~is_real, torch.finfo(s.dtype).min), v) * is_real
+        hidden, lowest = (j > i) | ~is_real, torch.finfo(s.dtype).min
+        masked = s + torch.zeros_like(s).masked_fill(hidden, lowest) if is_added else s.masked_fill(hidden, lowest)
+        return STATISTICS[statistic](masked, v) * is_real / 8
 
     assert_agrees(function, (*qkv(1, 256, 16), torch.arange(256) >= 3))
+
+
+@pytest.mark.parametrize("pick", [torch.mul, lambda x, mask: torch.where(mask, x, 0)], ids=["times", "where"])
+def test_a_mean_of_scores_whose_weights_are_all_tiny(pick):
+    def function(q, k, bias, is_other):
+        s = scores(q, k) + bias
+        p = s.softmax(-1)
+        return (p * pick(s, is_other)).sum(-1) / (p * is_other).sum(-1)
+
+    args = *qkv(1, 200, 8)[:2], 75.0 * (torch.arange(200) == 7), torch.arange(200) != 7
+    torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args), rtol=1e-3, atol=1e-3)
 
 
 def test_a_mean_score_that_is_small_beside_the_largest():

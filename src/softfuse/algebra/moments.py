@@ -16,9 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from softfuse.algebra.detaching import attached
-from softfuse.algebra.exponents import UNDERFLOW
 from softfuse.algebra.factors import as_matrix_product, factors
-from softfuse.algebra.shifts import maximum_in
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, const, reduce, sum_over
 from softfuse.ir.transform import dependents, frontier, walk
@@ -193,19 +191,3 @@ def write_as_moments(node: Node) -> Node | None:
             terms = (sum_over(moment.term(u), node.over) * c for moment, c in expansion.items())
             return functools.reduce(Node.__add__, terms)
     return None
-
-
-def mean_about_pivot(node: Node) -> Node | None:
-    """sum(e * s) / sum(e) = pivot + sum(e * (s - pivot)) / sum(e), which is in range under any finite mask.
-
-    It is used only far from 0, where its two parts cannot cancel.
-    """
-    if node.op != "div" or any(x.op != "sum" for x in node.args) or node.args[0].over != node.args[1].over:
-        return None
-    (weighted,), (weights,) = (x.args for x in node.args)
-    pivot = maximum_in(weights, node.args[1].over)
-    if not pivot or pivot.op != "pivot" or weighted.op != "mul" or set(weighted.args) != {weights, pivot.args[0]}:
-        return None
-    is_far = pivot < 2 * UNDERFLOW[node.dtype]
-    total = is_far.where(sum_over(weights * weights.args[0], pivot.over), node.args[0])
-    return is_far.where(pivot, 0) + total / node.args[1]

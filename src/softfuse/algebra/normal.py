@@ -8,9 +8,10 @@ from softfuse.algebra.distances import with_distances_as_products
 from softfuse.algebra.exponents import fold_rough_scales, keep_cancellations
 from softfuse.algebra.factors import group_matrix_product
 from softfuse.algebra.float16 import keep_weights_in_range
+from softfuse.algebra.headroom import leave_headroom
 from softfuse.algebra.indices import split_concatenation
 from softfuse.algebra.inverses import write_out_inverse
-from softfuse.algebra.moments import mean_about_pivot, write_as_moments
+from softfuse.algebra.moments import write_as_moments
 from softfuse.algebra.quick import quicken
 from softfuse.algebra.shifts import drop_ignored_maxima
 from softfuse.algebra.sums import (
@@ -42,8 +43,8 @@ def normalise(program: Program, multiplies_halves: bool) -> Program:
 
 
 def _with_factors_outside(program: Program, multiplies_halves: bool) -> Program:
-    program = with_normalisers_outside_masks(program)
-    return program.rewritten(*_of_sums(multiplies_halves), write_as_moments, mean_about_pivot, group_matrix_product)
+    program = with_normalisers_outside_masks(program).rewritten(leave_headroom)
+    return program.rewritten(*_of_sums(multiplies_halves), write_as_moments, group_matrix_product)
 
 
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:

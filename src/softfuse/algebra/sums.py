@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.algebra.headroom import is_scaled_down
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, rebuild, sum_over
 from softfuse.ir.transform import frontier, walk
@@ -15,7 +16,7 @@ def pull_factor_out_of_sum(node: Node) -> Node | None:
     if node.op != "sum" or not node.dtype.is_floating_point:
         return None
     kept, numerator, denominator = split(
-        node.args[0], lambda x: x.axes.isdisjoint(node.over), lambda x: _rebalances(x, node.over)
+        node.args[0], lambda x: x.axes.isdisjoint(node.over), lambda x: is_scaled_down(x) or _rebalances(x, node.over)
     )
     if kept is node.args[0] and node.over <= kept.axes:
         return None
