@@ -34,10 +34,6 @@ def as_shifted(node: Node, values: Mapping[Node, Node]) -> Shifted | None:
     return Shifted(x.args[0], x.args[1], const(scale, FLOAT)) if is_shifted else None
 
 
-def may_be_a_finite_mask(fill: Node) -> bool:
-    return not fill.axes and (fill.number is None or -math.inf < fill.number < UNDERFLOW[FLOAT])
-
-
 def in_base_two(node: Node) -> Node | None:
     """exp(x) = exp2(x * log2(e)), where x comes from a product and so has been rounded many times already."""
     if node.op != "exp" or node.dtype != FLOAT or node.attr == FINE or not (node.is_large and node.inexact):

@@ -5,13 +5,13 @@ They are such as a count of a mask's entries, the maximum of a decay, or a secon
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 from torch import fx
 
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.lower import Lowered
-from softfuse.frontend.seeds import TAKEN_AS_LARGE, Seed, kind, op_name, paired_from, reached
+from softfuse.frontend.seeds import Seed, kind, op_name, paired_from, reached
 from softfuse.frontend.sizes import example_of, hinted_shape, now_or_guarded, numel
 
 
@@ -23,33 +23,31 @@ def escape_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Containe
         matrices = [x for x in node.args if isinstance(x, fx.Node) and x in inlined and len(hinted_shape(x)) > 1]
         if not (bias := max(matrices, key=numel, default=None)):
             continue
-        node.meta[TAKEN_AS_LARGE] = node.args.index(bias)
-        length = paired_from(node)
+        seed = Seed(node, False, needs_kernel=True, large=node.args.index(bias))
+        length = paired_from(node, seed.large)
         # Beside something else that is as large and is stored, there is little to save.
-        saves = (x in tracked or inlining.stored(x) * 8 < numel(user) for user, x in _met_by(bias, node))
+        saves = (x in tracked or inlining.stored(x) * 8 < numel(user) for user, x in _met_by(bias, seed))
         if length is not None and all(saves) and now_or_guarded(length, example_of(bias).shape):
-            seeds.append(Seed(node, False, needs_kernel=True))
-        else:
-            del node.meta[TAKEN_AS_LARGE]
+            seeds.append(seed)
     return seeds
 
 
-def _met_by(bias: fx.Node, seed: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
+def _met_by(bias: fx.Node, seed: Seed) -> list[tuple[fx.Node, fx.Node]]:
     """The ops that keep it large from the seed on, each with its other operands."""
     large = [bias]
-    for node in (seed, *reached(seed)):
+    for node in (seed.node, *reached(seed.node, seed.large)):
         if kind(node) != "product" and 2 * numel(node) >= numel(bias) and any(x in large for x in node.all_input_nodes):
             large.append(node)
     return [(user, x) for user in large[1:] for x in user.all_input_nodes if x not in large]
 
 
-def of_stored_biases(graph: fx.Graph, lowered: Lowered, seeds: Iterable[fx.Node]) -> set[fx.Node]:
+def of_stored_biases(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
     """These save nothing. And a kernel's maximum would not equal any element of a bias that PyTorch has rounded."""
-    if not (escapes := [x for x in seeds if TAKEN_AS_LARGE in x.meta]):
+    if not (escapes := {x.node: x.node.args[x.large] for x in lowered.seeds.values() if x.large is not None}):
         return set()
     stored = {graph.output_node()}
     for node in reversed(graph.nodes):
         readers = (x for x in node.users if x in stored and x not in lowered.tracked)
         if node in lowered.buffers or any(not op_name(x).startswith("sym_") for x in readers):
             stored.add(node)
-    return {x for x in escapes if x.args[x.meta[TAKEN_AS_LARGE]] in stored}
+    return {x for x, bias in escapes.items() if bias in stored}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import TAKEN_AS_LARGE, kind, long_dims, matrices, op_name
+from softfuse.frontend.seeds import Seed, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
@@ -70,7 +70,7 @@ class Lowered:
     """`computed` has every node that some expression recomputes. Those in `inlined` are not large in themselves."""
 
     shapes: Shapes
-    seeds: Collection[fx.Node]
+    seeds: Mapping[fx.Node, Seed]
     computed: set[fx.Node] = field(default_factory=set)
     tracked: dict[fx.Node, Tracked] = field(default_factory=dict)
     buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
@@ -88,9 +88,9 @@ def buffer_for(node: fx.Node, otherwise: str) -> Buffer:
     )
 
 
-def lower(graph: fx.Graph, seeds: Collection[fx.Node], shapes: Shapes, edits: Edits | None = None) -> Lowered:
+def lower(graph: fx.Graph, seeds: Mapping[fx.Node, Seed], shapes: Shapes, edits: Edits | None = None) -> Lowered:
     """`edits` change the values of some nodes, wherever those are recomputed."""
-    lowerer = _Lowerer(Lowered(shapes, tuple(seeds)), edits or {})
+    lowerer = _Lowerer(Lowered(shapes, dict(seeds)), edits or {})
     for node in graph.nodes:
         if node.op == "call_function":
             lowerer.visit(node, node in seeds)
@@ -204,8 +204,8 @@ class _Lowerer:
 
         args, kwargs = _arguments(node, fetch)
         if is_seed:
-            args = list(args)
-            paired, is_broadcast = long_dims(node), kind(node) == "pointwise" and TAKEN_AS_LARGE not in node.meta
+            args, whole = list(args), self.result.seeds[node].large
+            paired, is_broadcast = long_dims(node, whole), kind(node) == "pointwise" and whole is None
             for (at, dim), (_, other) in zip(paired, reversed(paired), strict=True):
                 value = self.unrepeated(args[at], other) if is_broadcast else args[at]
                 value = value if kind(node) == "product" else self.as_one_axis(value, value.wrapped(dim))

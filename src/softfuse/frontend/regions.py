@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Container, Iterable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,7 +90,7 @@ _LATER_SEARCHES: tuple[Callable[[fx.Graph, Lowered, Set[fx.Node]], list[Seed]], 
 
 
 def has_seeds(graph: fx.Graph, parameters: Container[fx.Node]) -> bool:
-    nothing = Lowered(Shapes({}, None), ())
+    nothing = Lowered(Shapes({}, None), {})
     return bool(product_seeds(graph, parameters)) or any(search(graph, nothing, set()) for search in _LATER_SEARCHES)
 
 
@@ -109,10 +109,10 @@ def find_regions(
         """Drops seeds until the rest can be fused."""
         while True:
             lowered = lower(graph, seeds, Shapes(hints, shape_env))
-            dropped, reasons = _obstructed(lowered, seeds)
+            dropped, reasons = _obstructed(lowered)
             if not dropped:
-                dropped, reasons = _not_worth_fusing(graph, lowered, seeds, parameters, graph_break)
-            dropped = dropped or of_stored_biases(graph, lowered, seeds)
+                dropped, reasons = _not_worth_fusing(graph, lowered, parameters, graph_break)
+            dropped = dropped or of_stored_biases(graph, lowered)
             unfused.extend(reasons)
             if not dropped:
                 return lowered
@@ -131,8 +131,8 @@ def find_regions(
     return lowered, list(dict.fromkeys(unfused))
 
 
-def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx.Node], list[Unfused]]:
-    dropped, reasons = set[fx.Node](), []
+def _obstructed(lowered: Lowered) -> tuple[set[fx.Node], list[Unfused]]:
+    seeds, dropped, reasons = lowered.seeds, set[fx.Node](), []
     for obstacle in lowered.obstacles:
         if is_needed(obstacle.node, lowered.tracked) and dropped.isdisjoint(obstacle.seeds):
             doubtful = {seed for seed in obstacle.seeds if not seeds[seed].evident}
@@ -145,13 +145,10 @@ def _obstructed(lowered: Lowered, seeds: Mapping[fx.Node, Seed]) -> tuple[set[fx
 
 
 def _not_worth_fusing(
-    graph: fx.Graph,
-    lowered: Lowered,
-    seeds: Mapping[fx.Node, Seed],
-    parameters: Container[fx.Node],
-    graph_break: str | None,
+    graph: fx.Graph, lowered: Lowered, parameters: Container[fx.Node], graph_break: str | None
 ) -> tuple[set[fx.Node], list[Unfused]]:
-    returned, reasons = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked], []
+    seeds, reasons = lowered.seeds, []
+    returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]
     for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
         message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
         is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)

@@ -28,20 +28,20 @@ _FEWEST_PAIRED = 32
 _LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
 FARTHEST = 200
-TAKEN_AS_LARGE = "taken as large"  # in a seed's `meta`: the position of an argument that has both long axes
 
 
 class Seed(NamedTuple):
     """`evident` seeds are worth a warning if they cannot be fused. The others are only worth a try.
 
     One that `needs_kernel` is not even worth running in chunks. One that is a seed for being `only_reduced` must
-    turn out so.
+    turn out so. One that pairs nothing up names the position of a `large` argument, which has both long axes.
     """
 
     node: fx.Node
     evident: bool
     needs_kernel: bool = False
     only_reduced: bool = False
+    large: int | None = None
 
 
 def kind(node: fx.Node) -> str | None:
@@ -60,10 +60,10 @@ def matrices(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in node.args if isinstance(arg, fx.Node)][-2:]
 
 
-def long_dims(seed: fx.Node, length: int = 0) -> list[tuple[int, int]]:
+def long_dims(seed: fx.Node, large: int | None, length: int = 0) -> list[tuple[int, int]]:
     """The two arguments that a seed pairs up, each with the dimension that only it has. Empty if there are none."""
-    if TAKEN_AS_LARGE in seed.meta:
-        return [(seed.meta[TAKEN_AS_LARGE], dim) for dim in (-2, -1)]
+    if large is not None:
+        return [(large, -2), (large, -1)]
     at = [at for at, arg in enumerate(seed.args) if isinstance(arg, fx.Node) and hinted_shape(arg)][-2:]
     if kind(seed) == "product":
         return [(at[0], -2), (at[1], -2 if "dist" in op_name(seed) else -1)]
@@ -86,18 +86,18 @@ def _varying(node: Any, length: int) -> list[Any]:
     return [1 if old == 1 else new for old, new in zip(before[-len(shape) :], shape, strict=True)]
 
 
-def _pair(seed: fx.Node, length: int = 0) -> list[int]:
-    return [grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, length)]
+def _pair(seed: fx.Node, large: int | None, length: int = 0) -> list[int]:
+    return [grown(seed.args[at], length)[dim] for at, dim in long_dims(seed, large, length)]
 
 
-def paired_from(node: fx.Node) -> int | None:
+def paired_from(node: fx.Node, large: int | None = None) -> int | None:
     """The length from which a seed other than a product has enough rows and columns."""
-    return next((x for x in (0, _FEWEST_PAIRED) if min(_pair(node, x), default=0) >= _FEWEST_PAIRED), None)
+    return next((x for x in (0, _FEWEST_PAIRED) if min(_pair(node, large, x), default=0) >= _FEWEST_PAIRED), None)
 
 
-def reached(seed: fx.Node) -> list[fx.Node]:
+def reached(seed: fx.Node, large: int | None = None) -> list[fx.Node]:
     """The ops that read the seed's result while it is still large."""
-    least = (numel(seed) if kind(seed) in ("product", "lookup") else math.prod(_pair(seed))) / 2
+    least = (numel(seed) if kind(seed) in ("product", "lookup") else math.prod(_pair(seed, large))) / 2
     found: dict[fx.Node, None] = {}
     waiting = deque([seed])
     while waiting and len(found) < FARTHEST:

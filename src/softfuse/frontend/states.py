@@ -22,7 +22,7 @@ _CHEAP_TO_STORE = 4  # times its operands
 
 
 def without_states(seeds: Sequence[Seed]) -> list[Seed]:
-    users = {seed.node: reached(seed.node) for seed in seeds if numel(seed.node)}
+    users = {seed.node: reached(seed.node, seed.large) for seed in seeds if numel(seed.node)}
     summed = _carried(users) | {x for x, own in users.items() if any(_sums_steps(y, x) for y in own)}
     states = {x for x in summed if _is_small(x) or _is_narrow(x, users[x])}
     return [seed for seed in seeds if seed.node not in states]

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from softfuse.algebra.exponents import UNDERFLOW, may_be_a_finite_mask
+from softfuse.algebra.exponents import UNDERFLOW
 from softfuse.ir.nodes import BOOL, FALSE, FLOAT, TRUE, Node, const, lowest, rebuild
 from softfuse.ir.ops import OPS
 from softfuse.ir.transform import frontier, walk
@@ -166,12 +166,16 @@ def has_finite_mask(exponent: Node) -> bool:
         if was_shift:
             break
     for node in walk([exponent], lambda node: node.is_large and not node.over and node.op not in _BOUNDED_BELOW):
-        if node.op == "where" and node.is_large and any(map(may_be_a_finite_mask, node.args[1:])):
+        if node.op == "where" and node.is_large and any(map(_may_be_a_finite_mask, node.args[1:])):
             return True
         biases = [x for x in node.args if not x.inexact and any(axis.long for axis in x.axes)]
         if node.op in ("add", "sub") and node.inexact and node.is_large and not all(map(_is_hard_mask, biases)):
             return True
     return False
+
+
+def _may_be_a_finite_mask(fill: Node) -> bool:
+    return not fill.axes and (fill.number is None or -math.inf < fill.number < UNDERFLOW[FLOAT])
 
 
 def _is_statistic(node: Node) -> bool:
