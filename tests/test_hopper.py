@@ -155,14 +155,31 @@ def test_a_second_tasks_first_keys_are_loaded_before_its_rows_have_room(name):
     assert loaded == "qqkvkvv" + ("kvqqkvv" if name == "plain" else "kvqqv")
 
 
-@pytest.mark.parametrize("is_scaled_by_norms", [False, True])
-def test_tiles_that_only_look_dead_are_run_in_a_second_pass(is_scaled_by_norms):
-    """Products that make up for the bias of the first keys. With norms, the first look must wait for the rows."""
+UNBOUNDED_MASKS = {
+    "by the scores": lambda s, ids: s < 0,
+    "by a table": lambda s, ids: (ids[:4, None] > ids[:4])[ids[:, None], ids],
+    "by bits": lambda s, ids: (ids[:, None] & ids) == 0,
+}
+
+
+@pytest.mark.parametrize("mask", UNBOUNDED_MASKS)
+def test_a_finite_mask_under_which_no_tile_looks_dead(mask):
+    def function(q, k, v, ids):
+        s = (q @ k.mT).float()
+        return s.masked_fill(UNBOUNDED_MASKS[mask](s, ids), -1e9).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (torch.randn(1, 200, 32).mul(2).round().div(2).bfloat16() for _ in range(3))
+    assert len(simulated(function, (q, k, v, torch.randint(1, 4, (200,))))) == 2
+
+
+@pytest.mark.parametrize("waits_for_rows", [False, True])
+def test_tiles_that_only_look_dead_are_run_in_a_second_pass(waits_for_rows, monkeypatch):
+    """Products that make up for the bias of the first keys."""
+    if waits_for_rows:
+        monkeypatch.setattr("softfuse.tile.roles._in_first_pass", lambda statements, passes: statements)
 
     def function(q, k, v, bias):
-        s = (q @ k.mT).float()
-        s = s + q.float().square().sum(-1, keepdim=True) / 1024 if is_scaled_by_norms else s
-        return (s + bias).softmax(-1).to(v.dtype) @ v
+        return ((q @ k.mT).float() + bias).softmax(-1).to(v.dtype) @ v
 
     q, k, v = (torch.randn(2, 400, 32) / 2 for _ in range(3))
     q[..., 0], k[..., 0], bias = 16, 0, torch.zeros(2, 1, 400)

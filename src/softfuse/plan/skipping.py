@@ -68,9 +68,10 @@ def plan_skipping(
 
     ranges.floors = {x: ranges.over_rows(state).low or state for x, state in maxima.items()}
     is_dead = _dead(sweep, Constants(ranges))
-    passes = None if is_dead is looks_dead else Axis(2, 2)
-    if passes and guesses:
+    if guesses and is_dead is not looks_dead:
         looks_dead = _dead(sweep, Constants(Guesses(ranges)))
+    is_dead = FALSE if looks_dead is FALSE else is_dead  # a first pass that runs all leaves none to a second
+    passes = None if is_dead is looks_dead else Axis(2, 2)
     skip = index(passes).apply("eq", 0).where(looks_dead, ~looks_dead | is_dead) if passes else is_dead
     if sweep.split:
         skip |= share_of(sweep, index(tiles), blocks[sweep.columns]).apply("ne", index(sweep.split))
