@@ -3,7 +3,7 @@
 import pytest
 import torch
 from backends import Chunks, running_on
-from oracle import assert_agrees, qkv
+from oracle import assert_agrees, leaves, qkv
 
 import softfuse
 
@@ -53,6 +53,34 @@ def test_detached_scores_that_are_scaled():
         assert_agrees(lambda q, k, v: (q @ k.mT).detach().mul_(v[..., :1] / 4).softmax(-1) @ v, qkv(2, 70, 16))
 
 
+AVERAGES = {
+    "lerp": lambda average, new: average.data.lerp_(new, 0.2),
+    "a chain": lambda average, new: average.data.mul_(0.8).add_(new, alpha=0.2),
+    "a part": lambda average, new: average.detach()[3:9].copy_(new[:6]),
+    "by subscript": lambda average, new: average.data.__setitem__(slice(6), new[:6]),
+}
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+@pytest.mark.parametrize("backend", ["fuse", "compile"])
+@pytest.mark.thinned(3)
+def test_a_running_average_whose_gradient_nothing_reads(average, backend):
+    def function(q, k, v, state):
+        result = plain(q, k, v)
+        AVERAGES[average](state, result[0])
+        return (result + state).square().sum()
+
+    def run(f):
+        args, state = leaves(given), torch.ones(70, 16)
+        loss = f(*args, state)
+        assert not state.requires_grad
+        return loss, state, torch.autograd.grad(loss, args)
+
+    given, by_backend = qkv(2, 70, 16), torch.compile(function, backend="softfuse", options={"strict": True})
+    fused = softfuse.fuse(function, strict=True) if backend == "fuse" else by_backend
+    torch.testing.assert_close(run(fused), run(function), rtol=1e-4, atol=1e-4)
+
+
 def test_under_a_transform():
     def function(q, k, v):
         return plain((q * 2).detach().add_(k), k, v)
@@ -93,6 +121,12 @@ def reads_the_original(q, k, v):
     return plain(ones.detach().add_(q), k, v) * ones
 
 
+def hands_it_to_the_original(q, k, v):
+    ones = torch.ones_like(q)
+    ones.add_(ones.data.add_(q))
+    return plain(ones, k, v)
+
+
 def detaches_in_place_after_a_use(q, k, v):
     x = q * 2
     gate = x.tanh()
@@ -107,6 +141,7 @@ def detaches_in_place_before_an_edit(q, k, v):
     ("function", "cause"),
     [
         (reads_the_original, "shares its memory"),
+        (hands_it_to_the_original, "shares its memory"),
         (edits_an_array, "`asarray`"),
         (detaches_in_place_after_a_use, "`detach_`"),
         (detaches_in_place_before_an_edit, "`detach_`"),

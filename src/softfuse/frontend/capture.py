@@ -30,7 +30,7 @@ from softfuse.frontend.layouts import Layouts, view_or_copy
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
-from softfuse.frontend.stops import stops_to_copy, with_stops
+from softfuse.frontend.stops import stops_with_gradients, with_stops
 from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
@@ -206,8 +206,8 @@ class _Tracer(fx.Interpreter):
         self.recording, self.edited = torch.is_grad_enabled(), set(self.layouts.edits_to_come)
         switches = module.graph.find_nodes(op="call_function", target=compat.SET_GRAD_ENABLED)
         self.ever_recording = self.recording or any(node.args[0] for node in switches)
-        self.copied = stops_to_copy(module.graph, is_transformed)
-        values = (x for node in module.graph.nodes for x in tensors_in(example(node)))
+        self.copied, self.idle = stops_with_gradients(module.graph, is_transformed)
+        values = (x for node in module.graph.nodes if node not in self.idle for x in tensors_in(example(node)))
         self.learning = {compat.storage(x) for x in values if learns(x)}
 
     def run_node(self, node: fx.Node) -> Any:
@@ -228,6 +228,9 @@ class _Tracer(fx.Interpreter):
         for at, (holder, _) in enumerate(node.meta.get("assignments", ())):
             self.mark(node, at, result if holder is node else self.env[holder])
         return result
+
+    def records(self, node: fx.Node) -> bool:
+        return self.recording and node not in self.idle
 
     def mark(self, node: fx.Node, at: int, value: Any) -> None:
         """An alias shows which op's result the user's variable holds, behind views and edits too."""
@@ -256,7 +259,7 @@ class _Tracer(fx.Interpreter):
                 f"calls `{name}` at {place_near(node)}, which acts on autograd itself",
                 "Call it outside the fused code, as in `torch.func.grad(softfuse.fuse(f))`.",
             )
-        unseen = (x for x in edited if not (self.recording and learns(x)))
+        unseen = (x for x in edited if not (self.records(node) and learns(x)))
         if self.ever_recording and not self.learning.isdisjoint(map(compat.storage, unseen)):
             raise Unsupported(
                 f"edits a tensor behind autograd's back at {label_of(node).place}",
@@ -266,7 +269,7 @@ class _Tracer(fx.Interpreter):
     def call(self, node: fx.Node, edits: bool) -> Any:
         args, kwargs = arguments = self.fetch_args_kwargs_from_env(node)
         may_stop = not self.is_transformed and any(map(learns, given_to(node)))
-        if may_stop and not self.recording and edits:
+        if may_stop and not self.records(node) and edits:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
         respelled = respelling(node.target, args, kwargs)
         if respelled is not None:
@@ -291,11 +294,11 @@ class _Tracer(fx.Interpreter):
         result = self.layouts.of_result(node, result, arguments)
         if node in self.copied:
             return result.detach().clone()
-        return with_stops(node, result, arguments, self.recording) if may_stop else result
+        return with_stops(node, result, arguments, self.records(node)) if may_stop else result
 
     def tag(self, source: fx.Node) -> None:
         label = label_of(source)
-        is_recorded = self.is_transformed or (self.recording and any(map(learns, given_to(source))))
+        is_recorded = self.is_transformed or (self.records(source) and any(map(learns, given_to(source))))
         for node in reversed(compat.graph_being_traced().nodes):
             if "source" in node.meta or node.op == "placeholder":
                 break

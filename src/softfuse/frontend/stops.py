@@ -2,12 +2,13 @@
 
 An edit in place may give such a tensor a new gradient, as in `mask.detach().add_(bias)`. Tracing writes an edit to the
 base of all aliases, and makes them anew from that, so a `detach` on the way would stop the new gradient too. The tensor
-is therefore traced as a copy, which is right while nothing else reads its memory.
+is therefore traced as a copy, which is right while nothing else reads its memory. If nothing reads the tensor itself,
+as after `average.data.lerp_(new, 0.1)`, its gradient goes nowhere, and the edit is traced without one.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
@@ -15,6 +16,13 @@ from softfuse import compat
 from softfuse.errors import Unsupported
 from softfuse.frontend.edits import aliases_an_argument, edited_nodes, example, given_to, learns, tensors_in
 from softfuse.frontend.labels import label_of, target_name
+
+
+class Stops(NamedTuple):
+    """Dynamo's nodes: the stops that are traced as copies, and the aliases and edits whose gradient nothing reads."""
+
+    copied: set[fx.Node]
+    idle: set[fx.Node]
 
 
 def with_stops(node: fx.Node, result: Any, arguments: Any, recording: bool) -> Any:
@@ -32,9 +40,9 @@ def with_stops(node: fx.Node, result: Any, arguments: Any, recording: bool) -> A
     return compat.tree_map_only(Tensor, stopped, result)
 
 
-def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
-    """Among Dynamo's nodes. Under a transform, their examples do not tell what has a gradient."""
-    nodes, found = list(graph.nodes), set()
+def stops_with_gradients(graph: fx.Graph, is_transformed: bool) -> Stops:
+    """Under a transform, Dynamo's examples do not tell what has a gradient."""
+    nodes, found = list(graph.nodes), Stops(set(), set())
     edits = [(at, x) for at, node in enumerate(nodes) for x in edited_nodes(node)]
     for start, stop in enumerate(nodes if edits else ()):
         if stop.op.startswith("call") and target_name(stop) == "detach_":
@@ -47,6 +55,9 @@ def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
             continue
         if target_name(stop) == "asarray":  # which detaches or not, by its arguments and PyTorch's release
             raise Unsupported(f"edits what `asarray` gives at {label_of(stop).place}", "Use `clone` instead.")
+        if not is_transformed and _are_only_edited(views, stop):
+            found.idle.update(views, *(x.users for x in views))
+            continue
         read = [*graph.find_nodes(op="placeholder"), *(x for y in nodes[later[0][0] :] for x in y.all_input_nodes)]
         own = _aliases(stop, nodes[start:], through_stops=True)
         if any(x not in own and not _storages(x).isdisjoint(_storages(stop)) for x in read):
@@ -54,8 +65,15 @@ def stops_to_copy(graph: fx.Graph, is_transformed: bool) -> set[fx.Node]:
                 f"gives a gradient to what it has detached at {label_of(stop).place}, which shares its memory",
                 "Edit a `clone` of it.",
             )
-        found.add(stop)
+        found.copied.add(stop)
     return found
+
+
+def _are_only_edited(views: set[fx.Node], stop: fx.Node) -> bool:
+    users = {user for x in views for user in x.users}
+    others = {x for user in users for x in user.all_input_nodes} - views
+    are_edits = all(views.issuperset(edited_nodes(x)) and (x in views or edited_nodes(x)) for x in users)
+    return are_edits and all(_storages(x).isdisjoint(_storages(stop)) for x in others)
 
 
 def _is_stop(node: fx.Node) -> bool:
