@@ -193,3 +193,13 @@ def test_an_argument_that_is_added_to_in_place_is_added_to_once():
     with torch.no_grad(), running_on(Chunks):
         found = softfuse.fuse(function, strict=True)(q, k, mine)
     torch.testing.assert_close((found, mine), (function(q, k, theirs), theirs))
+
+
+def test_a_statistic_is_stored_before_its_rows_are_gathered():
+    def function(q, k, order):
+        return (q @ k.mT).logsumexp(-1).flatten(1).gather(1, order)
+
+    args = torch.randn(2, 16, 64, 8), torch.randn(2, 16, 128, 8), torch.rand(2, 1024).argsort()
+    assert_agrees(function, args)
+    (variant,) = regions_of(function, *args)
+    assert len(variant.region.inputs) == 2
