@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 from torch.nn.modules import transformer
@@ -53,6 +57,17 @@ def checkpoints_skipped() -> int:
 def ends_in_graph_break(module: torch.fx.GraphModule) -> str | None:
     reason = getattr(module, "compile_subgraph_reason", None)
     return str(reason.reason).strip().splitlines()[0] if reason and reason.graph_break else None
+
+
+def returns_across_a_break(is_beyond: Callable[[types.CodeType], bool]) -> bool:
+    """While Dynamo compiles: whether the function's caller is compiled too, but could not take it into its graph.
+
+    Callers count up to the first that `is_beyond`.
+    """
+    stack = itertools.takewhile(lambda x: not is_beyond(x), (x.f_code for x, _ in traceback.walk_stack(None)))
+    compiled = (root_code(), *filter(None, map(torch._dynamo.utils.orig_code_map.get, stack)))
+    functions = [x for x in compiled if not x.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)]
+    return any(not x.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep) for x in functions[1:])
 
 
 def bare_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:

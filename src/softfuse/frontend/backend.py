@@ -19,7 +19,7 @@ from softfuse.frontend.checkpoints import runnable, without_checkpoints
 from softfuse.frontend.custom_functions import refuse_second_derivatives
 from softfuse.frontend.edits import aliases_an_argument, example, learns
 from softfuse.frontend.inductor import inductor
-from softfuse.frontend.labels import frames_of, is_in_fused_function, label_of
+from softfuse.frontend.labels import frames_of, is_api, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
@@ -125,6 +125,8 @@ class CompiledGraph:
         graph = captured.module.graph
         outside = {node for node in graph.nodes if self.only_marked and not is_in_fused_function(node)}
         graph_break = compat.ends_in_graph_break(self.original)
+        if not graph_break and compat.returns_across_a_break(lambda code: is_api(code.co_filename)):
+            graph_break = "an earlier one keeps this function out of its caller's graph"
         lowered, self.unfused = find_regions(graph, _parameters(whole, graph), outside, graph_break)
         return captured, lowered
 

@@ -87,7 +87,11 @@ def _name(node: fx.Node) -> str | None:
 
 def is_in_fused_function(node: fx.Node) -> bool:
     frames = _FRAME.findall(node.meta.get("source", node).meta.get("stack_trace") or "")
-    return any(Path(file) == Path(__file__).parent.parent / "api.py" for file, *_ in frames)
+    return any(is_api(file) for file, *_ in frames)
+
+
+def is_api(file: str) -> bool:
+    return Path(file) == Path(__file__).parent.parent / "api.py"
 
 
 def quoted(node: fx.Node) -> str:
