@@ -41,6 +41,7 @@ INFOS = [
 ]
 # These need a large value or make no value of their own, and so are tested in regions.
 IN_REGIONS = {"*", "sort", "topk", "kthvalue", "median", "cummax", "cummin", "convolution", "native_dropout"}
+IN_REGIONS |= {name for name in NAMES if "_pool" in name}
 # The samples of these take forms that are left to PyTorch, or that reach the table under another name.
 IN_REGIONS |= {"norm", "roll", "scatter", "true_divide"}
 _MOST_SAMPLES = 6

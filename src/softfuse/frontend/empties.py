@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 from torch import fx
 
-from softfuse.frontend.seeds import is_float, op_name
+from softfuse.frontend.seeds import is_float, kind, op_name
 from softfuse.frontend.sizes import example_of, hinted_shape
 
 
@@ -19,7 +19,7 @@ def skipped_parts(node: fx.Node) -> set[fx.Node]:
 def is_needed(node: fx.Node, fused: Container[fx.Node]) -> bool:
     """Whether it has a use, other than to make a part that is skipped."""
     if not _is_empty(node):
-        return bool(node.users)
+        return any(kind(x) != "view" or is_needed(x, fused) for x in node.users)
     users = (x for x in node.users if x not in fused and not op_name(x).startswith("sym_"))
     return any(not _is_empty(x) or is_needed(x, fused) for x in users)
 

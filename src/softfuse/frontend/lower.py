@@ -142,7 +142,7 @@ class _Lowerer:
                 require_matrices(value.expr)
             self.check_new_nodes(value)
         except Unsupported as cause:
-            if is_seed or large:
+            if is_seed or large or node.target is operator.getitem:  # an op's results cannot be stored as one
                 self.result.obstacles.append(Obstacle(node, seeds, str(cause) or None, cause.advice))
             return
         features = (kind(node) == "product" and not is_seed) or any(x.has_features for x in sources.values())

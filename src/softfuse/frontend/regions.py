@@ -40,6 +40,7 @@ from softfuse.plan.biases import is_by_offset
 from softfuse.plan.sweep import BY_PYTORCH
 from softfuse.plan.wide import WIDE
 
+_POOLED = 16  # times smaller than its scores. Such a summary of blocks still has both long axes
 _RESPELL = (
     "Write this step with the ops in softfuse's table, or move it before the product or after the reduction,"
     " where values are small."
@@ -165,10 +166,12 @@ def _never_reduced(lowered: Lowered) -> set[fx.Node]:
     """Seeds whose large values are all returned anyway. A vendor's GEMM does that best."""
     reduced: set[fx.Node] = set()
     every: set[fx.Node] = set()
-    for tracked in lowered.tracked.values():
+    for node, tracked in lowered.tracked.items():
         every |= tracked.seeds
         if isinstance(tracked.value, Value) and not tracked.is_large:
             reduced |= tracked.seeds
+        elif kind(node) == "reduction":
+            reduced |= {x for x in tracked.seeds if lowered.seeds[x].evident and numel(node) * _POOLED <= numel(x)}
     return every - reduced
 
 

@@ -20,6 +20,7 @@ from softfuse.plan.target import CPU, Target
 
 # Below this many elements the choice is left to the program, so that new lengths keep their kernel.
 _SMALL_PARTIAL = 2**22
+_FEW_LINES = 16
 
 
 @dataclass
@@ -160,9 +161,19 @@ def _group(
     shares_sums = target.keeps_partials or (target.shares_products and is_only_sweep)
     if not target.keeps_partials:
         owned = _within_registers(owned)
+    if cut := next((x for x in owned if _is_cut_into_lines(x, _streamed(owned, rows, columns))), None):
+        owned = [x for x in owned if cut.over <= x.over]
+    return Group(space, rows, _streamed(owned, rows, columns), owned, list(filter(can_share, ready)), large)
+
+
+def _streamed(owned: list[Node], rows: Axis, columns: Axis) -> frozenset[Axis]:
     narrowest = min((node.over for node in owned if rows not in node.over), key=len, default=frozenset({columns}))
-    streamed = narrowest if all(narrowest <= node.over for node in owned) else frozenset({columns})
-    return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
+    return narrowest if all(narrowest <= node.over for node in owned) else frozenset({columns})
+
+
+def _is_cut_into_lines(product: Node, streamed: frozenset[Axis]) -> bool:
+    """Whether it would be stored for each line of a grid, in about as much memory as the scores."""
+    return hinted_extent(product.over - streamed) > _FEW_LINES and _width(product) * 8 > hinted_extent(streamed)
 
 
 def _are_as_one(products: list[Node]) -> bool:
