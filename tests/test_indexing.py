@@ -203,3 +203,59 @@ def test_a_statistic_is_stored_before_its_rows_are_gathered():
     assert_agrees(function, args)
     (variant,) = regions_of(function, *args)
     assert len(variant.region.inputs) == 2
+
+
+def fill_a_triangle(s, pairs=torch.triu_indices, offset=1, fill=-math.inf):
+    i, j = pairs(*s.shape[-2:], offset, device=s.device)
+    s[..., i, j] = fill
+
+
+def fill_by_keywords(s):
+    pairs = torch.tril_indices(row=s.shape[1], col=s.shape[2])
+    s[:, pairs[0], pairs[1]] = 0
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        fill_a_triangle,
+        lambda s: fill_a_triangle(s.mT, torch.tril_indices, -3, -1e4),
+        lambda s: fill_a_triangle(s[1], offset=7, fill=2),
+        fill_by_keywords,
+    ],
+    ids=["causal", "transposed", "of one head", "by keywords"],
+)
+def test_a_triangle_that_is_assigned_by_its_indices(fill):
+    def function(q, k, v):
+        fill(s := q @ k.mT / 4)
+        return s.softmax(-1) @ v
+
+    fused = softfuse.fuse(function, strict=True)
+    for rows, columns in (N, N), (90, 150):
+        assert_agrees(function, (torch.randn(2, rows, 16), *qkv(2, columns, 16)[:2]), fused)
+
+
+@pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
+@pytest.mark.parametrize("change", ["swapped", "smaller", "edited", "other dimensions"])
+def test_indices_that_are_not_just_a_triangle(change):
+    def function(q, k, v):
+        s, side = q @ k.mT / 4, 20 if change == "smaller" else 24
+        i, j = torch.triu_indices(side, side, 1)
+        if change == "edited":
+            j -= 1
+        if change == "other dimensions":
+            s[i, j] = -9.0
+        else:
+            s[(..., j, i) if change == "swapped" else (..., i, j)] = -9.0
+        return s.softmax(-1) @ v
+
+    assert_agrees(function, qkv(24, 24, 8), softfuse.fuse(function))
+
+
+def test_a_triangle_of_a_number_that_overflows_float16():
+    def function(q, k, v):
+        fill_a_triangle(s := q @ k.mT / 4, fill=-1e9)
+        return s.softmax(-1) @ v
+
+    args = qkv(2, N, 16, dtype=torch.float16)
+    torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args), rtol=1e-2, atol=1e-2)

@@ -31,6 +31,7 @@ from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
 from softfuse.frontend.stops import stops_with_gradients, with_stops
+from softfuse.frontend.triangles import filled_triangle
 from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 
 # These act on autograd's own graph, of which a traced graph keeps nothing.
@@ -271,7 +272,7 @@ class _Tracer(fx.Interpreter):
         may_stop = not self.is_transformed and any(map(learns, given_to(node)))
         if may_stop and not self.records(node) and edits:
             args, kwargs = compat.tree_map_only(Tensor, Tensor.detach, arguments)
-        respelled = respelling(node.target, args, kwargs)
+        respelled = respelling(node.target, args, kwargs) or filled_triangle(node, self.env, self.edited)
         if respelled is not None:
             result = respelled(example(node))
         elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):

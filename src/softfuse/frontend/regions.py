@@ -46,6 +46,7 @@ _RESPELL = (
     " where values are small."
 )
 _MOVE_THE_BREAK = "Move the break to after the reduction. To look at a large value, use softfuse.inspect."
+_KEEP_THE_SHAPE = "Keep the shape: write `s.masked_fill(~keep, -math.inf)` or `(s * keep).sum()` for `s[keep]`."
 _REBUILD = "Build it from `arange`s, elementwise ops and look-ups in small tables."
 _BY_KERNEL = "Memory stays linear. For a kernel, use maxima, sums, running sums and the elementwise ops of the table."
 
@@ -153,7 +154,8 @@ def _not_worth_fusing(
     for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
         message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
         is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)
-        reasons.append(Unfused(message, is_evident, _MOVE_THE_BREAK, frames_of(node)[-1]))
+        advice = _KEEP_THE_SHAPE if "dynamic shape" in str(graph_break).lower() else _MOVE_THE_BREAK
+        reasons.append(Unfused(message, is_evident, advice, frames_of(node)[-1]))
     dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
     dropped |= {x for x in _fed_to_a_layer(lowered, parameters) if not seeds[x].evident and kind(x) == "pointwise"}
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
