@@ -180,3 +180,12 @@ def test_other_scores_less_a_statistic_that_is_far_from_their_maximum():
         return (weights * (t - t.amax(-1, keepdim=True).clamp(max=1))).sum(-1)
 
     assert_agrees(function, (*qkv(1, 200, 8), 1e5 * (torch.arange(200) == 7)))
+
+
+def test_a_mean_of_scores_far_below_a_clamped_maximum():
+    def function(q, k, bias):
+        s = scores(q, k) + bias - 72
+        e = (s - s.amax(-1, keepdim=True).clamp(min=0).detach()).exp()
+        return (e * s).sum(-1) / e.sum(-1)
+
+    assert_agrees(function, (*qkv(1, 200, 8)[:2], torch.randn(200, 200)))

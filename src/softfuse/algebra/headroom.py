@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import torch
 
+from softfuse.algebra.detaching import attached
 from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes
+from softfuse.algebra.moments import is_near_maximum
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import Node, rebuild
+from softfuse.ir.nodes import Node, rebuild, sum_over
 from softfuse.ir.transform import walk
 
 _HEADROOM = 2.0**32  # more than any row's length
@@ -29,7 +31,7 @@ def leave_headroom(node: Node) -> Node | None:
         return None  # its weights would vanish, and that dtype has no huge mask
     varying = [x for x in factors(product.left if product else node.args[0]) if not x.axes.isdisjoint(node.over)]
     masked = [x for x in varying if x.inexact and _may_have_a_mask(x) and not _waits(x, node.over)]
-    if len(varying) != 2 or len(masked) != 1 or not any(x.op == "exp" and _waits(x, node.over) for x in varying):
+    if len(varying) != 2 or len(masked) != 1 or not any(_is_softmax(x, node.over) for x in varying):
         return None
     others, scores, divisor = split(node.args[0], masked.__contains__, is_scaled_down)
     if scores not in (masked[0], -masked[0]) or divisor.number != 1:
@@ -40,6 +42,15 @@ def leave_headroom(node: Node) -> Node | None:
 def is_scaled_down(node: Node) -> bool:
     """Its constant must stay in the sum."""
     return node.op == "mul" and node.args[1].number == 1 / _HEADROOM
+
+
+def _is_softmax(weights: Node, over: frozenset[Axis]) -> bool:
+    """Up to a divisor. Beside a clamped maximum or a sink, all of a row's weights may be tiny."""
+    exponent = attached(weights).args[0] if weights.op == "exp" else weights
+    if exponent.op == "sub" and exponent.args[1] is sum_over(exponent.args[0].apply("exp"), over).apply("log"):
+        exponent = exponent.args[0]
+    is_shifted = weights.op == "exp" and exponent.op == "sub" and exponent.args[1].axes.isdisjoint(over)
+    return is_shifted and is_near_maximum(exponent.args[1], exponent.args[0])
 
 
 def _waits(node: Node, over: frozenset[Axis]) -> bool:

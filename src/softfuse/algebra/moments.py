@@ -97,17 +97,17 @@ def _about_a_pivot(node: Node, over: frozenset[Axis], shift: Node) -> Expansion 
     one = const(1, node.dtype)
     for (scores, statistic), sign in ((node.args, one), (node.args[::-1], -one)):
         pivot = _shift_for(scores, statistic, over)
-        if pivot and _is_near_maximum(attached(statistic), attached(scores)):
+        if pivot and is_near_maximum(attached(statistic), attached(scores)):
             return _about(pivot, statistic, sign, base=None if pivot is shift else scores - pivot)
     return None
 
 
-def _is_near_maximum(statistic: Node, scores: Node) -> bool:
+def is_near_maximum(statistic: Node, scores: Node) -> bool:
     if statistic.op == "where":
-        return all(_is_near_maximum(x, scores) for x in statistic.args[1:])
+        return all(is_near_maximum(x, scores) for x in statistic.args[1:])
     if statistic.op == "add":
         other, logarithm = sorted(statistic.args, key=lambda x: x.op == "log")
-        return logarithm.op == "log" and _is_near_maximum(other, scores)
+        return logarithm.op == "log" and is_near_maximum(other, scores)
     return statistic.op in ("max", "pivot") and statistic.args[0] is scores
 
 
