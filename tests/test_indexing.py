@@ -211,7 +211,7 @@ def fill_a_triangle(s, pairs=torch.triu_indices, offset=1, fill=-math.inf):
 
 
 def fill_by_keywords(s):
-    pairs = torch.tril_indices(row=s.shape[1], col=s.shape[2])
+    pairs = torch.tril_indices(row=s.shape[1], col=s.shape[2]).unbind()
     s[:, pairs[0], pairs[1]] = 0
 
 

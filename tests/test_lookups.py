@@ -126,3 +126,28 @@ def test_an_index_out_of_range_raises_and_prints_nothing(capsys):
     with pytest.raises(IndexError):
         softfuse.fuse(biased(lambda i, j, n: j - i + 1000))(*arguments(48))
     assert not capsys.readouterr().err
+
+
+SPELLED_TABLES = {
+    "unfold": lambda table, i, j: table.unfold(0, len(j), 1)[: len(i)].flip(0),
+    "take": lambda table, i, j: table.view(2, -1).take((i - j).clamp(-9, 9)),
+    "searchsorted": lambda table, i, j: table[torch.searchsorted(2 ** torch.arange(6), (i - j).abs(), side="right")],
+    "rot90": lambda table, i, j: (table[i] * (i <= j)).rot90(2),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLED_TABLES)
+def test_other_spellings_of_a_table(spelling):
+    def function(q, k, v, table):
+        i, j = torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1])
+        return (q @ k.mT / 4 + SPELLED_TABLES[spelling](table, i, j)).softmax(-1) @ v
+
+    fused = softfuse.fuse(function, strict=True)
+    for rows, columns in (150, 150), (131, 170):
+        assert_agrees(function, (torch.randn(2, rows, 16), *qkv(2, columns, 16)[:2], torch.randn(400)), fused)
+
+
+def test_a_position_that_take_refuses():
+    fused = softfuse.fuse(lambda q, k, v, table, at: (q @ k.mT + table.take(at[:, None] - at)).softmax(-1) @ v)
+    with pytest.raises(IndexError, match="out of range"):
+        fused(*qkv(2, 100, 16), torch.randn(5, 19), torch.arange(100))

@@ -43,7 +43,7 @@ INFOS = [
 IN_REGIONS = {"*", "sort", "topk", "kthvalue", "median", "cummax", "cummin", "convolution", "native_dropout"}
 IN_REGIONS |= {name for name in NAMES if "_pool" in name}
 # The samples of these take forms that are left to PyTorch, or that reach the table under another name.
-IN_REGIONS |= {"norm", "roll", "scatter", "true_divide"}
+IN_REGIONS |= {"norm", "roll", "scatter", "searchsorted", "true_divide"}
 _MOST_SAMPLES = 6
 
 
@@ -165,7 +165,9 @@ def test_operands_that_do_not_fit_are_left_to_eager():
         for function, tensors in calls[:: max(1, len(calls) // _MOST_SAMPLES)]:
             for given in ([*tensors[:at], y, *tensors[at + 1 :]] for at, x in enumerate(tensors) for y in misfits(x)):
                 eager = complaint(function, *given)
-                if eager is None or re.search("out of .*bounds|index out of range", str(eager)):  # seen at run time
+                if eager is None or re.search(
+                    "out of .*bounds|index out of range|^out of range", str(eager)
+                ):  # seen at run time
                     continue
                 refused += 1
                 if complaint(interpreted, function, given, set(), "fake") is None:

@@ -53,4 +53,5 @@ def _listed_by(index: Any, line: int) -> Any:
     if not isinstance(index, fx.Node) or index.target is not operator.getitem or type(index.args[1]) is not int:
         return None
     pairs: Any = index.args[0]
+    pairs = pairs.args[0] if pairs.target == "unbind" and pairs.args[1:] in ((), (0,)) and not pairs.kwargs else pairs
     return pairs if index.args[1] == line and pairs.target in _TRIANGLES else None

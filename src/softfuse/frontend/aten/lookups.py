@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -73,6 +74,13 @@ def index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
     return index(call, x, [*[None] * x.wrapped(dim), indices.with_dims([indices.axes])], wraps=False)
 
 
+@lowers("lookup", "take")
+def take(call: Call, x: Value, indices: Value) -> Value:
+    if indices.dtype != INT:
+        raise LeftToEager
+    return index(call, x.with_dims([x.axes]), [indices])
+
+
 @lowers("lookup", "embedding")
 def embedding(
     call: Call, table: Value, indices: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
@@ -105,6 +113,21 @@ def bucketize(call: Call, x: Value, edges: Value, out_int32: bool = False, right
     element, edge, dims, over = _pairs(call, x, edges)
     is_past = ~(element < edge) if right else ~(element <= edge)  # a NaN is past them all
     return Value(sum_over(cast(is_past, INT), over), dims, call.dtype)
+
+
+@lowers("lookup", "searchsorted.Tensor")
+def search_sorted(
+    call: Call,
+    edges: Value,
+    x: Value,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+) -> Value:
+    if len(edges.dims) != 1 or sorter or side not in (None, "right", "left") or (right and side == "left"):
+        raise Unsupported("searches several lists, or one with a sorter")
+    return bucketize(call, x, edges, out_int32, right or side == "right")
 
 
 @lowers("lookup", "isin.Tensor_Tensor")

@@ -177,6 +177,23 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return Value(call.shapes.at(x, places), x.dims, x.dtype)
 
 
+@lowers("move", "rot90")
+def rotate(call: Call, x: Value, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
+    for _ in range(turns % 4):
+        x = transpose(call, flip(call, x, dims[1:]), *dims)
+    return x
+
+
+@lowers("move", "unfold")
+def unfold(call: Call, x: Value, dim: int, size: Size, step: Size) -> Value:
+    dim = x.wrapped(dim)
+    if is_long(x.dims[dim]):
+        raise Unsupported("takes windows along a long axis", "Use pooling or a convolution, or unfold the operands.")
+    windows, within = call.shapes.dim(call.result.shape[dim]), call.shapes.dim(size)
+    expr = call.shapes.at(x, {dim: position(windows) * const(step) + position(within)})
+    return Value(expr, (*replaced(x, dim, windows), within), x.dtype)
+
+
 @lowers("move", "diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
     a, b = x.wrapped(a), x.wrapped(b)

@@ -106,6 +106,13 @@ _reduction("any", lambda x, over: max_over(cast(x, BOOL), over))
 _reduction("all", lambda x, over: ~max_over(~cast(x, BOOL), over))
 
 
+@lowers("reduction", "aminmax")
+def extremes(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    over, dims = _along(x, dim, keepdim)
+    least, greatest = opposite(max_over(opposite(x.expr), over)), max_over(x.expr, over)
+    return Value(least, dims, x.dtype), Value(greatest, dims, x.dtype)
+
+
 @lowers("reduction", "count_nonzero")
 def count_nonzero(call: Call, x: Value, dim: Any = None) -> Value:
     over, dims = _along(x, dim, False)
