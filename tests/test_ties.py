@@ -281,3 +281,26 @@ NEED_NO_EQUAL_COPIES = {
 def test_what_needs_no_equal_copies_is_fused_in_float64(name):
     with running_on(Chunks):
         assert_agrees(compared(weights, NEED_NO_EQUAL_COPIES[name]), qkv(4, 70, 16, dtype=torch.float64))
+
+
+MUTUAL = {
+    "by gather": lambda s, best, at: s.amax(-2).gather(-1, at) == best,
+    "by index": lambda s, best, at: s.amax(-2)[at] - best == 0,
+    "with the scores": lambda s, best, at: (s == s.amax(-2)[at][:, None]).any(-1),
+}
+
+
+@pytest.mark.parametrize("spelling", MUTUAL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_dual", [False, True])
+@pytest.mark.thinned(2)
+def test_mutual_neighbours_by_a_maximum_that_is_looked_up(spelling, dtype, is_dual):
+    def function(q, k):
+        s = q @ k.T / 8
+        s = s.softmax(-1) * s.softmax(-2) if is_dual else s
+        return MUTUAL[spelling](s, *s.max(-1))
+
+    q, k = torch.randn(203, 64, dtype=dtype), torch.randn(157, 64, dtype=dtype)
+    mutual = function(q.double(), k.double())
+    found = softfuse.fuse(function, strict=True)(q, k)
+    assert found[mutual].all() and found.sum() < mutual.sum() + 8  # half precision has some more ties

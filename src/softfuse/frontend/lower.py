@@ -22,7 +22,7 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import Seed, kind, long_dims, matrices, op_name
+from softfuse.frontend.seeds import FARTHEST, Seed, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
@@ -94,6 +94,7 @@ def lower(graph: fx.Graph, seeds: Mapping[fx.Node, Seed], shapes: Shapes, edits:
     for node in graph.nodes:
         if node.op == "call_function":
             lowerer.visit(node, node in seeds)
+            lowerer.note_outcome(node)
     return lowerer.result
 
 
@@ -110,6 +111,7 @@ class _Lowerer:
         self.tracked, self.ops = self.result.tracked, Counter[fx.Node]()
         self.checked: set[Node] = set()
         self.overgrown: set[fx.Node] = set()
+        self.outcomes: dict[fx.Node, frozenset[fx.Node]] = {}  # what PyTorch makes of statistics, with their seeds
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
@@ -149,6 +151,16 @@ class _Lowerer:
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
 
+    def note_outcome(self, node: fx.Node) -> None:
+        statistics = (self.tracked[x] for x in node.all_input_nodes if x in self.tracked)
+        seeds = self.seeds_behind(node).union(*(x.seeds for x in statistics if not x.has_features))
+        results = compat.tree_leaves(node.meta.get("val")) if seeds and node not in self.tracked else ()
+        if any(isinstance(x, Tensor) and x.is_floating_point() for x in results):
+            self.outcomes[node] = seeds
+
+    def seeds_behind(self, node: fx.Node) -> frozenset[fx.Node]:
+        return frozenset().union(*(self.outcomes.get(x, ()) for x in node.all_input_nodes))
+
     def is_finished(self, result: fx.Node, large: list[fx.Node]) -> bool:
         """Whether a product's result meets something other than its own scores, such as a product of low rank."""
         own = self.tracked[result]
@@ -180,10 +192,27 @@ class _Lowerer:
         """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""
         if kind(node) in (None, "unknown", "product", "random") or numel(node) > max(map(numel, sources)):
             return False
+        tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
+        # A statistic would be found again: for each position that is looked up, or in a second region, whose rounding
+        # could differ from that of the stored one that it meets.
+        is_looked_up = kind(node) == "lookup" and node.args[0] in sources
+        meets_stored = any(x.seeds & self.seeds_behind(node) for x in sources.values())
+        if (is_looked_up or meets_stored) and not self.returns_to_scores(node):
+            return False
         if not any(source.has_features for source in sources.values()):
             return True
-        tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
         return kind(node) in ("view", "pointwise") and all(arg in sources for arg in tensors)
+
+    def returns_to_scores(self, node: fx.Node) -> bool:
+        """Whether elementwise work takes it back to a large value, which it may then have to equal."""
+        found, waiting = {node}, [node]
+        while waiting and len(found) < FARTHEST:
+            users = [x for x in waiting.pop().users if x not in found and kind(x) in ("view", "move", "pointwise")]
+            if any(x in self.tracked and self.tracked[x].is_large for user in users for x in user.all_input_nodes):
+                return True
+            found.update(users)
+            waiting += users
+        return False
 
     # ---- operands -------------------------------------------------------------------------------
 

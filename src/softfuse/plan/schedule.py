@@ -189,9 +189,10 @@ class _Scheduler:
         return self.target.keeps_ties and not reads_a_cotangent(node)
 
     def operand_dtype(self, side: Node, feature: Axis) -> torch.dtype:
+        """Rows that are only looked up keep their dtype, or a CPU would multiply them in another way than the rest."""
         stored = stored_dtypes(side, feature)
         is_half = side.dtype == FLOAT and len(stored) == 1 and stored <= {*HALVES}
-        return stored.pop() if is_half and self.target.multiplies_halves else side.dtype
+        return stored.pop() if is_half and (self.target.multiplies_halves or side.op == "load") else side.dtype
 
     def store_operands(self, operands: Mapping[Node, torch.dtype]) -> None:
         outputs = {}

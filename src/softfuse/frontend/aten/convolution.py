@@ -17,7 +17,7 @@ from softfuse.ir.axes import extent, simplified
 from softfuse.ir.nodes import Node, const, position, sum_over
 
 # Each tap computes its scores again, which beats storing them only while the taps are few.
-MOST_TAPS = 32
+_MOST_TAPS = 32
 
 
 @lowers("reduction", "convolution")
@@ -27,9 +27,9 @@ def convolution(call: Call, x: Value, weight: Value, bias: Value | None, *option
     taps, spatial = [extent(dim) for dim in weight.dims[2:]], range(2, len(x.dims))
     if not x.is_large or transposed or any(axis.long for axis in x.dims[1]):
         raise Unsupported("takes a transposed convolution, or one whose channels are a long axis")
-    if not all(isinstance(count, int) for count in taps) or math.prod(taps) > MOST_TAPS:
+    if not all(isinstance(count, int) for count in taps) or math.prod(taps) > _MOST_TAPS:
         raise Unsupported(
-            f"convolves with more than {MOST_TAPS} taps", "Use a smaller window, or convolve the operands instead."
+            f"convolves with more than {_MOST_TAPS} taps", "Use a smaller window, or convolve the operands instead."
         )
 
     def each(values: Sequence[int]) -> list[int]:

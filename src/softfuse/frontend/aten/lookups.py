@@ -62,7 +62,7 @@ def index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = T
     given = broadcast_indices(call, indices)
     x = call.shapes.current(x)
     places = {dim: checked(call, at.expr, extent(x.dims[dim]), wraps) for dim, at in given.items()}
-    if x.is_large and any(is_long(x.dims[dim]) for dim in given) and not _is_slice(places):
+    if any(is_long(x.dims[dim]) for dim in given) and not _is_slice(places):
         return picked_by(call, x, given)
     return _looked_up(call, x, places, indexed_dims(x.dims, given, given[min(given)].dims))
 

@@ -46,8 +46,6 @@ def picked(call: Call, x: Value, dim: int, at: Value) -> Value:
 def _picked(call: Call, x: Value, dim: int, at: Value, wraps: bool, most: int) -> Value:
     """`at` is broadcast. Along a long axis, the tile that holds the element adds it to zeros."""
     along, rest = x.dims[dim], replaced(x, dim, ())
-    if is_long(along) and not x.is_large:  # stored, it is not found again for each position that is asked for
-        raise Unsupported("looks up a statistic of other rows", "Look it up in a separate fused function.")
     (_, place), dims = call.shapes.broadcast([Value(const(0), rest, INT), at])
     along = call.shapes.factors(along)
     apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
