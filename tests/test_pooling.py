@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on, tile_interpreter
-from oracle import assert_agrees, leaves, qkv, step
+from oracle import assert_agrees, leaves, qkv, regions_of, step
 from programs import hide_future, scores
 
 import softfuse
@@ -72,6 +72,39 @@ def assert_linear(function, args):
 @pytest.mark.parametrize("pool", [blocks_by_view, lambda p: F.avg_pool2d(p, 32)], ids=["view", "op"])
 def test_a_map_of_blocks_that_is_only_returned(pool):
     assert_linear(lambda q, k: pool(hide_future(scores(q, k)).softmax(-1)), qkv(1, 1024, 8)[:2])
+
+
+def test_late_interaction_that_is_only_returned_trains_without_a_warning():
+    def function(q, k):
+        return torch.einsum("aid,bjd->abij", q, k).amax(-1).mean(-1)
+
+    assert_agrees(function, (torch.randn(40, 12, 16), torch.randn(40, 20, 16)))
+
+
+def test_layers_of_convolutions_and_pooling_fall_back():
+    def function(q, k, first, second):
+        s = F.max_pool2d(F.conv2d((q @ k.mT / 8)[:, None], first, padding=1).relu(), 2)
+        return F.max_pool2d(F.conv2d(s, second, padding=1).relu(), 2).mean((-1, -2))
+
+    with pytest.raises(softfuse.FusionError, match="too often"):
+        softfuse.fuse(function, strict=True)(*qkv(2, 100, 16)[:2], torch.randn(8, 1, 3, 3), torch.randn(8, 8, 3, 3))
+
+
+def test_a_projection_that_is_smoothed_is_left_to_pytorch():
+    assert not regions_of(
+        lambda x, w: F.max_pool1d((x @ w).mT, 3, 1, 1).amax(-1), torch.randn(2, 1024, 64), torch.randn(64, 500)
+    )
+
+
+@pytest.mark.parametrize("is_of_rows", [False, True])
+def test_a_pooled_maximum_equals_the_largest_in_half_precision(is_of_rows):
+    def function(q, k):
+        s = q @ k.mT / 8
+        best = s.amax(-1, keepdim=True)
+        return F.max_pool1d(best.mT, 5, 1, 2) == best.mT if is_of_rows else (F.max_pool1d(s, 3, 1, 1) == best).sum(-1)
+
+    args = qkv(2, 200, 64, dtype=torch.bfloat16)[:2]
+    assert (softfuse.fuse(function, strict=True)(*args) >= function(*(x.double() for x in args))).all()
 
 
 def test_indices_of_maxima_are_not_fused():

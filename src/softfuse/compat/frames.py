@@ -62,9 +62,10 @@ def ends_in_graph_break(module: torch.fx.GraphModule) -> str | None:
 def returns_across_a_break(is_beyond: Callable[[types.CodeType], bool]) -> bool:
     """While Dynamo compiles: whether the function's caller is compiled too, but could not take it into its graph.
 
-    Callers count up to the first that `is_beyond`.
+    Callers count up to `torch.compile`'s wrapper, or the first that `is_beyond`.
     """
-    stack = itertools.takewhile(lambda x: not is_beyond(x), (x.f_code for x, _ in traceback.walk_stack(None)))
+    callers = (x.f_code for x, _ in traceback.walk_stack(None))
+    stack = itertools.takewhile(lambda x: x.co_name != "compile_wrapper" and not is_beyond(x), callers)
     compiled = (root_code(), *filter(None, map(torch._dynamo.utils.orig_code_map.get, stack)))
     functions = [x for x in compiled if not x.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)]
     return any(not x.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep) for x in functions[1:])

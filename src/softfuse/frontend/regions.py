@@ -156,7 +156,7 @@ def _not_worth_fusing(
         is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)
         advice = _KEEP_THE_SHAPE if "dynamic shape" in str(graph_break).lower() else _MOVE_THE_BREAK
         reasons.append(Unfused(message, is_evident, advice, frames_of(node)[-1]))
-    dropped = _never_reduced(lowered) | _returned_logits(lowered, returned)
+    dropped = _never_reduced(lowered, returned) | _returned_logits(lowered, returned) | _smoothed_layers(lowered)
     dropped |= {x for x in _fed_to_a_layer(lowered, parameters) if not seeds[x].evident and kind(x) == "pointwise"}
     if choosy := {node for node, seed in seeds.items() if seed.needs_kernel}:
         dropped |= choosy & _without_a_kernel(lowered)
@@ -164,17 +164,34 @@ def _not_worth_fusing(
     return dropped, reasons
 
 
-def _never_reduced(lowered: Lowered) -> set[fx.Node]:
+def _never_reduced(lowered: Lowered, returned: list[fx.Node]) -> set[fx.Node]:
     """Seeds whose large values are all returned anyway. A vendor's GEMM does that best."""
     reduced: set[fx.Node] = set()
     every: set[fx.Node] = set()
+    whole = {x for node in returned for x in lowered.tracked[node].seeds if not _is_summary(node, x)}
     for node, tracked in lowered.tracked.items():
         every |= tracked.seeds
         if isinstance(tracked.value, Value) and not tracked.is_large:
             reduced |= tracked.seeds
-        elif kind(node) == "reduction":
-            reduced |= {x for x in tracked.seeds if lowered.seeds[x].evident and numel(node) * _POOLED <= numel(x)}
+        elif kind(node) == "reduction" and not (node.meta.get("is_recorded") and _has_short_maxima(tracked.value)):
+            reduced |= {x for x in tracked.seeds - whole if lowered.seeds[x].evident and _is_summary(node, x)}
     return every - reduced
+
+
+def _is_summary(node: fx.Node, seed: fx.Node) -> bool:
+    return numel(node) * _POOLED <= numel(seed)
+
+
+def _smoothed_layers(lowered: Lowered) -> set[fx.Node]:
+    """A projection that is pooled over a few neighbours would be found again for each."""
+    pools = ((node, x.seeds) for node, x in lowered.tracked.items() if "_pool" in op_name(node))
+    return {x for node, seeds in pools for x in seeds if not lowered.seeds[x].evident and not _is_summary(node, x)}
+
+
+def _has_short_maxima(value: Any) -> bool:
+    """The gradient of one needs all its scores again for each of them, which is slower than storing them."""
+    roots = (x.expr for x in compat.tree_leaves(value) if isinstance(x, Value))
+    return any(x.op == "max" and x.is_large for x in walk(roots))
 
 
 def _without_a_kernel(lowered: Lowered) -> set[fx.Node]:

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 from softfuse import compat
 from softfuse.errors import Unsupported
-from softfuse.frontend.aten.convolution import MOST_TAPS
-from softfuse.frontend.aten.moves import is_long, pad
+from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.table import Call, lowers, rounded
 from softfuse.frontend.values import Value
 from softfuse.ir.axes import Dim, Size, extent, flatten
-from softfuse.ir.nodes import Node, cast, const, position, reduce, sum_over
+from softfuse.ir.nodes import Node, cast, clamped, const, position, reduce, sum_over
+from softfuse.ir.transform import walk
+
+# Each tap finds its scores again, with every product and short sum that is in them. So does a block that is this small.
+_MOST_REPEATS = 9
 
 
 class _Windows(NamedTuple):
@@ -33,9 +36,9 @@ class _Windows(NamedTuple):
         return (self.stride, self.dilation) == (self.size, 1)
 
     @property
-    def padding_after(self) -> Size:
-        """Up to the end of the last, which is negative if that leaves some elements out."""
-        return (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1 - self.padding - self.length
+    def span(self) -> Size:
+        """From the start of the first to the end of the last."""
+        return (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
 
     def elements(self, place: Node, with_padding: bool) -> Node:
         start, margin = place * const(self.stride) - const(self.padding), self.padding if with_padding else 0
@@ -53,19 +56,33 @@ def _windows(call: Call, x: Value, rank: int, size: Any, stride: Any = (), *othe
     return [_Windows(*row) for row in zip(lengths, counts, *columns, strict=True)]
 
 
+def _spanned(call: Call, x: Value, dim: int, windows: _Windows, fill: float) -> Value:
+    """Unlike `pad`, it needs no guard on whether the last window ends inside, and so no graph for each case."""
+    if windows.padding == 0 and call.shapes.equal(windows.span, windows.length):
+        return x
+    new = call.shapes.dim(windows.span, is_long(x.dims[dim]))
+    place = position(new) - const(windows.padding)
+    is_inside = (place >= 0) & (place < const(windows.length))
+    expr = is_inside.where(call.shapes.at(x, {dim: clamped(place, windows.length)}), fill)
+    return Value(expr, replaced(x, dim, new), x.dtype)
+
+
 def _taps(call: Call, x: Value, windows: list[_Windows], fill: float) -> tuple[list[Node], Dim, tuple[Dim, ...]]:
     """A window's elements, in order: several expressions, or one along some axes. Also the result's dimensions."""
-    batch = len(x.dims) - len(windows)
-    x = pad(call, x, [width for w in reversed(windows) for width in (w.padding, w.padding_after)], fill)
-    if all(w.are_blocks for w in windows):
+    batch, taps = len(x.dims) - len(windows), math.prod(w.size for w in windows)
+    steps = max(1, sum(bool(node.is_large and node.over) for node in walk([x.expr], lambda node: node.is_large)))
+    is_cheap = isinstance(taps, int) and taps * steps <= _MOST_REPEATS
+    for dim, own in enumerate(windows, batch):
+        x = _spanned(call, x, dim, own, fill)
+    if all(w.are_blocks for w in windows) and (is_cheap or (steps <= 2 and call.shapes.hint(taps) > _MOST_REPEATS)):
         parts = [call.shapes.regroup(dim, [w.count, w.size]) for dim, w in zip(x.dims[batch:], windows, strict=True)]
         if len(found := [part for part in parts if part]) == len(parts):
             x = call.shapes.current(x)
             return [x.expr], flatten(part[1] for part in found), (*x.dims[:batch], *(part[0] for part in found))
-    if not isinstance(taps := math.prod(w.size for w in windows), int) or taps > MOST_TAPS:
+    if not is_cheap:
         raise Unsupported(
-            f"pools windows of more than {MOST_TAPS} scores that are not blocks",
-            "Use a stride that equals the window's size, or a smaller window.",
+            "pools in a way that would find each score too often",
+            "Pool plain scores once, over windows that are small or do not overlap.",
         )
     x = call.shapes.current(x)
     dims = [call.shapes.dim(w.count, is_long(dim)) for dim, w in zip(x.dims[batch:], windows, strict=True)]
