@@ -259,3 +259,11 @@ def test_a_triangle_of_a_number_that_overflows_float16():
 
     args = qkv(2, N, 16, dtype=torch.float16)
     torch.testing.assert_close(softfuse.fuse(function, strict=True)(*args), function(*args), rtol=1e-2, atol=1e-2)
+
+
+def test_a_statistic_that_is_looked_up_for_each_score():
+    def function(q, k, rows):
+        s = q @ k.T / 8
+        return (s - s.logsumexp(1)[rows]).softmax(-1) @ k
+
+    assert_agrees(function, (torch.randn(203, 16), torch.randn(157, 16), torch.randint(203, (203, 157))))

@@ -16,11 +16,12 @@ from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, as_dtype, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import affine
-from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.axes import Dim, extent, flatten, hinted_extent
 from softfuse.ir.nodes import BOOL, INT, Node, cast, sum_over
 from softfuse.ir.transform import rename
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+_SPREAD = 8  # a statistic is found again for each position that is looked up, so it is stored if they are many more
 _LONGEST_LIST = 64  # beyond this, comparing with each entry is slower on a CPU than eager's binary search
 
 
@@ -62,7 +63,8 @@ def index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = T
     given = broadcast_indices(call, indices)
     x = call.shapes.current(x)
     places = {dim: checked(call, at.expr, extent(x.dims[dim]), wraps) for dim, at in given.items()}
-    if any(is_long(x.dims[dim]) for dim in given) and not _is_slice(places):
+    is_few = x.expr.inexact and hinted_extent(given[min(given)].axes) <= _SPREAD * hinted_extent(x.axes)
+    if (x.is_large or is_few) and any(is_long(x.dims[dim]) for dim in given) and not _is_slice(places):
         return picked_by(call, x, given)
     return _looked_up(call, x, places, indexed_dims(x.dims, given, given[min(given)].dims))
 
