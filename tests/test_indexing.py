@@ -267,3 +267,13 @@ def test_a_statistic_that_is_looked_up_for_each_score():
         return (s - s.logsumexp(1)[rows]).softmax(-1) @ k
 
     assert_agrees(function, (torch.randn(203, 16), torch.randn(157, 16), torch.randint(203, (203, 157))))
+
+
+def test_a_statistic_is_not_found_again_for_each_position_that_reads_it():
+    def function(q, k, rows):
+        s = q @ k.T / 8
+        return (s - s.logsumexp(1)[rows]).softmax(-1) @ k
+
+    args = torch.randn(203, 16), torch.randn(157, 16), torch.randint(203, (157,))
+    assert_agrees(function, args)
+    assert [len(x.forward.sweeps) for x in regions_of(function, *args)] == [1, 1]

@@ -286,6 +286,7 @@ def test_what_needs_no_equal_copies_is_fused_in_float64(name):
 MUTUAL = {
     "by gather": lambda s, best, at: s.amax(-2).gather(-1, at) == best,
     "by index": lambda s, best, at: s.amax(-2)[at] - best == 0,
+    "less the scores": lambda s, best, at: (s - s.amax(-2).gather(-1, at)[:, None] == 0).any(-1),
     "with the scores": lambda s, best, at: (s == s.amax(-2)[at][:, None]).any(-1),
 }
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -22,7 +23,7 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import FARTHEST, Seed, kind, long_dims, matrices, op_name
+from softfuse.frontend.seeds import FARTHEST, Seed, is_float, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
@@ -197,21 +198,22 @@ class _Lowerer:
         # could differ from that of the stored one that it meets.
         is_looked_up = kind(node) == "lookup" and node.args[0] in sources
         meets_stored = any(x.seeds & self.seeds_behind(node) for x in sources.values())
-        if (is_looked_up or meets_stored) and not self.returns_to_scores(node):
+        if (is_looked_up or meets_stored) and not self.is_compared_with_scores(node):
             return False
         if not any(source.has_features for source in sources.values()):
             return True
         return kind(node) in ("view", "pointwise") and all(arg in sources for arg in tensors)
 
-    def returns_to_scores(self, node: fx.Node) -> bool:
-        """Whether elementwise work takes it back to a large value, which it may then have to equal."""
-        found, waiting = {node}, [node]
-        while waiting and len(found) < FARTHEST:
-            users = [x for x in waiting.pop().users if x not in found and kind(x) in ("view", "move", "pointwise")]
-            if any(x in self.tracked and self.tracked[x].is_large for user in users for x in user.all_input_nodes):
-                return True
-            found.update(users)
-            waiting += users
+    def is_compared_with_scores(self, node: fx.Node) -> bool:
+        """Through elementwise work alone. It must then have their last bits."""
+        has_met = {node: False}
+        for later in itertools.islice(_after(node), FARTHEST):
+            met = [has_met[x] for x in later.all_input_nodes if x in has_met]
+            if met and kind(later) in ("view", "move", "pointwise"):
+                scores = (x in self.tracked and self.tracked[x].is_large for x in later.all_input_nodes)
+                has_met[later] = any(met) or any(scores)
+                if has_met[later] and not is_float(later):
+                    return True
         return False
 
     # ---- operands -------------------------------------------------------------------------------
@@ -357,6 +359,11 @@ class _Lowerer:
         value = lowering.function(call, *args, **kwargs)
         self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
         return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)
+
+
+def _after(node: fx.Node) -> Iterator[fx.Node]:
+    while (node := node.next).op != "output":
+        yield node
 
 
 def _tile_axes(operands: Any) -> set[Axis]:
