@@ -15,6 +15,7 @@ import test_bins
 import test_indexing
 import test_lookups
 import test_pairwise
+import test_pooling
 import test_spellings
 import test_ties
 import torch
@@ -256,3 +257,14 @@ def test_tables(name, way):
 @pytest.mark.parametrize("way", ["sm_80", "gluon"])
 def test_sums_into_bins(agrees, name, way):
     agrees(way, test_bins.program(name), test_bins.given(dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("pool", test_pooling.POOLS)
+def test_pooled_scores(agrees, pool):
+    args = torch.randn(2, 70, 16).round(), torch.randn(2, 91, 16).round()
+    agrees("sm_90", lambda q, k: test_pooling.POOLS[pool](q @ k.mT).div(8).sin().sum(-1), args)
+
+
+@pytest.mark.parametrize("way", ["gluon", "sm_90"])
+def test_a_bias_for_each_side_of_a_grid(agrees, way):
+    agrees(way, test_pooling.with_a_bias_for_each_side, test_pooling.on_a_grid((18, 16), torch.bfloat16))
