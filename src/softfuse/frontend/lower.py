@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -23,8 +22,9 @@ from softfuse.frontend.aten.products import lengthened, require_matrices, with_r
 from softfuse.frontend.aten.table import Call, converted, lowering_of
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.seeds import FARTHEST, Seed, is_float, kind, long_dims, matrices, op_name
+from softfuse.frontend.seeds import Seed, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
+from softfuse.frontend.statistics import Statistics
 from softfuse.frontend.values import Shapes, Value
 from softfuse.ir.axes import Axis, Dim, extent, hinted_extent, is_symbolic, long_axes
 from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, HALVES, TRUE, Buffer, Node, labelled, load, position
@@ -95,7 +95,7 @@ def lower(graph: fx.Graph, seeds: Mapping[fx.Node, Seed], shapes: Shapes, edits:
     for node in graph.nodes:
         if node.op == "call_function":
             lowerer.visit(node, node in seeds)
-            lowerer.note_outcome(node)
+            lowerer.statistics.note(node)
     return lowerer.result
 
 
@@ -112,7 +112,7 @@ class _Lowerer:
         self.tracked, self.ops = self.result.tracked, Counter[fx.Node]()
         self.checked: set[Node] = set()
         self.overgrown: set[fx.Node] = set()
-        self.outcomes: dict[fx.Node, frozenset[fx.Node]] = {}  # what PyTorch makes of statistics, with their seeds
+        self.statistics = Statistics(self.tracked)
         # Of the op that is being visited.
         self.requirements: list[Value] = []
         self.seeds: frozenset[fx.Node] = frozenset()
@@ -152,16 +152,6 @@ class _Lowerer:
         tracked = self.tracked[node] = Tracked(value, seeds, tuple(dict.fromkeys(self.requirements)))
         tracked.has_features = features and not tracked.is_large
 
-    def note_outcome(self, node: fx.Node) -> None:
-        statistics = (self.tracked[x] for x in node.all_input_nodes if x in self.tracked)
-        seeds = self.seeds_behind(node).union(*(x.seeds for x in statistics if not x.has_features))
-        results = compat.tree_leaves(node.meta.get("val")) if seeds and node not in self.tracked else ()
-        if any(isinstance(x, Tensor) and x.is_floating_point() for x in results):
-            self.outcomes[node] = seeds
-
-    def seeds_behind(self, node: fx.Node) -> frozenset[fx.Node]:
-        return frozenset().union(*(self.outcomes.get(x, ()) for x in node.all_input_nodes))
-
     def is_finished(self, result: fx.Node, large: list[fx.Node]) -> bool:
         """Whether a product's result meets something other than its own scores, such as a product of low rank."""
         own = self.tracked[result]
@@ -193,28 +183,12 @@ class _Lowerer:
         """Whether to follow a small value further: statistics may lead back to a large one, and results may finish."""
         if kind(node) in (None, "unknown", "product", "random") or numel(node) > max(map(numel, sources)):
             return False
-        tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
-        # A statistic would be found again: for each position that is looked up, or in a second region, whose rounding
-        # could differ from that of the stored one that it meets.
-        is_looked_up = kind(node) == "lookup" and node.args[0] in sources
-        meets_stored = any(x.seeds & self.seeds_behind(node) for x in sources.values())
-        if (is_looked_up or meets_stored) and not self.is_compared_with_scores(node):
+        if self.statistics.are_stored_for(node, sources):
             return False
         if not any(source.has_features for source in sources.values()):
             return True
+        tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
         return kind(node) in ("view", "pointwise") and all(arg in sources for arg in tensors)
-
-    def is_compared_with_scores(self, node: fx.Node) -> bool:
-        """Through elementwise work alone. It must then have their last bits."""
-        has_met = {node: False}
-        for later in itertools.islice(_after(node), FARTHEST):
-            met = [has_met[x] for x in later.all_input_nodes if x in has_met]
-            if met and kind(later) in ("view", "move", "pointwise"):
-                scores = (x in self.tracked and self.tracked[x].is_large for x in later.all_input_nodes)
-                has_met[later] = any(met) or any(scores)
-                if has_met[later] and not is_float(later):
-                    return True
-        return False
 
     # ---- operands -------------------------------------------------------------------------------
 
@@ -359,11 +333,6 @@ class _Lowerer:
         value = lowering.function(call, *args, **kwargs)
         self.requirements += [Value(x, (), BOOL) for x in call.requirements if x is not TRUE]
         return compat.tree_map_only(Value, lambda x: _labelled(x, node), value)
-
-
-def _after(node: fx.Node) -> Iterator[fx.Node]:
-    while (node := node.next).op != "output":
-        yield node
 
 
 def _tile_axes(operands: Any) -> set[Axis]:
