@@ -152,7 +152,7 @@ def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic, is_added)
         i, j = positions(s := scores(q, k))
         hidden, lowest = (j > i) | ~is_real, torch.finfo(s.dtype).min
         masked = s + torch.zeros_like(s).masked_fill(hidden, lowest) if is_added else s.masked_fill(hidden, lowest)
-        return STATISTICS[statistic](masked, v) * is_real / 8
+        return STATISTICS[statistic](masked, v) * is_real
 
     assert_agrees(function, (*qkv(1, 256, 16), torch.arange(256) >= 3))
 
