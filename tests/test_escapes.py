@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from oracle import assert_agrees, leaves, qkv, regions_of, step
+from oracle import assert_agrees, assert_agrees_in_less_than, qkv, regions_of
 from programs import hide_future, scores
 
 import softfuse
-from softfuse.observe.measure import peak_bytes
 
 LENGTH = 1024
 USES = {
@@ -21,9 +20,7 @@ USES = {
 
 
 def assert_linear(function, args):
-    fused, inputs = softfuse.fuse(function, strict=True), leaves(args)
-    assert_agrees(function, args, fused)
-    assert peak_bytes(lambda: step(fused, inputs), "cpu") < LENGTH**2
+    assert_agrees_in_less_than(LENGTH**2, function, args)
 
 
 @pytest.mark.parametrize("use", USES)

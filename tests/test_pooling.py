@@ -6,11 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import gluon_simulator, running_on, tile_interpreter
-from oracle import assert_agrees, leaves, qkv, regions_of, step
+from oracle import assert_agrees, assert_agrees_in_less_than, qkv, regions_of
 from programs import hide_future, scores
 
 import softfuse
-from softfuse.observe.measure import peak_bytes
 from softfuse.plan.target import GPU
 from softfuse.runtime.cpu import CppBackend
 
@@ -64,9 +63,7 @@ def blocks_by_view(p):
 
 
 def assert_linear(function, args):
-    fused, inputs = softfuse.fuse(function, strict=True), leaves(args)
-    assert_agrees(function, args, fused)
-    assert peak_bytes(lambda: step(fused, inputs), "cpu") < 4 * args[0].shape[-2] ** 2 / 2
+    assert_agrees_in_less_than(4 * args[0].shape[-2] ** 2 / 2, function, args)
 
 
 @pytest.mark.parametrize("pool", [blocks_by_view, lambda p: F.avg_pool2d(p, 32)], ids=["view", "op"])

@@ -46,10 +46,12 @@ def is_scaled_down(node: Node) -> bool:
 
 def _is_softmax(weights: Node, over: frozenset[Axis]) -> bool:
     """Up to a divisor. Beside a clamped maximum or a sink, all of a row's weights may be tiny."""
-    exponent = attached(weights).args[0] if weights.op == "exp" else weights
+    if weights.op != "exp":
+        return False
+    exponent = attached(weights).args[0]
     if exponent.op == "sub" and exponent.args[1] is sum_over(exponent.args[0].apply("exp"), over).apply("log"):
         exponent = exponent.args[0]
-    is_shifted = weights.op == "exp" and exponent.op == "sub" and exponent.args[1].axes.isdisjoint(over)
+    is_shifted = exponent.op == "sub" and exponent.args[1].axes.isdisjoint(over)
     return is_shifted and is_near_maximum(exponent.args[1], exponent.args[0])
 
 

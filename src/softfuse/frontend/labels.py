@@ -15,6 +15,7 @@ from softfuse.ir.nodes import Label
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n *((?!File ").*)?')
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
+_API = Path(__file__).parent.parent / "api.py"
 
 
 class Frame(NamedTuple):
@@ -91,7 +92,7 @@ def is_in_fused_function(node: fx.Node) -> bool:
 
 
 def is_api(file: str) -> bool:
-    return Path(file) == Path(__file__).parent.parent / "api.py"
+    return Path(file) == _API
 
 
 def quoted(node: fx.Node) -> str:

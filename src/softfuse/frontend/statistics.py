@@ -36,7 +36,8 @@ class Statistics:
 
     def are_stored_for(self, node: fx.Node, sources: Mapping[fx.Node, Tracked]) -> bool:
         is_looked_up = kind(node) == "lookup" and node.args[0] in sources
-        meets_stored = any(x.seeds & self._seeds_behind(node) for x in sources.values())
+        stored = self._seeds_behind(node)
+        meets_stored = any(x.seeds & stored for x in sources.values())
         return (is_looked_up or meets_stored) and not self._is_compared_with_scores(node)
 
     def _seeds_behind(self, node: fx.Node) -> frozenset[fx.Node]:

@@ -161,9 +161,11 @@ def _group(
     shares_sums = target.keeps_partials or (target.shares_products and is_only_sweep)
     if not target.keeps_partials:
         owned = _within_registers(owned)
-    if cut := next((x for x in owned if _is_cut_into_lines(x, _streamed(owned, rows, columns))), None):
+    streamed = _streamed(owned, rows, columns)
+    if cut := next((x for x in owned if _is_cut_into_lines(x, streamed)), None):
         owned = [x for x in owned if cut.over <= x.over]
-    return Group(space, rows, _streamed(owned, rows, columns), owned, list(filter(can_share, ready)), large)
+        streamed = _streamed(owned, rows, columns)
+    return Group(space, rows, streamed, owned, list(filter(can_share, ready)), large)
 
 
 def _streamed(owned: list[Node], rows: Axis, columns: Axis) -> frozenset[Axis]:

@@ -101,8 +101,17 @@ def _maximum(rank: int, call: Call, x: Value, size: Any, stride: Any = (), paddi
     return Value(reduce("max", top, over, position(over)) if over else top, dims, x.dtype)
 
 
-def _mean(rank: int, call: Call, x: Value, size: Any, stride: Any = (), padding: Any = 0, *others: Any) -> Value:
-    with_padding, divisor = others[1] if others[1:] else True, others[2] if others[2:] else None  # after `ceil_mode`
+def _mean(
+    rank: int,
+    call: Call,
+    x: Value,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    with_padding: bool = True,
+    divisor: int | None = None,
+) -> Value:
     windows = _windows(call, x, rank, size, stride, padding)
     taps, over, dims = _taps(call, x, windows, 0)
     total = sum_over(functools.reduce(Node.__add__, taps), over)

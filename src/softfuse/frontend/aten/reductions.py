@@ -70,6 +70,10 @@ def max_over(x: Node, over: Dim) -> Node:
     return reduce("max", x, x.axes.intersection(over)) if x.axes.intersection(over) else x
 
 
+def _min_over(x: Node, over: Dim) -> Node:
+    return opposite(max_over(opposite(x), over))
+
+
 def _pivot(x: Node, over: Dim) -> Node:
     return reduce("pivot", x, x.axes.intersection(over)) if x.axes.intersection(over) else detached(x)
 
@@ -98,7 +102,7 @@ def product_by_sums(x: Node, total: Callable[[Node], Node]) -> Node:
 _reduction("sum", sum_over, adds=True)
 _reduction("mean", mean_over, adds=True)
 _reduction("amax max.default", max_over)
-_reduction("amin min.default", lambda x, over: opposite(max_over(opposite(x), over)))
+_reduction("amin min.default", _min_over)
 _reduction("logsumexp", _logsumexp)
 _reduction("nansum", lambda x, over: sum_over(x.apply("ne", x).where(0, x), over))
 _reduction("prod", lambda x, over: product_by_sums(x, lambda terms: sum_over(terms, over)))
@@ -109,8 +113,7 @@ _reduction("all", lambda x, over: ~max_over(~cast(x, BOOL), over))
 @lowers("reduction", "aminmax")
 def extremes(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
     over, dims = _along(x, dim, keepdim)
-    least, greatest = opposite(max_over(opposite(x.expr), over)), max_over(x.expr, over)
-    return Value(least, dims, x.dtype), Value(greatest, dims, x.dtype)
+    return Value(_min_over(x.expr, over), dims, x.dtype), Value(max_over(x.expr, over), dims, x.dtype)
 
 
 @lowers("reduction", "count_nonzero")
