@@ -31,8 +31,9 @@ THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")
 ]
 CASES += [pytest.param(*x, marks=pytest.mark.thorough) for x in THOROUGH]
-# The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile, and two passes.
-LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 4 * 36}
+# The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile. There are two
+# consumers, and each has its first tile apart.
+LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 8 * 36}
 # The most that a full causal tile may have. Another for each score would add 64 forward, and 32 backward.
 INSTRUCTIONS = {"3.6": {OVERLAPPED: 500, ATOMIC: 420}, "3.9": {OVERLAPPED: 520, ATOMIC: 470}}
 USUAL = [OVERLAPPED, ATOMIC]
@@ -52,7 +53,6 @@ SPILLS = {
         ("upcast_scores", 128, ATOMIC): (0, 8),
     },
     "3.9": {
-        ("documents", 128, OVERLAPPED): (1, 24),
         ("causal", 256, OVERLAPPED): (1, 40),
         ("documents", 128, ATOMIC): (1, 24),
         ("grouped_query", 128, ATOMIC): (1, 24),
@@ -75,9 +75,9 @@ def order(name, sweep, pipeline):
     sums = pieces(x for x in sweep.products if x.depth.long)
     first, last, running = "P" * sum(scores), "P" * sum(sums), min(scores + sums)
     if name == "retention":  # which has no exponentials
-        return f"{first}{last}1+0{last}0" if pipeline.skeleton == OVERLAPPED else f"{first}0+{last}10"
-    if pipeline.skeleton == OVERLAPPED:
-        return f"{first}{last}({running}E+)+0{last}0"
+        return f"{first}0+{first}{last}1+0{last}0" if pipeline.skeleton == OVERLAPPED else f"{first}0+{last}10"
+    if pipeline.skeleton == OVERLAPPED:  # whose first tile multiplies no weights
+        return f"{first}(0E+)+{first}{last}({running}E+)+0{last}0"
     # Each kind of tile has its own first wait, or shares one. A cap has exponentials after both waits.
     work = f"({running}E(0E)+)+" if name == "softcap" else f"({running}?E0)+"
     work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves

@@ -101,14 +101,15 @@ def test_products_run_during_the_elementwise_work():
     assert (first.skeleton, second.skeleton) == (OVERLAPPED, ATOMIC)
     # A number is a wait that leaves so many products running.
     scores, sums = ["product", "product", 1, "exp", 0], ["product", "product", 1, 0]
-    assert steps_of(forward.trace[0][0])[:12] == [*scores, "release"] * 2
+    assert steps_of(forward.trace[0][0])[:10] == ["product", 0, "exp", "release", *scores, "release"]
     assert steps_of(backward.trace[0][0])[:21] == [*scores, "product", *sums, *scores, "product", "release", *sums]
 
 
 def test_with_two_stages_the_keys_are_given_back_before_the_elementwise_work():
     (pipeline, forward), *_ = simulated(*program("documents", 128, length=384, heads=1)())
     assert pipeline.stages == 2
-    assert steps_of(forward.trace[0][0])[:7] == ["product", "product", 1, "release", "exp", 0, "release"]
+    first, second = ["product", 0, "release", "exp"], ["product", "product", 1, "release", "exp", 0]
+    assert steps_of(forward.trace[0][0])[:12] == [*first, "release", *second, "release"]
 
 
 @pytest.mark.parametrize("compare", [torch.lt, torch.ge, torch.eq, torch.ne])
@@ -152,7 +153,7 @@ def test_a_second_tasks_first_keys_are_loaded_before_its_rows_have_room(name):
     *_, producer = forward.trace[0]
     source = linecache.getlines(forward.function.__code__.co_filename)
     loaded = "".join(source[x.line - 1].partition("(")[2][0] for x in producer if x.kind == "tma_load")
-    assert loaded == "qqkvkvv" + ("kvqqkvv" if name == "plain" else "kvqqv")
+    assert loaded == "qqkkvv" + ("kqqkvv" if name == "plain" else "kqqv")
 
 
 UNBOUNDED_MASKS = {
@@ -298,8 +299,8 @@ def test_a_pass_whose_atomic_sweep_spills_is_planned_again(tune, tmp_path, monke
 @pytest.mark.parametrize("dim", [96, 160, 192])
 def test_no_product_is_padded(dim):
     (_, forward), *_ = simulated(*program("plain", dim, length=128, heads=1)())
-    products = [x.detail for x in forward.trace[0][0] if x.kind == "wgmma"][:4]
-    assert sum(depth for _, _, depth in products[:2]) == sum(width for _, width, _ in products[2:]) == dim
+    products = [x.detail for x in forward.trace[0][0] if x.kind == "wgmma"]
+    assert sum(depth for _, _, depth in products[:2]) == sum(width for _, width, _ in products[-2:]) == dim
 
 
 @pytest.mark.parametrize("backend", [Chunks, tile_interpreter(HOPPER, 48)], ids=["chunks", "tiles"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -43,11 +42,9 @@ class Consumer(Products):
         if not roles.looks_blindly:
             self.publish()
         with self.each_pass():
-            for sums in self.accumulations if self.late else ():
-                zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
-                for limb in sums.limbs:
-                    self.out.add(f"{self.operand(sums, limb)} = {zeros}")
             self.take_ticket()
+            if self.late:
+                self.first_tile()
             with self.out.block("while ticket >= 0:"):
                 self.one_tile()
             if roles.passes:
@@ -61,6 +58,15 @@ class Consumer(Products):
             self.end_pass()
         self.finish()
 
+    def first_tile(self) -> None:
+        """It has no weights of a tile before to multiply. With a branch for that, ptxas would serialise the loop."""
+        for sums in self.accumulations:
+            zeros = f"gl.zeros({self.shape(self.scores)}, {triton_type(self.half)}, {self.operand_layout(sums)})"
+            for limb in sums.limbs:
+                self.out.add(f"{self.operand(sums, limb)} = {zeros}  # not used")
+        with self.out.block("if ticket >= 0:  # the first tile"):
+            self.one_tile(is_first=True)
+
     def publish(self) -> None:
         height = self.blocks[self.rows]
         for variable in self.roles.published:
@@ -72,7 +78,7 @@ class Consumer(Products):
         self.out.add(f"slot = step % {self.pipeline.stages}")
         self.release_keys()
         if self.late:
-            with self.out.block(f"if ticket == {END}:") if self.roles.passes else contextlib.nullcontext():
+            with self.out.block(f"if ticket == {END}:  # there was a tile"):
                 self.accumulate(self.accumulations)
                 self.finish_sums(self.accumulations)
         self.release()
@@ -102,29 +108,30 @@ class Consumer(Products):
         self.out.add("step += 1")
         self.take_ticket()
 
-    def one_tile(self) -> None:
-        roles = self.roles
+    def one_tile(self, is_first: bool = False) -> None:
+        overdue = self.accumulations if self.late and not is_first else []  # the products of the tile before
+        roles, behind = self.roles, instruction_count(overdue)
         self.out.add("# `own` is always GROUP. Were that known, addresses would be kept in registers, and spill.")
-        self.out.add(f"slot, own = step % {self.pipeline.stages}, GROUP + (step >> 30)")
+        count = "turn" if is_first else "step"  # as a task begins, the compiler knows that `step` is small
+        self.out.add(f"slot, own = step % {self.pipeline.stages}, GROUP + ({count} >> 30)")
         for product in roles.scores:
             a, b = sorted((product.left, product.right), key=lambda side: self.rows not in side.axes)
             self.multiply(product, self.matrix(a), f"{self.matrix(b)}.permute((1, 0))")
-        if self.late:
-            self.accumulate(self.accumulations)
+        self.accumulate(overdue)
         self.out.add(f"{self.names.axis(self.columns)} = ticket & -{self.blocks[self.columns]}")
         self.out.add(f"{self.names.axis(self.rows)} += own - GROUP  # nor are the masks of the rows kept")
         for axis in roles.outer:
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
         whole = set(roles.edges)
         with self.out.block("if ticket & 3 == 0:  # a full tile"):
-            self.elementwise(roles.full, whole, 0)
+            self.elementwise(roles.full, whole, 0, behind)
         if roles.has_masks:  # tested on another value than the first, or ptxas may make a table of jumps
             with self.out.block(f"elif ticket & {AT_EDGE} == 0:  # under a mask"):
-                self.elementwise(roles.partial, whole, MASKED)
+                self.elementwise(roles.partial, whole, MASKED, behind)
         with self.out.block("else:  # at an edge"):
-            self.elementwise(roles.partial, set(), AT_EDGE)
+            self.elementwise(roles.partial, set(), AT_EDGE, behind)
         if self.late:
-            self.finish_sums(self.accumulations)
+            self.finish_sums(overdue)
             self.release()
             self.prepare_to_accumulate()
             self.next_ticket()
@@ -136,10 +143,9 @@ class Consumer(Products):
             if not self.pipeline.releases_late:
                 self.release()
 
-    def elementwise(self, work: Work, whole: set[Axis], kind: int) -> None:
+    def elementwise(self, work: Work, whole: set[Axis], kind: int, behind: int) -> None:
         outside, self.whole = self.whole, self.whole | whole
         scores = [x.target for x in self.roles.scores]
-        behind = instruction_count(self.accumulations) * bool(self.late)
         if self.pipeline.slices > 1:
             self.out.add(f"untraced(gl.full([], {kind}, tl.float32))  # or work that the branches share would go first")
         self.body(work.loads)

@@ -47,8 +47,8 @@ class Producer(Role):
         else:
             self.announce()
         with self.each_pass():
-            if self.late:  # past the end, where a load gives zeros
-                self.out.add(f"{self.of_axis(self.columns, 'before')} = {self.arguments.size(self.columns)}")
+            if self.late:
+                self.out.add(f"{self.of_axis(self.columns, 'before')} = -1")
                 for axis in roles.outer:
                     self.out.add(f"{self.of_axis(axis, 'before')} = 0")
             self.hear_of_rows()
@@ -81,18 +81,13 @@ class Producer(Role):
 
     def end_pass(self) -> None:
         """Its slot has the matrices that the last tile's weights still wait for."""
-        late, ticket = [x for x in self.roles.streamed if x.target in self.late], str(END)
         self.await_slot()
-        if late and self.roles.passes:
-            had_tiles = f"{self.of_axis(self.columns, 'before')} < {self.arguments.size(self.columns)}"
-            with self.out.block(f"if {had_tiles}:"):
-                self.fill(late)
-            with self.out.block("else:"):
-                self.fill([])
-            ticket = f"tl.where({had_tiles}, {END}, {EMPTY})"
-        else:
-            self.fill(late)
-        self.hand_over(ticket)
+        self.fill([x for x in self.roles.streamed if x.target in self.late])
+        self.hand_over(f"tl.where({self.had_a_tile}, {END}, {EMPTY})" if self.late else str(END))
+
+    @property
+    def had_a_tile(self) -> str:
+        return f"{self.of_axis(self.columns, 'before')} >= 0"
 
     def first_rows(self) -> list[str]:
         """Of each consumer."""
@@ -169,6 +164,14 @@ class Producer(Role):
         self.out.add(f"mbarrier.wait({barriers}.index(slot), step // {self.pipeline.stages} & 1 ^ 1)")
 
     def fill(self, matrices: list[Let]) -> None:
+        if not self.late:
+            return self.start_copies(matrices)
+        with self.out.block(f"if {self.had_a_tile}:"):
+            self.start_copies(matrices)
+        with self.out.block("else:"):
+            self.start_copies([x for x in matrices if x.target not in self.late])
+
+    def start_copies(self, matrices: list[Let]) -> None:
         """With `releases_keys`, only the keys' room is free yet."""
         if matrices:
             self.out.add(f"mbarrier.expect(ready.index(slot), {self.bytes(matrices)})")
