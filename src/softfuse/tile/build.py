@@ -28,7 +28,7 @@ from softfuse.tile.bands import Bands, drop_zeros
 from softfuse.tile.comparisons import cheaper_comparison
 from softfuse.tile.integers import INT32, Widths, sum_by_lines
 from softfuse.tile.pieces import in_pieces
-from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout
+from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, is_laid_out_for, layout
 
 # Kernels have at least this many batch axes, so that a batch of one needs no kernel of its own.
 _BATCH_AXES = 2
@@ -244,6 +244,7 @@ class _Builder:
     def declare(self, like: Node, value: Node, axes: Dim | None = None) -> Node:
         """A new variable that holds `value`, named and shaped after `like`."""
         target = var(_name(like), self.layout(like.axes) if axes is None else axes, value.dtype)
+        assert is_laid_out_for(target, value), "which no printer could spell"
         self.emit(Let(target, cast(value, target.dtype), like.label))
         return target
 
