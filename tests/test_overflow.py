@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from backends import Chunks, gluon_simulator, running_on, tile_interpreter
-from oracle import assert_agrees, qkv, regions_of
+from oracle import assert_agrees, qkv, regions_of, step
 from programs import positions, scores, widen
 
 import softfuse
@@ -189,3 +189,17 @@ def test_a_mean_of_scores_far_below_a_clamped_maximum():
         return (e * s).sum(-1) / e.sum(-1)
 
     assert_agrees(function, (*qkv(1, 200, 8)[:2], torch.randn(200, 200)))
+
+
+@pytest.mark.parametrize("dim", [-1, -2, 0])
+def test_the_gradient_of_a_maximum_that_is_nan(dim):
+    def function(q, k, bias):
+        return (q @ k.mT + bias).amax(dim).sum(-1)
+
+    bias = torch.zeros(70, 70)
+    bias[3, 5] = math.nan
+    args = [*(torch.randn(3, 70, 8, requires_grad=True) for _ in range(2)), bias]
+    _, expected = step(function, args)
+    _, found = step(softfuse.fuse(function, strict=True), args)
+    assert all(x.isnan().any() for x in expected)
+    torch.testing.assert_close(found, expected, equal_nan=True)

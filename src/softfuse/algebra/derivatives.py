@@ -172,7 +172,8 @@ def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
             return (others[0].apply("eq", reduce("argmax", x, node.over, *others)).where(g, 0),)
         case "max":
             tied = x.apply("eq", node)
-            return (tied.where(g / sum_over(cast(tied, x.dtype), node.over), 0),)
+            spoilt = (node.apply("ne", node) & g.apply("ne", 0)).where(node, 0)  # nothing equals a NaN
+            return (tied.where(g / sum_over(cast(tied, x.dtype), node.over), spoilt),)
     raise NotImplementedError(f"the derivative of {node.op}")
 
 
