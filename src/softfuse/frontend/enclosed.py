@@ -14,7 +14,7 @@ from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import FARTHEST, WIDEST_HEAD, Seed, is_float, kind, matrices, op_name, paired_from, reached
 from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel
 
-_FEWEST_SCORES = 2**16  # fewer are not worth a kernel's build
+FEWEST_SCORES = 2**16  # fewer are not worth a kernel's build
 # Distances and deep products train in up to twice eager's time, so they must be this much larger than their operands.
 _FOR_SLOW_PRODUCTS = 3
 
@@ -42,11 +42,11 @@ def _is_large(node: fx.Node) -> bool:
     """Dynamo traces again if the answer changes."""
     shape = example_of(node).shape
     if kind(node) == "pointwise":
-        return is_less(_FEWEST_SCORES, shape.numel()) and now_or_guarded(paired_from(node) or 0, shape)
+        return is_less(FEWEST_SCORES, shape.numel()) and now_or_guarded(paired_from(node) or 0, shape)
     (rows, columns), left = shape[-2:], matrices(node)[0]
     is_slow = "dist" in op_name(node) or hinted_shape(left)[-1] > WIDEST_HEAD
     operands = (rows + columns) * example_of(left).shape[-1] * (_FOR_SLOW_PRODUCTS if is_slow else 1)
-    return bool(numel(node)) and is_less(torch.sym_max(operands, _FEWEST_SCORES), rows * columns)
+    return bool(numel(node)) and is_less(torch.sym_max(operands, FEWEST_SCORES), rows * columns)
 
 
 def _only_reduce(users: list[fx.Node]) -> bool:

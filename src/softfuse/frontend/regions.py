@@ -32,6 +32,7 @@ from softfuse.frontend.selectors import with_selectors_in_doubt
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.states import without_states
 from softfuse.frontend.values import Shapes, Value
+from softfuse.frontend.weights import weight_seeds
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import hinted_extent, long_axes
 from softfuse.ir.transform import dependents, walk
@@ -88,6 +89,7 @@ _LATER_SEARCHES: tuple[Callable[[fx.Graph, Lowered, Set[fx.Node]], list[Seed]], 
     lambda graph, lowered, tried: enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined}),
     lambda graph, lowered, tried: broadcast_seeds(graph, lowered.tracked, lowered.inlined),
     lambda graph, lowered, tried: escape_seeds(graph, lowered.tracked, lowered.inlined),
+    lambda graph, lowered, tried: weight_seeds(graph, {*lowered.tracked, *lowered.inlined}),
 )
 
 
