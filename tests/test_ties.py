@@ -305,3 +305,34 @@ def test_mutual_neighbours_by_a_maximum_that_is_looked_up(spelling, dtype, is_du
     mutual = function(q.double(), k.double())
     found = softfuse.fuse(function, strict=True)(q, k)
     assert found[mutual].all() and found.sum() < mutual.sum() + 8  # half precision has some more ties
+
+
+def best_of_each_class(s, ids):
+    best = torch.full((4,), -torch.inf, dtype=s.dtype).scatter_reduce(0, ids, s.amax(1), "amax")
+    return (s == best[ids][:, None]).any(1).sum() >= 4
+
+
+def all_but_some_rows(s, ids):
+    least = s.amax(1).clone()
+    least[ids] = -torch.inf
+    return (s >= least[:, None]).any(1)
+
+
+RETURNING = {
+    "scatter_reduce": best_of_each_class,
+    "assigned": all_but_some_rows,
+    "cummax": lambda s, ids: (s <= s.amax(1).cummax(0).values[:, None]).all(1),
+    "sort": lambda s, ids: (s == s.amax(1).sort().values[-1]).any(),
+    "at its argmax": lambda s, ids: (s == s.amax(1).gather(0, s.amax(1).argmax()[None])).any(),
+    "there and back": lambda s, ids: (s == s.amax(1)[ids.argsort()][ids.argsort().argsort()][:, None]).any(1),
+    "a ratio": lambda s, ids: (s / s.amax(1).sort().values[-1] == 1).any(),
+    "a root": lambda s, ids: (s.amax(0)[s.argmax(1)][:, None] - s).sqrt().sum(1).isfinite(),
+}
+
+
+@pytest.mark.parametrize("way", RETURNING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_maximum_that_leaves_its_region_and_returns_equals_its_score(way, dtype):
+    fused = softfuse.fuse(lambda q, k, ids: RETURNING[way](q @ k.T * 0.3, ids), strict=True)
+    for _ in range(8):
+        assert fused(*torch.randn(2, 129, 16, dtype=dtype), torch.arange(129) % 4).all()

@@ -58,12 +58,13 @@ class Derived:
         self._final = functools.partial(
             finalise,
             multiplies_halves=target.multiplies_halves,
-            keeps_ratios=compares_ratios(program.values),
+            keeps_ratios=target.shares_scores or compares_ratios(program.values),
             is_quick=is_quick,
         )
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         # It might move the scale of one copy of the scores, and not that of another.
-        self._cheaper = {} if compared_copies(walk(program.values)) else scales_after_pivots(program)
+        has_copies = target.shares_scores or compared_copies(walk(program.values))
+        self._cheaper = {} if has_copies else scales_after_pivots(program)
         program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
         self._ahead = self._gradients_ahead(program, gradients, target) if looks_ahead else ()
         self._passes = choose_saved(program, gradients)

@@ -77,6 +77,7 @@ class Lowered:
     buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
     scalars: dict[fx.Node, sympy.Symbol] = field(default_factory=dict)
     inlined: set[fx.Node] = field(default_factory=set)
+    tied: set[fx.Node] = field(default_factory=set)  # seeds whose scores must have the same bits in every region
     obstacles: list[Obstacle] = field(default_factory=list)
 
 
@@ -196,14 +197,16 @@ class _Lowerer:
         large = [source.value for source in sources.values() if isinstance(source.value, Value) and source.is_large]
         pair = hinted_extent(long_axes(self.shapes.current(large[0]).axes)) if large else None
         sides = matrices(node) if kind(node) == "product" else []
-
+        tied = self.statistics.met_again(node, sources) if kind(node) in ("pointwise", "unknown") else frozenset()
+        self.result.tied |= tied
         has_few_rows = bool(sides) and min(size or 0 for size in hinted_shape(node)[-2:] or [0]) <= FEW_ROWS
 
         def fetch(arg: fx.Node) -> Any:
             if arg in sources:
                 only_moves = kind(node) in ("view", "move")
                 settled = self.shapes.current if only_moves else self.shapes.unsheared
-                return compat.tree_map_only(Value, settled, sources[arg].value)
+                value = compat.tree_map_only(Value, settled, sources[arg].value)
+                return compat.tree_map_only(Value, _as_stored, value) if tied & sources[arg].seeds else value
             is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
             return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
@@ -394,6 +397,10 @@ def _require_plain(tensor: Any) -> None:
         )
     if 0 in map(compat.hint, tensor.shape):
         raise Unsupported("works on an empty tensor", "Skip that step when it is empty.")
+
+
+def _as_stored(value: Value) -> Value:
+    return replace(value, expr=converted(value.expr, value.dtype))
 
 
 def _labelled(value: Value, node: fx.Node) -> Value:

@@ -1,19 +1,18 @@
 """Decides where a statistic of rows leaves its region, because it would otherwise be found again.
 
 A look-up would find it for each position that is asked for. Beside its own stored copy, a second region would find it,
-and round it otherwise.
+and round it otherwise. A stored one may be a score, so scores that meet it are rounded as it was.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
 
 from softfuse import compat
-from softfuse.frontend.seeds import FARTHEST, is_float, kind
+from softfuse.frontend.seeds import kind
 
 if TYPE_CHECKING:
     from softfuse.frontend.lower import Tracked
@@ -36,26 +35,11 @@ class Statistics:
 
     def are_stored_for(self, node: fx.Node, sources: Mapping[fx.Node, Tracked]) -> bool:
         is_looked_up = kind(node) == "lookup" and node.args[0] in sources
-        stored = self._seeds_behind(node)
-        meets_stored = any(x.seeds & stored for x in sources.values())
-        return (is_looked_up or meets_stored) and not self._is_compared_with_scores(node)
+        return is_looked_up or bool(self.met_again(node, sources))
+
+    def met_again(self, node: fx.Node, sources: Mapping[fx.Node, Tracked]) -> frozenset[fx.Node]:
+        """The seeds whose values meet here with something that was made of their stored statistics."""
+        return self._seeds_behind(node) & frozenset().union(*(x.seeds for x in sources.values()))
 
     def _seeds_behind(self, node: fx.Node) -> frozenset[fx.Node]:
         return frozenset().union(*(self._outcomes.get(x, ()) for x in node.all_input_nodes))
-
-    def _is_compared_with_scores(self, node: fx.Node) -> bool:
-        """Through elementwise work alone. It must then have their last bits."""
-        has_met = {node: False}
-        for later in itertools.islice(_after(node), FARTHEST):
-            met = [has_met[x] for x in later.all_input_nodes if x in has_met]
-            if met and kind(later) in ("view", "move", "pointwise"):
-                scores = (x in self.tracked and self.tracked[x].is_large for x in later.all_input_nodes)
-                has_met[later] = any(met) or any(scores)
-                if has_met[later] and not is_float(later):
-                    return True
-        return False
-
-
-def _after(node: fx.Node) -> Iterator[fx.Node]:
-    while (node := node.next).op != "output":
-        yield node

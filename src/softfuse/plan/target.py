@@ -38,6 +38,8 @@ class Target:
     most_repeats: int = 16
     # Every sweep must round a score alike: see `ir/ties.py`.
     keeps_ties: bool = False
+    # And as another region does, whatever else each of them computes.
+    shares_scores: bool = False
     # Exponentials of scores may take shortcuts: see `algebra/lagging.py`.
     plain_weights: bool = False
 

@@ -47,7 +47,9 @@ def backend_for(device: torch.device) -> type[Backend] | None:
 def target_for(setting: Setting) -> Target:
     backend = backend_for(setting.device)
     target = backend.target if backend else CPU
-    return dataclasses.replace(target, keeps_ties=setting.keeps_ties, plain_weights=setting.plain_weights)
+    return dataclasses.replace(
+        target, keeps_ties=setting.keeps_ties, shares_scores=setting.shares_scores, plain_weights=setting.plain_weights
+    )
 
 
 class SmallStep:

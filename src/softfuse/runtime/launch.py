@@ -66,6 +66,7 @@ class Setting(NamedTuple):
     on_fallback: Callable[[str], None]
     builds_kernels: bool = True
     options: Options = DEFAULTS
+    shares_scores: bool = False
     keeps_ties: bool = False
     plain_weights: bool = False
     in_pytorch: threading.Event | None = None

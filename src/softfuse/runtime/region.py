@@ -37,7 +37,7 @@ class Region:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
         self.check, self.in_pytorch = check, threading.Event()
         self.normal = normalise(program, target_for(setting).multiplies_halves)
-        keeps_ties = bool(ties(self.normal.values) or compared_copies(walk(self.normal.values)))
+        keeps_ties = bool(setting.shares_scores or ties(normal := self.normal.values) or compared_copies(walk(normal)))
         plain_weights = not keeps_ties and has_plain_weights(self.normal.values)
         self.setting = setting._replace(keeps_ties=keeps_ties, plain_weights=plain_weights, in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
