@@ -87,6 +87,19 @@ def test_layers_of_convolutions_and_pooling_fall_back():
         softfuse.fuse(function, strict=True)(*qkv(2, 100, 16)[:2], torch.randn(8, 1, 3, 3), torch.randn(8, 8, 3, 3))
 
 
+def test_a_chain_of_convolutions_falls_back():
+    """Each score would be found 729 times."""
+
+    def function(q, k, v, weights):
+        s = q @ k.mT
+        for weight in weights:
+            s = F.conv2d(s, weight, padding=1, groups=2).relu()
+        return s.softmax(-1) @ v
+
+    with pytest.raises(softfuse.FusionError, match="too often"):
+        softfuse.fuse(function, strict=True)(*qkv(1, 2, 100, 16), torch.randn(3, 2, 1, 3, 3))
+
+
 def test_a_projection_that_is_smoothed_is_left_to_pytorch():
     assert not regions_of(
         lambda x, w: F.max_pool1d((x @ w).mT, 3, 1, 1).amax(-1), torch.randn(2, 1024, 64), torch.randn(64, 500)
