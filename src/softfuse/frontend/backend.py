@@ -21,6 +21,7 @@ from softfuse.frontend.edits import aliases_an_argument, example, learns
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_api, is_in_fused_function, label_of
 from softfuse.frontend.lower import Lowered
+from softfuse.frontend.norms import norms_of_scores
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin
 from softfuse.frontend.skips import newly_skipped_checkpoints, skipped_after
@@ -120,8 +121,9 @@ class CompiledGraph:
                 log.info("fused %d ops from %s", len(site.ops), site.region.place)
 
     def analyse(self, whole: fx.GraphModule, captured: Captured) -> tuple[Captured, Lowered]:
-        if foreign := _foreign_calls(captured.module.graph):
-            captured = capture(whole, foreign)
+        graph = captured.module.graph
+        foreign, norms = _foreign_calls(graph), norms_of_scores(graph, _parameters(whole, graph))
+        captured = capture(whole, foreign, norms) if foreign or norms else captured
         graph = captured.module.graph
         outside = {node for node in graph.nodes if self.only_marked and not is_in_fused_function(node)}
         graph_break = compat.ends_in_graph_break(self.original)

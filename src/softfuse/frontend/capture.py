@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from softfuse.frontend.edits import (
 )
 from softfuse.frontend.labels import label_of, place_near, target_name
 from softfuse.frontend.layouts import Layouts, view_or_copy
+from softfuse.frontend.norms import spelled_norm
 from softfuse.frontend.opaque import STAND_IN, OpaqueCall, like
 from softfuse.frontend.repeats import Layer, repeated_layers
 from softfuse.frontend.snapshots import keep_snapshots
@@ -37,6 +38,7 @@ from softfuse.frontend.vmaps import is_part_of_vmap, mapped_nodes
 # These act on autograd's own graph, of which a traced graph keeps nothing.
 _ABOUT_AUTOGRAD = ("register_hook", "requires_grad_", "retain_grad", "backward", "grad", "_enter_inference_mode")
 _TRANSFORMS = ("functorch", "forward_ad", "trace_wrapped")
+_KEPT, _SPELLED = "kept", "spelled"
 
 
 @dataclass
@@ -66,15 +68,15 @@ def _stands_alone(reshaped: Container[int], mapped: Container[fx.Node], layer: L
     return is_new and storages.isdisjoint(edited) and not switches and not has_state
 
 
-def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = ()) -> Captured:
-    """Nodes in `opaque`, and those with subgraphs, are not looked into."""
+def capture(module: fx.GraphModule, opaque: Collection[fx.Node] = (), norms: Collection[fx.Node] = ()) -> Captured:
+    """Nodes in `opaque`, and those with subgraphs, are not looked into. But `norms` are spelled out."""
     _require_plain_tensors(module.graph)
     require_visible_edits(module)
     is_transformed = compat.is_transformed()
     if is_transformed and (stop := next(filter(_stops_gradients, module.graph.nodes), None)):
         raise Unsupported(f"stops gradients at {place_near(stop)} under a transform", "Use `detach` for that.")
     with compat.without_transforms():
-        return _capture(module, opaque, is_transformed)
+        return _capture(module, dict.fromkeys(opaque, _KEPT) | dict.fromkeys(norms, _SPELLED), is_transformed)
 
 
 def _require_plain_tensors(graph: fx.Graph) -> None:
@@ -87,16 +89,20 @@ def _require_plain_tensors(graph: fx.Graph) -> None:
                 raise Unsupported(f"makes a {kind.__name__} at {place_near(node)}")
 
 
+def _is_opaque(target: Any) -> bool:
+    return target is compat.SDPA or isinstance(target, compat.HigherOrderOperator)
+
+
 def _stops_gradients(node: fx.Node) -> bool:
     """Under a transform, Dynamo's examples no longer tell where."""
     return node.target is compat.SET_GRAD_ENABLED or target_name(node) in ("_get_data_attr", "detach_", "asarray")
 
 
-def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed: bool) -> Captured:
+def _capture(module: fx.GraphModule, treatments: Mapping[fx.Node, str], is_transformed: bool) -> Captured:
     calls: list[OpaqueCall] = []
     stands_alone = functools.partial(_stands_alone, reshaped_examples(module.graph.nodes), mapped_nodes(module.graph))
-    layers = repeated_layers(list(module.graph.nodes), opaque.__contains__, stands_alone)
-    tracer = _Tracer(module, opaque, calls, layers, is_transformed)
+    layers = repeated_layers(list(module.graph.nodes), treatments.get, stands_alone)
+    tracer = _Tracer(module, treatments, calls, layers, is_transformed)
     traced, scalars = _trace(module, tracer)
     templates: dict[Any, tuple[fx.GraphModule, list[fx.Node]]] = {}
     for node in traced.graph.find_nodes(op="call_function", target=STAND_IN):
@@ -105,7 +111,7 @@ def _capture(module: fx.GraphModule, opaque: Collection[fx.Node], is_transformed
             key = layer.key, call.recording, tuple(call.autocast.items())
             if key not in templates:
                 alone, nodes = layer.as_module()
-                inner = {new for old, new in zip(layer.nodes, nodes, strict=True) if old in opaque}
+                inner = {new: treatments[old] for old, new in zip(layer.nodes, nodes, strict=True) if old in treatments}
                 with call.state():
                     templates[key] = _trace(alone, _Tracer(alone, inner, calls, (), is_transformed))[0], nodes
             _expand(node, layer, *templates[key], traced)
@@ -193,14 +199,14 @@ class _Tracer(fx.Interpreter):
     def __init__(
         self,
         module: fx.GraphModule,
-        opaque: Collection[fx.Node],
+        treatments: Mapping[fx.Node, str],
         calls: list[OpaqueCall],
         layers: Iterable[Layer],
         is_transformed: bool,
     ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.opaque, self.calls, self.is_transformed = opaque, calls, is_transformed
+        self.treatments, self.calls, self.is_transformed = treatments, calls, is_transformed
         self.layers = {node: layer for layer in layers for node in layer.nodes}
         self.stood_in: dict[Any, Layer] = {}
         self.layouts, self.mapped = Layouts(module.graph), mapped_nodes(module.graph)
@@ -242,7 +248,7 @@ class _Tracer(fx.Interpreter):
 
     def stand_in(self, layer: Layer, first: fx.Node) -> Any:
         arguments, key = [self.env[node] for node in layer.inputs], len(self.calls)
-        self.calls.append(OpaqueCall(first, arguments, self.recording))
+        self.calls.append(OpaqueCall(first.target, arguments, self.recording))
         self.stood_in[key] = layer
         self.env.update(
             zip(layer.outputs, self.calls[key].trace(key, arguments, list(map(example, layer.outputs))), strict=True)
@@ -275,7 +281,9 @@ class _Tracer(fx.Interpreter):
         respelled = respelling(node.target, args, kwargs) or filled_triangle(node, self.env, self.edited)
         if respelled is not None:
             result = respelled(example(node))
-        elif node in self.opaque or node.target is compat.SDPA or isinstance(node.target, compat.HigherOrderOperator):
+        elif self.treatments.get(node) == _SPELLED and node not in self.mapped:
+            result = spelled_norm(node.target, args, kwargs, example(node).dtype, self.later)
+        elif node in self.treatments or _is_opaque(node.target):
             if node in self.mapped:
                 raise Unsupported(
                     f"calls `{target_name(node)}` under `vmap` at {label_of(node).place}",
@@ -286,8 +294,7 @@ class _Tracer(fx.Interpreter):
                     f"changes the shape of the result of {label_of(node).place} in place",
                     "Leave out the underscore, as in `unsqueeze` for `unsqueeze_`.",
                 )
-            self.calls.append(OpaqueCall(node, arguments, self.recording))
-            result = self.calls[-1].trace(len(self.calls) - 1, arguments, example(node))
+            result = self.opaque_call(node.target, arguments, example(node), self.recording)
         else:
             result = getattr(self, node.op)(node.target, args, kwargs)
         if edits:
@@ -296,6 +303,13 @@ class _Tracer(fx.Interpreter):
         if node in self.copied:
             return result.detach().clone()
         return with_stops(node, result, arguments, self.records(node)) if may_stop else result
+
+    def opaque_call(self, target: Any, arguments: Any, result: Any, recording: bool) -> Any:
+        self.calls.append(OpaqueCall(target, arguments, recording))
+        return self.calls[-1].trace(len(self.calls) - 1, arguments, result)
+
+    def later(self, function: Any, *args: Any) -> None:
+        self.opaque_call(function, (args, {}), None, recording=False)
 
     def tag(self, source: fx.Node) -> None:
         label = label_of(source)

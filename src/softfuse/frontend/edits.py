@@ -118,12 +118,18 @@ def _given_storages(node: fx.Node) -> set[Any]:
     return set(map(compat.storage, given_to(node)))
 
 
+def running_statistics(node: fx.Node) -> set[Any]:
+    """Their storages, if it is a norm."""
+    if not node.op.startswith("call") or not target_name(node).endswith(("batch_norm", "instance_norm")):
+        return set()
+    given = tensors_in([example(x) for x in (*node.args[1:], *node.kwargs.values()) if isinstance(x, fx.Node)])
+    return {compat.storage(x) for x in given if not x.requires_grad}
+
+
 def _edited_unseen(module: fx.GraphModule, node: fx.Node) -> set[Any]:
     """The running statistics of a norm, and what a subgraph edits, such as that of an `autograd.Function`."""
-    if node.op.startswith("call") and target_name(node).endswith(("batch_norm", "instance_norm")):
-        statistics = (*node.args[1:], *node.kwargs.values())
-        given = tensors_in([example(x) for x in statistics if isinstance(x, fx.Node)])
-        return {compat.storage(x) for x in given if not x.requires_grad}
+    if statistics := running_statistics(node):
+        return statistics
     bodies = (operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr")
     nested = (x for body in bodies if isinstance(body, fx.GraphModule) for x in body.modules())
     inner = (y for x in nested if isinstance(x, fx.GraphModule) for y in x.graph.nodes)

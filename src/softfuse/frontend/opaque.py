@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from softfuse import compat
 
@@ -28,10 +28,10 @@ def _like_examples(key: int, tensors: list[Tensor], sizes: list[int]) -> list[Te
 
 
 class OpaqueCall:
-    """One node of Dynamo's graph, with the autocast state that it ran under."""
+    """Of a function, or of a method by its name, with the autocast state that it ran under."""
 
-    def __init__(self, node: fx.Node, arguments: Any, recording: bool) -> None:
-        self.is_method, self.target, self.recording = node.op == "call_method", node.target, recording
+    def __init__(self, target: Any, arguments: Any, recording: bool) -> None:
+        self.is_method, self.target, self.recording = isinstance(target, str), target, recording
         leaves, self.structure = compat.tree_flatten(arguments)
         self.kinds = [Tensor if isinstance(x, Tensor) else int if isinstance(x, torch.SymInt) else None for x in leaves]
         self.constants = [x for x, kind in zip(leaves, self.kinds, strict=True) if kind is None]

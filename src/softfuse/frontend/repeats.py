@@ -19,7 +19,7 @@ _FEWEST_NODES = 16
 class Layer:
     """Consecutive nodes that come from one module. Layers with the same `key` trace alike."""
 
-    def __init__(self, nodes: list[fx.Node], marked: Callable[[fx.Node], bool]) -> None:
+    def __init__(self, nodes: list[fx.Node], marked: Callable[[fx.Node], Hashable]) -> None:
         own = set(nodes)
         self.nodes = nodes
         self.inputs = list(dict.fromkeys(arg for node in nodes for arg in node.all_input_nodes if arg not in own))
@@ -54,7 +54,7 @@ def _described(value: Any) -> Hashable:
 
 
 def repeated_layers(
-    nodes: list[fx.Node], marked: Callable[[fx.Node], bool], stands_alone: Callable[[Layer], bool], depth: int = 0
+    nodes: list[fx.Node], marked: Callable[[fx.Node], Hashable], stands_alone: Callable[[Layer], bool], depth: int = 0
 ) -> Iterator[Layer]:
     """The largest modules that occur twice or more."""
     groups = (
