@@ -22,6 +22,9 @@ PRODUCTS = [
     "torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]) * scale",
     "(q @ k.mT + q.sin() @ k[:, :1].cos().mT) * scale",
     "(q[0].sin() @ k[0].flip(-1).mT + q @ k.mT) * scale",
+    # Without a mask, these fall apart into factors.
+    "row * column",
+    "(head * (row[0, 0] - column[0]).sin()).expand(*q.shape[:-1], -1)",
 ]
 MASKS = [
     "j <= i", "j < i", "j >= i - {n}", "(i - j).abs() <= {n}", "(i + j) % {n} != 1", "i // {n} == j // {n}", "j < {n}",
@@ -65,13 +68,14 @@ WEIGHTS = [
     "(e := (s - (m := s.max(-1, keepdim=True)[0].maximum(head))).exp()) / (e.sum(-1, True) + (head - m).exp())",
     "(e := (s - s.amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()) / e.sum(-1, keepdim=True).clamp(min=0.5)",
     "((s - s.amax(-1, keepdim=True)) * 2).softmax({axis})", "F.softplus(s)",
+    "u.tril({n} - 20)", "torch.where({mask}, u, 0)", "u * ({mask})",
 ]  # fmt: skip
 RESULTS = [
     "p @ v", "(p @ v).transpose(1, 2).flatten(2)", "p.mT @ q", "p.sum({axis})", "(p * t).mean({axis})", "(p * t).sum()",
     "t.amax({axis})", "t.min({axis}).values", "t.argmax({axis})", "t.logsumexp({axis})", "(p * t).sum((1, 3))", "p",
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)", "F.silu(p @ v).double()",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
-    "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
+    "p @ v[0, 0]", "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
     "(p.to(wide := torch.promote_types(v.dtype, torch.float32)) @ v.to(wide)).to(v.dtype)",
     # Each sweep must find the same last bits of `u`.
     "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",
