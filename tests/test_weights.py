@@ -66,6 +66,10 @@ def test_as_hopper_plans_them(name):
         assert_agrees(WEIGHTS[name], inputs(300, torch.bfloat16))
 
 
+def test_weights_that_a_batch_shares():
+    assert_fuses(lambda table, v: table[offsets(v).abs()] @ v, (torch.randn(700), torch.randn(3, 700, 48)))
+
+
 def test_they_are_fused_once_they_have_grown():
     fused = softfuse.fuse(WEIGHTS["gaussian"], strict=True)
     for length in (20, 30, 600):

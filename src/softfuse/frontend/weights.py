@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from torch import fx
 
 from softfuse.frontend.enclosed import FEWEST_SCORES
-from softfuse.frontend.seeds import FARTHEST, WIDEST_HEAD, Seed, is_float, kind, matrices, paired_from
+from softfuse.frontend.seeds import FARTHEST, Seed, is_float, kind, matrices, paired_from
 from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel
 
 _SAVING = 4  # times the product's result, which the weights must be for a kernel to pay
@@ -21,8 +21,8 @@ def weight_seeds(graph: fx.Graph, taken: Container[fx.Node]) -> list[Seed]:
     for product in graph.nodes:
         if kind(product) != "product" or product in taken or len(hinted_shape(product)) < 2 or not is_float(product):
             continue
-        for weights, width in zip(matrices(product), hinted_shape(product)[:-3:-1], strict=True):
-            steps = _steps_from_small(weights, taken) if 0 < (width or 0) <= WIDEST_HEAD else []
+        for weights in matrices(product) if numel(product) else ():
+            steps = _steps_from_small(weights, taken)
             if (found := [*_first_steps(steps)]) and _is_worth_it(found, steps, product):
                 seeds += found
     return seeds
