@@ -203,3 +203,12 @@ def test_the_gradient_of_a_maximum_that_is_nan(dim):
     _, found = step(softfuse.fuse(function, strict=True), args)
     assert all(x.isnan().any() for x in expected)
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("bounds", [(-1e8, 1e8), (0, None), (None, 1)])
+def test_a_clamp_passes_no_gradient_to_a_nan(bounds):
+    def function(x, grades):
+        return ((x[:, None] - x).clamp(*bounds) * (grades[:, None] > grades)).sum()
+
+    args = torch.randn(129).index_fill(0, torch.tensor([40]), math.nan).requires_grad_(), torch.randint(4, (129,))
+    torch.testing.assert_close(step(softfuse.fuse(function, strict=True), args)[1], step(function, args)[1])

@@ -36,8 +36,9 @@ def _share_between_ties(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]
     return a.apply("eq", y).where(share, 0), b.apply("eq", y).where(share, 0)
 
 
-def _unless(hidden: Node, g: Node) -> tuple[Node, Node]:
-    return hidden.where(0, g), hidden.where(g, 0)
+def _to_either(g: Node, is_first: Node, is_second: Node) -> tuple[Node, Node]:
+    """Beside a NaN, it is neither."""
+    return is_first.where(g, 0), is_second.where(g, 0)
 
 
 def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
@@ -92,8 +93,8 @@ OPS: dict[str, Op] = {
     "maximum": Op(torch.maximum, _share_between_ties, "rising", kinked=True),
     "minimum": Op(torch.minimum, _share_between_ties, "rising", kinked=True),
     # The same values as maximum and minimum, but a tie gives the whole gradient to the first argument.
-    "at_least": Op(torch.maximum, lambda g, y, x, low: _unless(x < low, g), "rising", kinked=True),
-    "at_most": Op(torch.minimum, lambda g, y, x, high: _unless(x > high, g), "rising", kinked=True),
+    "at_least": Op(torch.maximum, lambda g, y, x, low: _to_either(g, x >= low, x < low), "rising", kinked=True),
+    "at_most": Op(torch.minimum, lambda g, y, x, high: _to_either(g, x <= high, x > high), "rising", kinked=True),
     "where": Op(torch.where, lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g))),
     "sqrt": Op(torch.sqrt, lambda g, y, x: (g / (y * 2),), "rising", approximate=True),  # in PyTorch, on a CPU
     "exp": _smooth(torch.exp, lambda x, y: y),
