@@ -325,6 +325,7 @@ RETURNING = {
     "sort": lambda s, ids: (s == s.amax(1).sort().values[-1]).any(),
     "at its argmax": lambda s, ids: (s == s.amax(1).gather(0, s.amax(1).argmax()[None])).any(),
     "there and back": lambda s, ids: (s == s.amax(1)[ids.argsort()][ids.argsort().argsort()][:, None]).any(1),
+    "padded": lambda s, ids: (s == torch.nn.functional.pad(s.amax(1), (1, 0))[1:, None]).any(1),
     "a ratio": lambda s, ids: (s / s.amax(1).sort().values[-1] == 1).any(),
     "a root": lambda s, ids: (s.amax(0)[s.argmax(1)][:, None] - s).sqrt().sum(1).isfinite(),
 }
@@ -336,3 +337,21 @@ def test_a_maximum_that_leaves_its_region_and_returns_equals_its_score(way, dtyp
     fused = softfuse.fuse(lambda q, k, ids: RETURNING[way](q @ k.T * 0.3, ids), strict=True)
     for _ in range(8):
         assert fused(*torch.randn(2, 129, 16, dtype=dtype), torch.arange(129) % 4).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_score_equals_what_is_gathered_from_its_heads(dtype):
+    def function(q, k):
+        s = q @ k.mT
+        return (s == s.gather(1, s.argmax(1, keepdim=True))).any(1).all()
+
+    assert softfuse.fuse(function, strict=True)(*torch.randn(2, 2, 3, 129, 64, dtype=dtype))
+
+
+def test_a_statistic_that_is_only_expanded_makes_no_tie():
+    def function(q, k, v):
+        e = ((s := q @ k.mT) - s.amax(-1, keepdim=True).expand_as(s)).exp()
+        return e / e.sum(-1, keepdim=True).expand_as(e) @ v
+
+    (variant,) = regions_of(function, *leaves(qkv(2, 70, 16, dtype=torch.bfloat16)))
+    assert not variant.region.setting.shares_scores

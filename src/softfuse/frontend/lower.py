@@ -197,20 +197,21 @@ class _Lowerer:
         large = [source.value for source in sources.values() if isinstance(source.value, Value) and source.is_large]
         pair = hinted_extent(long_axes(self.shapes.current(large[0]).axes)) if large else None
         sides = matrices(node) if kind(node) == "product" else []
-        tied = self.statistics.met_again(node, sources) if kind(node) in ("pointwise", "unknown") else frozenset()
-        self.result.tied |= tied
+
         has_few_rows = bool(sides) and min(size or 0 for size in hinted_shape(node)[-2:] or [0]) <= FEW_ROWS
 
         def fetch(arg: fx.Node) -> Any:
             if arg in sources:
                 only_moves = kind(node) in ("view", "move")
                 settled = self.shapes.current if only_moves else self.shapes.unsheared
-                value = compat.tree_map_only(Value, settled, sources[arg].value)
-                return compat.tree_map_only(Value, _as_stored, value) if tied & sources[arg].seeds else value
+                return compat.tree_map_only(Value, settled, sources[arg].value)
             is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
             return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
         args, kwargs = _arguments(node, fetch)
+        if kind(node) in ("pointwise", "unknown") and (tied := self.tied_by(node, sources, (args, kwargs))):
+            self.result.tied |= tied
+            args, kwargs = compat.tree_map_only(Value, _as_stored, (args, kwargs))
         if is_seed:
             args, whole = list(args), self.result.seeds[node].large
             paired, is_broadcast = long_dims(node, whole), kind(node) == "pointwise" and whole is None
@@ -222,6 +223,14 @@ class _Lowerer:
         if "seeds" in node.meta:
             kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs
+
+    def tied_by(self, node: fx.Node, sources: dict[fx.Node, Tracked], operands: Any) -> frozenset[fx.Node]:
+        """The seeds whose stored statistics the op reads. One that is only expanded or joined is not stored."""
+        if not (met := self.statistics.met_again(node, sources)):
+            return met
+        nodes = walk(x.expr for x in compat.tree_leaves(operands) if isinstance(x, Value))
+        read = {x.attr for x in nodes if x.op == "load"}
+        return met & self.statistics.seeds_behind(x for x, buffer in self.result.buffers.items() if buffer in read)
 
     def unrepeated(self, value: Value, dim: int) -> Value:
         """Without a dimension along which it is expanded, so that the other operand gives that its axes."""

@@ -6,7 +6,7 @@ and round it otherwise. A stored one may be a score, so scores that meet it are 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
@@ -27,8 +27,7 @@ class Statistics:
 
     def note(self, node: fx.Node) -> None:
         """Each node in turn, once it has been lowered or left to PyTorch."""
-        given = (self.tracked[x] for x in node.all_input_nodes if x in self.tracked)
-        seeds = self._seeds_behind(node).union(*(x.seeds for x in given if not x.has_features))
+        seeds = self.seeds_behind(node.all_input_nodes)
         results = compat.tree_leaves(node.meta.get("val")) if seeds and node not in self.tracked else ()
         if any(isinstance(x, Tensor) and x.is_floating_point() for x in results):
             self._outcomes[node] = seeds
@@ -39,7 +38,13 @@ class Statistics:
 
     def met_again(self, node: fx.Node, sources: Mapping[fx.Node, Tracked]) -> frozenset[fx.Node]:
         """The seeds whose values meet here with something that was made of their stored statistics."""
-        return self._seeds_behind(node) & frozenset().union(*(x.seeds for x in sources.values()))
+        stored = self.seeds_behind(x for x in node.all_input_nodes if x not in self.tracked)
+        return stored & frozenset().union(*(x.seeds for x in sources.values()))
 
-    def _seeds_behind(self, node: fx.Node) -> frozenset[fx.Node]:
-        return frozenset().union(*(self._outcomes.get(x, ()) for x in node.all_input_nodes))
+    def seeds_behind(self, nodes: Iterable[fx.Node]) -> frozenset[fx.Node]:
+        """Those whose scores or statistics they are, or are made of."""
+        found = set[fx.Node]()
+        for node in nodes:
+            own = self.tracked.get(node)
+            found.update(own.seeds if own and not own.has_features else self._outcomes.get(node, ()))
+        return frozenset(found)

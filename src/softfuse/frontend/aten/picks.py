@@ -13,7 +13,7 @@ from softfuse.frontend.aten.subscripts import checked
 from softfuse.frontend.aten.table import Call, lowers
 from softfuse.frontend.values import Value
 from softfuse.ir.affine import factors_of
-from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.axes import Dim, extent, flatten, long_axes
 from softfuse.ir.nodes import INT, const
 from softfuse.ir.transform import rebind
 
@@ -51,7 +51,9 @@ def _picked(call: Call, x: Value, dim: int, at: Value, wraps: bool, most: int) -
     apart = tuple(axis.fresh() if axis in flatten(dims) else axis for axis in along)
     expr = call.shapes.onto(x, [apart if other == dim else own for other, own in enumerate(dims)])
     place = checked(call, place, extent(along), wraps)
-    if not x.is_large or not is_long(along):
+    # Scores of another head for each row would be no matrix product, and would round otherwise.
+    stays_a_product = not x.expr.inexact or not long_axes(place.axes)
+    if not x.is_large or (not is_long(along) and stays_a_product):
         return Value(call.shapes.at(Value(expr, (apart,), x.dtype), {0: place}), dims, x.dtype)
     several = flatten(new for new, own in zip(dims, rest, strict=True) if not own)
     if not are_at_most(call, several, most):
