@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import Chunks, running_on, tile_interpreter
-from oracle import assert_agrees, assert_fuses, leaves, regions_of, step
+from oracle import assert_agrees, assert_agrees_in_less_than, assert_fuses, leaves, regions_of, step
 from programs import PROGRAMS, Shape, widen
 
 import softfuse
@@ -189,6 +189,40 @@ OTHER_SPELLINGS = {
 def test_pairs_in_other_spellings(function):
     with running_on(tile_interpreter(block=128)):
         assert_fuses(function, (torch.randn(250, 40), torch.randn(270, 40)))
+
+
+def field(a, b):
+    gaps = a[:, None, :3] - a[:, :3]
+    return (torch.linalg.cross(b[None, :, :3], gaps) / (gaps.square().sum(-1, keepdim=True) + 0.05) ** 1.5).sum(1)
+
+
+def vortices(a, b):
+    across, up = (a[:, None, at] - b[:, at] for at in range(2))
+    return (torch.stack([-up, across], -1) / (across * across + up * up + 0.1)[..., None]).sum(1)
+
+
+def triples(a, b):
+    s = torch.einsum("id,jd,kd->ijk", a, b, b[:4])
+    return torch.einsum("ijk,jd,kd->id", s.flatten(-2).softmax(-1).view(s.shape), b, a[:4])
+
+
+MANY_POINTS = {
+    "cross products": field,
+    "stacked coordinates": vortices,
+    "triples": triples,
+    "the least of a kernel's products": lambda a, b: ((-(a[:, None] - a).square().sum(-1)).exp() @ b).amin(1),
+    "the most of a Toeplitz product": lambda a, b: (a[(torch.arange(700)[:, None] - torch.arange(700)), 0] @ b).amax(1),
+}
+
+
+@pytest.mark.parametrize("function", MANY_POINTS.values(), ids=MANY_POINTS)
+def test_pairs_of_many_points_are_not_stored(function):
+    assert_agrees_in_less_than(700**2 * 2, function, (torch.randn(700, 8), torch.randn(700, 8)))
+
+
+def test_pairs_of_many_points_that_cannot_be_fused_give_a_warning():
+    with pytest.warns(softfuse.FallbackWarning, match="quadratic"):
+        softfuse.fuse(lambda a: (gaps := a[:, None] - a).pinverse().sum() + gaps.sum())(torch.randn(300))
 
 
 def test_a_router_is_not_worth_chunks():

@@ -26,6 +26,7 @@ from softfuse.frontend.seeds import (
     kind,
     matrices,
     op_name,
+    pairs_points,
     product_seeds,
 )
 from softfuse.frontend.selectors import with_selectors_in_doubt
@@ -89,7 +90,7 @@ _LATER_SEARCHES: tuple[Callable[[fx.Graph, Lowered, Set[fx.Node]], list[Seed]], 
     lambda graph, lowered, tried: enclosed_seeds(graph, {*tried, *lowered.tracked, *lowered.inlined}),
     lambda graph, lowered, tried: broadcast_seeds(graph, lowered.tracked, lowered.inlined),
     lambda graph, lowered, tried: escape_seeds(graph, lowered.tracked, lowered.inlined),
-    lambda graph, lowered, tried: weight_seeds(graph, {*lowered.tracked, *lowered.inlined}),
+    lambda graph, lowered, tried: weight_seeds(graph, lowered.tracked.keys(), lowered.inlined),
 )
 
 
@@ -143,8 +144,8 @@ def _obstructed(lowered: Lowered) -> tuple[set[fx.Node], list[Unfused]]:
             dropped |= doubtful or obstacle.seeds  # the others may be fused without those
             if obstacle.cause and obstacle.seeds <= dropped:
                 message = f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
-                is_evident, frame = doubtful != obstacle.seeds, frames_of(obstacle.node)[-1]
-                reasons.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frame))
+                is_evident = doubtful != obstacle.seeds or any(pairs_points(seeds[x]) for x in doubtful)
+                reasons.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frames_of(obstacle.node)[-1]))
     return dropped, reasons
 
 

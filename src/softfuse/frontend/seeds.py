@@ -287,11 +287,23 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         users = reached(node)
         # If it joins the scores instead, it is a bias that cannot be inlined, such as a distance.
         joined = next((user for user in users if user in tracked), None)
-        may_seed = kind(joined) == "pointwise" if joined else is_float(node)
+        may_seed = kind(joined) == "pointwise" or is_no_operand(_pair(node, None), joined) if joined else is_float(node)
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
         if may_seed and is_reduced and now_or_guarded(length, example_of(node).shape):
             seeds.append(Seed(node, joined is None and is_normalised(users)))
     return seeds
+
+
+def is_no_operand(pair: list[int], product: fx.Node) -> bool:
+    """Whether a value that goes into a product is too wide for queries or keys, and larger than what they give."""
+    is_wide = kind(product) == "product" and min(pair) > _WIDEST_BATCHED_HEAD
+    return is_wide and max(map(numel, matrices(product))) > numel(product)
+
+
+def pairs_points(seed: Seed) -> bool:
+    """Whether it is a broadcast of many points with as many, and so no embedding of positions."""
+    pair = _pair(seed.node, None) if kind(seed.node) == "pointwise" and seed.large is None else []
+    return len(set(pair)) == 1 and pair[0] > _WIDEST_BATCHED_HEAD
 
 
 def is_float(node: fx.Node) -> bool:

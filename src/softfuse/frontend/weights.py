@@ -5,24 +5,26 @@ They are such as a Gaussian of the distance, a Toeplitz matrix, or a causal soft
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Set
 
 from torch import fx
 
 from softfuse.frontend.enclosed import FEWEST_SCORES
-from softfuse.frontend.seeds import FARTHEST, Seed, is_float, kind, matrices, paired_from
+from softfuse.frontend.seeds import FARTHEST, Seed, is_float, is_no_operand, kind, matrices, paired_from
 from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel
 
 _SAVING = 4  # times the product's result, which the weights must be for a kernel to pay
 
 
-def weight_seeds(graph: fx.Graph, taken: Container[fx.Node]) -> list[Seed]:
-    seeds = []
+def weight_seeds(graph: fx.Graph, tracked: Set[fx.Node], inlined: Set[fx.Node]) -> list[Seed]:
+    seeds, taken = [], tracked | inlined
     for product in graph.nodes:
-        if kind(product) != "product" or product in taken or len(hinted_shape(product)) < 2 or not is_float(product):
+        if kind(product) != "product" or len(hinted_shape(product)) < 2 or not is_float(product):
             continue
         for weights in matrices(product) if numel(product) else ():
-            steps = _steps_from_small(weights, taken)
+            if product in tracked and not is_no_operand(hinted_shape(weights)[-2:], product):
+                continue
+            steps = _steps_from_small(weights, tracked if product in tracked else taken)
             if (found := [*_first_steps(steps)]) and _is_worth_it(found, steps, product):
                 seeds += found
     return seeds

@@ -16,6 +16,7 @@ from softfuse.ir.axes import flatten
 from softfuse.ir.nodes import Node, const, sum_over
 
 _NONE, _MEAN = 0, 1
+_LEAST_SPREAD = 1e-12
 
 
 def _elementwise(call: Call, reduction: int, formula: Callable[..., Node], *args: Any) -> Value:
@@ -44,6 +45,19 @@ def _binary_cross_entropy(x: Node, target: Node, weight: Node | None, gain: Node
     common = -size.apply("logsigmoid")
     positive, negative = (x < 0).where(common + size, common), (x < 0).where(common, common + size)
     loss = positive * (target if gain is None else target * gain) + negative * (1 - target)
+    return loss if weight is None else loss * weight
+
+
+def _of_probabilities(x: Node, target: Node, weight: Node | None) -> Node:
+    """Eager bounds each logarithm by -100. Near 0 and 1 it bounds the slope too, which is then not the formula's."""
+
+    def formula(p: Node) -> Node:
+        logs = (y.apply("at_least", -100) for y in (p.apply("log"), (-p).apply("log1p")))
+        return -(next(logs) * target + next(logs) * (1 - target))
+
+    is_extreme, fixed = x * (1 - x) < _LEAST_SPREAD, detached(x)
+    line = formula(fixed) + (x - fixed) * ((fixed - detached(target)) / _LEAST_SPREAD)
+    loss = is_extreme.where(line, formula(is_extreme.where(0.5, x)))
     return loss if weight is None else loss * weight
 
 
@@ -77,6 +91,16 @@ def binary_cross_entropy(
     for given in filter(None, (weight, pos_weight)):
         call.require_shape(given, x.dims, broadcasts=True)
     return _elementwise(call, reduction, _binary_cross_entropy, x, target, weight, pos_weight)
+
+
+@lowers("reduction", "binary_cross_entropy")
+def of_probabilities(call: Call, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN) -> Value:
+    call.require_shape(target, x.dims)
+    if weight:
+        call.require_shape(weight, x.dims, broadcasts=True)
+    shares = (converted(share.expr, share.dtype) for share in (x, target))
+    call.requirements += [(share >= 0) & (share <= 1) for share in shares]
+    return _elementwise(call, reduction, _of_probabilities, x, target, weight)
 
 
 @lowers("reduction", "dist")

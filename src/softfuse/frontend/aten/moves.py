@@ -227,9 +227,10 @@ def cat(call: Call, given: Sequence[Value | None], dim: int = 0) -> Value:
 @lowers("move", "stack")
 def stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     dim %= call.result.ndim
-    are_features = len(parts) > _MOST_STACKED or (call.dtype.is_floating_point and dim == call.result.ndim - 1)
+    are_waves = dim == call.result.ndim - 1 and any(x.op in ("sin", "cos") for x in walk(y.expr for y in parts))
+    are_features = len(parts) > _MOST_STACKED or are_waves
     if are_features and any(x.is_large for x in parts) and not any(x.expr.inexact for x in parts):
-        raise Unsupported("stacks features, which a GEMM multiplies faster")  # such as sines and cosines
+        raise Unsupported("stacks features, which a GEMM multiplies faster")
     return cat(call, [x.with_dims((*x.dims[:dim], (), *x.dims[dim:])) for x in parts], dim)
 
 

@@ -14,7 +14,7 @@ from softfuse.algebra.detaching import detached
 from softfuse.algebra.distances import norm_from_square
 from softfuse.algebra.factors import as_matrix_product, widened
 from softfuse.algebra.stabilisers import peaks_at_zero, unshifted
-from softfuse.errors import Unsupported
+from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
@@ -126,6 +126,17 @@ def count_nonzero(call: Call, x: Value, dim: Any = None) -> Value:
 def dot(call: Call, a: Value, b: Value) -> Value:
     (x, y), (over,) = call.shapes.broadcast([a, b])
     return Value(rounded(sum_over(x * y, over), call.dtype), (), call.dtype)
+
+
+@lowers("reduction", "linalg_cross")
+def cross(call: Call, a: Value, b: Value, dim: int = -1) -> Value:
+    if a.dtype != b.dtype:
+        raise LeftToEager
+    exprs, dims = call.shapes.broadcast([a, b])
+    along = a.wrapped(dim)
+    places = [(position(dims[along]) + step).apply("mod", 3) for step in (1, 2)]
+    (x1, x2), (y1, y2) = ([call.shapes.at(Value(x, dims, a.dtype), {along: at}) for at in places] for x in exprs)
+    return Value(rounded(x1 * y2 - x2 * y1, a.dtype), dims, a.dtype)
 
 
 @lowers("reduction", "trace")
