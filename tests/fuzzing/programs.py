@@ -22,10 +22,9 @@ PRODUCTS = [
     "torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]) * scale",
     "(q @ k.mT + q.sin() @ k[:, :1].cos().mT) * scale",
     "(q[0].sin() @ k[0].flip(-1).mT + q @ k.mT) * scale",
-    # Without a mask, these fall apart into factors.
-    "row * column",
-    "(head * (row[0, 0] - column[0]).sin()).expand(*q.shape[:-1], -1)",
 ]
+# Without a mask, these fall apart into factors. Below 32 rows or columns, they are not fused.
+BROADCASTS = ["row * column", "(head * (row[0, 0] - column[0]).sin()).expand(*q.shape[:-1], -1)"]
 MASKS = [
     "j <= i", "j < i", "j >= i - {n}", "(i - j).abs() <= {n}", "(i + j) % {n} != 1", "i // {n} == j // {n}", "j < {n}",
     "i >= {n}", "ids[..., None, :] <= {n} % 4", "column > -1", "dense > -1", "row < 1", "(i - j) % {n} == 0",
@@ -130,7 +129,9 @@ def case_by(pick):
         holes = {"n": range(1, 71), "x": [0.5, -2.0, 0.0, 3.3], "axis": [-1, -2]}
         return text.format(**{name: pick(hole) for name, hole in holes.items() if f"{{{name}}}" in text})
 
-    lines = [f"s = t = {pick(PRODUCTS)}", *(f"s = {edit}" for edit in several(EDITS, range(4)))]
+    scores = pick(PRODUCTS + BROADCASTS)
+    lengths = [n for n in LENGTHS if n >= 32 or scores in PRODUCTS]
+    lines = [f"s = t = {scores}", *(f"s = {edit}" for edit in several(EDITS, range(4)))]
     lines += [
         "u = s",
         f"s = {filled(pick(HIDINGS))}",
@@ -140,7 +141,7 @@ def case_by(pick):
     few, features = [1, 2], [4, 2, 3, 8, 16, 17, 1]
     return Case(
         HEAD.format(ARGUMENTS) + "".join(f"    {line}\n" for line in lines),
-        tuple(map(pick, (few, few, few, LENGTHS, LENGTHS, features, features))),
+        tuple(map(pick, (few, few, few, lengths, lengths, features, features))),
         pick([torch.float32] * 4 + [torch.float64, torch.bfloat16, torch.float16]),
         tuple(pick(list(LAYOUTS)) for _ in range(4)),
         pick([1.0, 1.0, 1.0, 30.0, 1e-3, 0.0]),
