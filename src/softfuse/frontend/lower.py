@@ -20,6 +20,7 @@ from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import Call, converted, lowering_of
+from softfuse.frontend.aten.triangular import as_triangle
 from softfuse.frontend.empties import skipped_parts
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.seeds import Seed, kind, long_dims, matrices, op_name
@@ -205,6 +206,8 @@ class _Lowerer:
                 only_moves = kind(node) in ("view", "move")
                 settled = self.shapes.current if only_moves else self.shapes.unsheared
                 return compat.tree_map_only(Value, settled, sources[arg].value)
+            if large and arg in sides and (triangle := self.triangle(arg)):
+                return triangle
             is_stored = arg in sides and not self.inlining.is_table_by_pairs(arg)
             return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
@@ -261,6 +264,13 @@ class _Lowerer:
             if all(len(dim) <= 1 for dim in value.dims[-2:]) and all(x.op != "floordiv" for x in walk([value.expr])):
                 return value
         return self.read(node)
+
+    def triangle(self, node: fx.Node) -> Value | None:
+        """A product's operand as a formula, if it is a triangle of ones."""
+        if self.inlining.stored(node) or len(hinted_shape(node)) < 2:
+            return None
+        trial = _Lowerer(replace(self.result, computed=set(), inlined=set()), {})
+        return self.untracked(node) if as_triangle(trial.untracked(node), -2, -1) else None
 
     def paged(self, chain: list[fx.Node]) -> Value | None:
         """Views of a look-up in a pool of pages, read through the table and not from a copy."""

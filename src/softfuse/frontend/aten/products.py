@@ -9,6 +9,7 @@ from softfuse.algebra.terms import without_casts
 from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.reductions import as_terms, norm
 from softfuse.frontend.aten.table import Call, converted, lowers, rounded
+from softfuse.frontend.aten.triangular import running_sum
 from softfuse.frontend.values import ONE_ROW, Shapes, Value
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Dim, hinted_extent, largest, long_axes
@@ -45,6 +46,8 @@ def lengthened(value: Value, among: Dim) -> Value:
 def matmul(call: Call, a: Value, b: Value) -> Value:
     if not a.dtype.is_floating_point:
         raise Unsupported("multiplies matrices of integers", "Convert them to a floating dtype first.")
+    if a.is_large != b.is_large and (sums := running_sum(call.shapes, *((a, -1, b) if a.is_large else (b, -2, a)))):
+        return sums
     # Without long rows or columns, it is a sum of elementwise products, as in `einsum("ij,ij->i", p, s)`.
     if a.is_large and b.is_large and long_axes((*a.dims[-2], *b.dims[-1])):
         raise Unsupported(
