@@ -20,7 +20,7 @@ from softfuse.frontend.custom_functions import refuse_second_derivatives
 from softfuse.frontend.edits import aliases_an_argument, example, learns
 from softfuse.frontend.inductor import inductor
 from softfuse.frontend.labels import frames_of, is_api, is_in_fused_function, label_of
-from softfuse.frontend.lower import Lowered
+from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.norms import norms_of_scores
 from softfuse.frontend.regions import Unfused, find_regions, has_seeds
 from softfuse.frontend.seeds import guard_growth, kind, op_name, origin

@@ -10,7 +10,7 @@ from collections.abc import Container
 from torch import fx
 
 from softfuse.frontend.inlining import Inlining
-from softfuse.frontend.lower import Lowered
+from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.seeds import Seed, kind, op_name, paired_from, reached
 from softfuse.frontend.sizes import example_of, hinted_shape, now_or_guarded, numel
 

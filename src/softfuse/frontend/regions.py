@@ -17,7 +17,8 @@ from softfuse.frontend.enclosed import enclosed_seeds
 from softfuse.frontend.escapes import escape_seeds, of_stored_biases
 from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
-from softfuse.frontend.lower import Lowered, lower
+from softfuse.frontend.lower import lower
+from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.seeds import (
     Seed,
     broadcast_seeds,

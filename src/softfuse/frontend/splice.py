@@ -22,7 +22,7 @@ from softfuse.frontend.folding import unexpanded_operands
 from softfuse.frontend.grids import Flattened, with_whole_axes
 from softfuse.frontend.in_place import in_place
 from softfuse.frontend.labels import function_name, quoted
-from softfuse.frontend.lower import Lowered, buffer_for
+from softfuse.frontend.lowered import Lowered, buffer_for
 from softfuse.frontend.opaque import STAND_IN
 from softfuse.frontend.regions import size_symbols
 from softfuse.frontend.seeds import kind, op_name

@@ -7,15 +7,12 @@ and round it otherwise. A stored one may be a score, so scores that meet it are 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
 
 from softfuse import compat
+from softfuse.frontend.lowered import Tracked
 from softfuse.frontend.seeds import kind
-
-if TYPE_CHECKING:
-    from softfuse.frontend.lower import Tracked
 
 
 class Statistics:

@@ -14,7 +14,7 @@ from softfuse import compat
 from softfuse.errors import Unsupported, report_fallback
 from softfuse.frontend.aten.moves import is_long, pick, replaced
 from softfuse.frontend.aten.products import lengthened
-from softfuse.frontend.lower import Lowered
+from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir import transform
 from softfuse.ir.affine import affine

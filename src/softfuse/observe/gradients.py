@@ -15,7 +15,8 @@ from torch import fx
 from softfuse.algebra.derivatives import differentiate
 from softfuse.algebra.indices import simplified_at, split_concatenation
 from softfuse.errors import Unsupported
-from softfuse.frontend.lower import lower, value_of
+from softfuse.frontend.lower import lower
+from softfuse.frontend.reading import value_of
 from softfuse.frontend.values import ONE_ROW, Shapes, Value, without_flat
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
