@@ -34,6 +34,8 @@ WEIGHTS = {
     "expanded logits": lambda x, v: x[..., None, :].expand(*x.shape, -1).tril() @ v,
     "normalised by hand": by_hand,
     "on the right": lambda x, v: v.mT @ torch.where(past(v).T, x[..., None], -math.inf).softmax(-2),
+    "values that heads share": lambda x, v: torch.where(past(v), x[..., None, :], -math.inf).softmax(-1) @ v[0, 0],
+    "a table with a column for each head": lambda x, v: x[0].T[offsets(v).abs()].permute(2, 0, 1) @ v,
     "equal classes": lambda x, v: (x.round()[..., None] == x.round()[..., None, :]).to(v.dtype) @ v,
     "one hot": lambda x, v: F.one_hot(x.argsort(-1), x.shape[-1]).to(v.dtype).mT @ v,
     # In a tile that its mask leaves whole, each of these falls apart into factors.

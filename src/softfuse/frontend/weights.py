@@ -32,19 +32,20 @@ def weight_seeds(graph: fx.Graph, tracked: Set[fx.Node], inlined: Set[fx.Node]) 
 
 def _steps_from_small(weights: fx.Node, taken: Container[fx.Node]) -> list[fx.Node]:
     """The ops on values with all the weights' rows and columns. There are none if something as large is stored."""
-    rows, columns = (size or 0 for size in hinted_shape(weights)[-2:])
+    while kind(weights) == "view" and numel(weights.all_input_nodes[0]) == numel(weights):
+        weights = weights.all_input_nodes[0]  # `matmul` may have folded a batch into the rows
     steps = [weights]
     for node in steps:
         if kind(node) in (None, "product", "random") or node in taken or len(steps) > FARTHEST:
             return []
-        inputs = (x for x in node.all_input_nodes if _has_matrices(x, rows, columns))
+        inputs = (x for x in node.all_input_nodes if _two_longest(x) == _two_longest(weights))
         steps += [x for x in inputs if x not in steps]
     others = (x for node in steps for x in node.all_input_nodes if x not in steps)
     return steps if all(numel(x) * 8 < numel(weights) for x in others) else []
 
 
-def _has_matrices(node: fx.Node, rows: int, columns: int) -> bool:
-    return sorted(size or 0 for size in [0, 0, *hinted_shape(node)][-2:]) == sorted((rows, columns))
+def _two_longest(node: fx.Node) -> list[int]:
+    return sorted(size or 0 for size in hinted_shape(node))[-2:]
 
 
 def _first_steps(steps: list[fx.Node]) -> Iterator[Seed]:
