@@ -380,3 +380,24 @@ def test_partial_tiles_are_cut_to_their_live_columns(hide):
     if hide != "-1e9":  # which may skip only beside a real score
         assert sum(x.tensor.numel() for x in products) == 16 * 16 * (2 * (1 + 2 + 3) + 1 + 2)
     assert_agrees(function, args)
+
+
+def per_head(s):
+    i, j = positions(s)
+    return j <= i + torch.arange(3)[:, None, None]
+
+
+# In a full tile, some sum of each would lose an axis with its mask.
+SHAPED_BY_MASKS = {
+    "values of width 1": lambda s, v, g: s * torch.ones_like(s).tril() @ v[0, :, :1],
+    "heads from the mask": lambda s, v, g: torch.where(per_head(s), s, 0) @ (v[0, :, :1] * g),
+    "a gain where it is visible": lambda s, v, g: s.tanh() * torch.where(per_head(s)[0], g, 1) @ v[..., :1],
+    "a sum over heads": lambda s, v, g: (torch.where(per_head(s), s, g).softmax(-1) @ v).sum(0),
+    "a row's term": lambda s, v, g: torch.where(positions(s)[1] >= 64, v[..., :1], s.tanh()) @ v[0],
+}
+
+
+@pytest.mark.parametrize("name", SHAPED_BY_MASKS)
+def test_sums_whose_mask_gives_them_an_axis(name):
+    args = torch.randn(200, 16), torch.randn(200, 16), torch.randn(3, 200, 16), torch.randn(3, 1, 1)
+    assert_agrees(lambda q, k, v, g: SHAPED_BY_MASKS[name](scores(q, k), v, g), args)

@@ -74,7 +74,7 @@ RESULTS = [
     "t.amax({axis})", "t.min({axis}).values", "t.argmax({axis})", "t.logsumexp({axis})", "(p * t).sum((1, 3))", "p",
     "t.var({axis}, correction=0)", "(p * t).norm(dim=-1)", "F.silu(p @ v).double()",
     "t.gather(-1, ids[..., :1, None].expand(*t.shape[:-1], 1) * 0)",
-    "p @ v[0, 0]", "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
+    "p @ v[0, 0]", "p @ v[..., :1]", "s.argmax({axis})", "s.max({axis}).values", "p.detach().amax({axis})",
     "(p.to(wide := torch.promote_types(v.dtype, torch.float32)) @ v.to(wide)).to(v.dtype)",
     # Each sweep must find the same last bits of `u`.
     "u.amax({axis})", "u.amax(-1).sum(-1) + u.amin(-2).sum(-1)", "(u - u.amax({axis}, keepdim=True)).clamp(min=0) @ v",

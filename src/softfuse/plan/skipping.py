@@ -61,7 +61,6 @@ def plan_skipping(
     constants = Constants(ranges)
     looks_dead = _dead(sweep, constants)
     when_full = dict(_settled(sweep, constants))
-    when_full = when_full if _keeps_products(sweep, when_full) else {}
     if looks_dead is FALSE and not when_full and not sweep.split:
         return None
     whole = (index(tiles) + 1) * blocks[sweep.columns] <= size_of(sweep.columns)
@@ -132,16 +131,6 @@ def _changes_nothing(update: Node, constants: Constants) -> Node:
             if number > -math.inf:
                 dead |= condition & (found > number)
     return dead
-
-
-def _keeps_products(sweep: Sweep, when_full: Mapping[Node, Node]) -> bool:
-    """A mask may be all that holds weights together, as in `tril(a_i * b_j)`. Their factors would change sides."""
-    products = [x for x in sweep.nodes if (product := as_matrix_product(x)) and not product.across]
-    for masked, bare in zip(products, replace(products, when_full), strict=True):
-        before, after = as_matrix_product(masked), as_matrix_product(bare)
-        if before and (after.right is not before.right if after else bare.reduces_large):
-            return False
-    return True
 
 
 def _wraps_around(node: Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.axes import Axis
-from softfuse.ir.nodes import Node, clamped, const, index, labelled, reduce, scatter, size_of, take
+from softfuse.ir.nodes import Node, clamped, index, labelled, reduce, scatter, size_of, take
 from softfuse.ir.transform import substitute
 from softfuse.plan.sweep import Sweep
 
@@ -44,10 +44,3 @@ class Bands:
             return reduce("sum", sheared * substitute(product.right, places), node.over - {across} | {band})
         bins = dict(zip(node.attr.targets, (substitute(at, places) for at in node.args[1:]), strict=True))
         return scatter(reduce("sum", sheared * product.right, [own]), node.over - {across, own} | {band}, bins)
-
-
-def drop_zeros(node: Node) -> Node | None:
-    """In a full tile no gradient reaches the part of a shift that wraps around."""
-    passes = node.op in ("take", "sum") and node.args[0].number == 0
-    absorbs = node.op == "mul" and any(arg.number == 0 for arg in node.args)
-    return const(0, node.dtype) if passes or absorbs else None

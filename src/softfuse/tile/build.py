@@ -24,8 +24,9 @@ from softfuse.plan.skipping import Strips, plan_skipping
 from softfuse.plan.summed_scores import terms_in_place
 from softfuse.plan.sweep import Sweep, is_row_lookup, is_row_reduction
 from softfuse.plan.target import Target
-from softfuse.tile.bands import Bands, drop_zeros
+from softfuse.tile.bands import Bands
 from softfuse.tile.comparisons import cheaper_comparison
+from softfuse.tile.full import without_masks
 from softfuse.tile.integers import INT32, Widths, sum_by_lines
 from softfuse.tile.pieces import in_pieces
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, is_laid_out_for, layout
@@ -123,14 +124,13 @@ class _Builder:
         )
 
     def tile(self, state: Mapping[Node, Node], known: Mapping[Node, Node]) -> tuple[Statement, ...]:
-        """What is done for one tile, given that some nodes are known there."""
-        sweep = self.sweep
-        known = {**known, **{number: index(self.counters[axis]) for axis, number in sweep.block_numbers.items()}}
+        """What is done for one tile, given that some masks are known there."""
+        sweep, has_bands = self.sweep, bool(self.bands.axes)
+        numbers = {number: index(self.counters[axis]) for axis, number in sweep.block_numbers.items()}
 
         def in_tile(roots: Iterable[Node]) -> list[Node]:
-            if not self.bands.axes:
-                return replace(roots, known)
-            return rewrite(replace(rewrite(roots, self.bands.unbanded), known), drop_zeros)
+            roots = rewrite(roots, self.bands.unbanded) if has_bands else roots
+            return replace(without_masks(roots, known, has_bands), numbers)
 
         outputs = Program((*sweep.written, *sweep.shared))
         outputs = outputs.with_values(in_tile(outputs.values))
@@ -190,6 +190,7 @@ class _Builder:
 
     def add_once(self, place: Node, value: Node) -> None:
         """Each block of a wide feature finds the same tile again. What lacks that feature is added by the first."""
+        assert {*self.layout(place.axes)} <= {*layout(value)}, "which a store would not repeat"
         for axis in (x for x in self.wide if x not in value.axes):
             value = self.declare(value, index(self.counters[axis]).apply("eq", 0).where(value, 0), layout(value))
         self.emit(Store(place, value, add=True))
