@@ -355,3 +355,10 @@ def test_a_statistic_that_is_only_expanded_makes_no_tie():
 
     (variant,) = regions_of(function, *leaves(qkv(2, 70, 16, dtype=torch.bfloat16)))
     assert not variant.region.setting.shares_scores
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+@pytest.mark.parametrize("heads", [2, 6])
+@pytest.mark.thinned(3)
+def test_the_largest_running_sum_among_heads_gets_the_gradient(dim, heads):
+    assert_agrees(lambda q, k, v: (q @ k.mT).cumsum(dim).amax(0) @ v[0], qkv(heads, 200, 8))

@@ -33,7 +33,15 @@ def _mixed_axes(program: Program, target: Target) -> set[Axis]:
             new, is_pairwise = new_axes(node), any(x.op == "sub" and x.is_large for x in walk(large_factors(node)))
             if new or is_pairwise:  # no product is repeated, so the axis that comes out can stay on the grid
                 found |= _no_longer_than(_LONGEST_IN_A_BIAS if new else _LONGEST, node.over)
-    return found - {product.feature for product in products.values()}
+    kept = _compared_axes(nodes) if target.keeps_ties else set()
+    return found - kept - {product.feature for product in products.values()}
+
+
+def _compared_axes(nodes: list[Node]) -> set[Axis]:
+    """Those of a maximum of long sums. A copy that was written out would add up in another sweep, and miss it."""
+    maxima = (x for x in nodes if x.op == "max" and x.is_large and len(x.args) == 1)
+    sums = ((x, y) for x in maxima for y in walk(x.args) if y.op == "scan" or (y.op == "sum" and y.reduces_large))
+    return {axis for maximum, total in sums for axis in maximum.over & total.axes}
 
 
 def _normalised_axes(nodes: list[Node], most: int) -> set[Axis]:
