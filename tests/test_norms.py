@@ -110,3 +110,28 @@ def test_a_norm_of_features_is_left_to_pytorch():
     norm = nn.BatchNorm2d(HEADS)
     (variant,) = regions_of(lambda q, k, v: (norm(q) @ k.mT).softmax(-1) @ v, *leaves(qkv(2, HEADS, 70, 16)))
     assert len(variant.region.inputs) == 3
+
+
+def test_statistics_that_move_before_the_backward_pass():
+    model, args = Attention("batch, evaluated", is_of_weights=False), leaves(qkv(2, HEADS, 70, 16))
+    expected = torch.autograd.grad(model(*args).square().sum(), args)
+    result = strictly(model)(*args)
+    model.train()(*args)
+    torch.testing.assert_close(torch.autograd.grad(result.square().sum(), args), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_an_ensemble_under_vmap():
+    def function(q, mean, variance):
+        return nn.functional.batch_norm(q @ q.mT, mean, variance, training=True).softmax(-1) @ q
+
+    q = torch.randn(3, 2, HEADS, 70, 16)
+    mine, theirs = (1 + torch.zeros(2, 3, HEADS) for _ in range(2))
+    found, expected = torch.vmap(strictly(function))(q, *mine), torch.vmap(function)(q, *theirs)
+    torch.testing.assert_close((found, mine), (expected, theirs), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::softfuse.FallbackWarning")
+@pytest.mark.parametrize("norm", ["batch", "groups"])
+def test_parameters_of_another_dtype_raise_as_in_eager(norm):
+    with pytest.raises(RuntimeError, match="type"):
+        softfuse.fuse(Attention(norm).double())(*qkv(2, HEADS, 70, 16))

@@ -16,8 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from softfuse import compat
 from softfuse.frontend.edits import example, running_statistics
 from softfuse.frontend.seeds import product_seeds, reached
+from softfuse.ir.nodes import HALVES
 
 # Makes a call when the graph runs, which tracing does not look into.
 Later: TypeAlias = Callable[..., Any]
@@ -29,13 +31,18 @@ def norms_of_scores(graph: fx.Graph, parameters: Container[fx.Node]) -> set[fx.N
     norms = [x for x in sources if x.target in _SPELLINGS]
     # A region reads its inputs late, when another call may have edited them.
     callers = Counter(statistic for x in norms for statistic in running_statistics(x))
-    plain = {x for x in norms if _has_fixed_numbers(x) and all(callers[y] == 1 for y in running_statistics(x))}
+    plain = {x for x in norms if _is_plain(x) and all(callers[y] == 1 for y in running_statistics(x))}
     seeds = product_seeds(graph, parameters) if plain else []
     return plain.intersection(x.meta.get("source") for seed in seeds if seed.evident for x in reached(seed.node))
 
 
-def _has_fixed_numbers(norm: fx.Node) -> bool:
-    return all(isinstance(example(x), Tensor) for x in norm.all_input_nodes)
+def _is_plain(norm: fx.Node) -> bool:
+    """Whether its numbers are fixed, and its dtypes such as eager accepts."""
+    x, *others = given = list(map(example, norm.all_input_nodes))
+    if not all(isinstance(y, Tensor) for y in given):
+        return False
+    dtypes = {y.dtype for y in others}
+    return dtypes <= {x.dtype} or (x.dtype in HALVES and dtypes == {torch.float32})
 
 
 def spelled_norm(target: Any, args: tuple, kwargs: dict, dtype: torch.dtype, later: Later) -> Tensor:
@@ -74,7 +81,9 @@ def _channel_norm(
 ) -> Tensor:
     if not (training or use_input_stats):
         assert running_mean is not None and running_var is not None
-        return (x - _by_channel(running_mean, x)) * (_by_channel(running_var, x).to(x.dtype) + eps).rsqrt()
+        # Both are new tensors, since a later call may move the statistics before the backward pass reads them.
+        shift, gain = -running_mean, (running_var.to(x.dtype) + eps).rsqrt()
+        return (x + _by_channel(shift, x)) * _by_channel(gain, x)
     dims = (*pooled, *range(2, x.ndim))
     y, mean, variance = _standardised(x, dims, eps)
     count = math.prod(x.shape[dim] for dim in dims)
@@ -86,7 +95,8 @@ def _channel_norm(
 
 def _move_towards(running: Tensor, found: Tensor, momentum: float) -> None:
     """Unseen by autograd, as in eager. An earlier call may have saved the tensor for its backward pass."""
-    running.data.copy_(running.to(found.dtype) * (1 - momentum) + found.mean(0).flatten() * momentum)
+    moved = running.to(found.dtype) * (1 - momentum) + found.mean(0).flatten() * momentum
+    (running if compat.is_transformed() else running.data).copy_(moved)
 
 
 _SPELLINGS: dict[Any, Callable[..., Tensor]] = {
