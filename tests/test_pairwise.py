@@ -225,6 +225,14 @@ def test_pairs_of_many_points_that_cannot_be_fused_give_a_warning():
         softfuse.fuse(lambda a: (gaps := a[:, None] - a).pinverse().sum() + gaps.sum())(torch.randn(300))
 
 
+def test_an_embedding_with_as_many_frequencies_as_positions_gives_none():
+    def function(times, weight):
+        angles = times[:, None] * (-torch.arange(300) / 50).exp()
+        return torch.stack([angles.sin(), angles.cos()], -1).flatten(1) @ weight
+
+    assert_fuses(function, (torch.randn(300), torch.randn(600, 32)), regions=0)
+
+
 def test_a_router_is_not_worth_chunks():
     router = lambda x, w: (x @ w.T).sigmoid().topk(8).values  # noqa: E731
     assert_fuses(router, (torch.randn(600, 64), torch.randn(256, 64)), regions=0)

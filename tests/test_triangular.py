@@ -71,6 +71,13 @@ def test_stick_breaking_in_linear_memory():
     assert_agrees_in_less_than(1024**2 * 2, stick_breaking, qkv(1, 1, 1024, 16))
 
 
+def test_of_a_broadcast_that_is_then_reduced():
+    def function(a, b):
+        return (a.new_ones(700, 700).tril() @ (a - b.mT).cos()).amax(0) @ b[0]
+
+    assert_agrees_in_less_than(700**2 * 2, function, qkv(2, 700, 1)[:2])
+
+
 @pytest.mark.thorough
 def test_at_changing_lengths():
     fused = softfuse.fuse(stick_breaking, strict=True)

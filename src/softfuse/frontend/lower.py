@@ -144,8 +144,8 @@ class _Lowerer(Reader):
             return self.matrix(arg, has_few_rows) if is_stored else self.untracked(arg, pair)
 
         args, kwargs = arguments_of(node, fetch)
-        if kind(node) in ("pointwise", "unknown") and (tied := self.tied_by(node, sources, (args, kwargs))):
-            self.result.tied |= tied
+        if kind(node) in ("pointwise", "unknown") and (met := self.seeds_read_back(node, sources, (args, kwargs))):
+            self.result.shared_scores |= met
             args, kwargs = compat.tree_map_only(Value, _as_stored, (args, kwargs))
         if is_seed:
             args, whole = list(args), self.result.seeds[node].large
@@ -159,7 +159,7 @@ class _Lowerer(Reader):
             kwargs = {**kwargs, "seeds": self.read(node.meta["seeds"])}
         return args, kwargs
 
-    def tied_by(self, node: fx.Node, sources: dict[fx.Node, Tracked], operands: Any) -> frozenset[fx.Node]:
+    def seeds_read_back(self, node: fx.Node, sources: dict[fx.Node, Tracked], operands: Any) -> frozenset[fx.Node]:
         """The seeds whose stored statistics the op reads. One that is only expanded or joined is not stored."""
         if not (met := self.statistics.met_again(node, sources)):
             return met

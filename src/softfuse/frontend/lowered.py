@@ -48,7 +48,7 @@ class Lowered:
     buffers: dict[fx.Node, Buffer] = field(default_factory=dict)
     scalars: dict[fx.Node, sympy.Symbol] = field(default_factory=dict)
     inlined: set[fx.Node] = field(default_factory=set)
-    tied: set[fx.Node] = field(default_factory=set)  # seeds whose scores must have the same bits in every region
+    shared_scores: set[fx.Node] = field(default_factory=set)  # seeds that must have the same bits in every region
     obstacles: list[Obstacle] = field(default_factory=list)
 
 

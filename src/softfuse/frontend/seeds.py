@@ -24,6 +24,7 @@ _WIDEST_MLP = 8
 WIDEST_HEAD, _WIDEST_BATCHED_HEAD = 128, 256
 # Shorter axes that meet by broadcasting are likelier to be heads or experts than points.
 _FEWEST_PAIRED = 32
+_MANY_POINTS = 256  # the pairs of fewer are not worth a warning
 # Against fewer keys than this, one query for each head is done sooner than a kernel is called.
 _LONG_CACHE = 1024
 # A projection reaches every later layer along the residual stream. Scores are normalised within fewer ops than this.
@@ -295,15 +296,17 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
 
 
 def is_no_operand(pair: list[int], product: fx.Node) -> bool:
-    """Whether a value that goes into a product is too wide for queries or keys, and larger than what they give."""
+    """Whether a value that goes into a product is too wide for queries or keys, and no smaller than its result."""
     is_wide = kind(product) == "product" and min(pair) > _WIDEST_BATCHED_HEAD
-    return is_wide and max(map(numel, matrices(product))) > numel(product)
+    return is_wide and max(map(numel, matrices(product))) >= numel(product)
 
 
 def pairs_points(seed: Seed) -> bool:
-    """Whether it is a broadcast of many points with as many, and so no embedding of positions."""
-    pair = _pair(seed.node, None) if kind(seed.node) == "pointwise" and seed.large is None else []
-    return len(set(pair)) == 1 and pair[0] > _WIDEST_BATCHED_HEAD
+    """Whether it pairs many points with themselves. An embedding has two sources, and a grid has only positions."""
+    if kind(seed.node) != "pointwise" or seed.large is not None:
+        return False
+    source, *others = {origin(seed.node.args[at]) for at, _ in long_dims(seed.node, None)}  # type: ignore[arg-type]
+    return not others and kind(source) != "creation" and min(_pair(seed.node, None)) > _MANY_POINTS
 
 
 def is_float(node: fx.Node) -> bool:

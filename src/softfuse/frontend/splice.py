@@ -222,13 +222,13 @@ class Splicer:
         symbols, seeds = free_symbols(program), self.lowered.tracked[nodes[0]].seeds
         device, place = nodes[0].meta["val"].device, quoted(min(seeds))
         avoided = [size for size in self.avoided(seeds) if not is_symbolic(size) or size.free_symbols <= set(symbols)]
-        is_tied = not seeds.isdisjoint(self.lowered.tied)
-        key = structure(program), device, place, is_tied  # equal layers share their derivation and their plans
+        shares = not seeds.isdisjoint(self.lowered.shared_scores)
+        key = structure(program), device, place, shares  # equal layers share their derivation and their plans
         ops = self.ops(nodes, inputs)
         if key not in self.regions:
             name, report = function_name([op for op in ops if op in self.lowered.tracked]), self.on_fallback
             setting = Setting(
-                device, name, lambda cause: report(f"softfuse {cause}."), options=self.options, shares_scores=is_tied
+                device, name, lambda cause: report(f"softfuse {cause}."), options=self.options, shares_scores=shares
             )
             self.regions[key] = RegionCall(program, symbols, setting, failed is not FALSE, place, avoided)
         self.regions[key].moves |= any(x.meta["val"].device != device for x in inputs)

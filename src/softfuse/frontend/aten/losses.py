@@ -39,7 +39,7 @@ def _smooth_l1(x: Node, target: Node, width: Node) -> Node:
     return width.apply("eq", 0).where((x - target).apply("abs"), _huber(x, target, width) / (width > 0).where(width, 1))
 
 
-def _binary_cross_entropy(x: Node, target: Node, weight: Node | None, gain: Node | None) -> Node:
+def _of_logits(x: Node, target: Node, weight: Node | None, gain: Node | None) -> Node:
     """With one logarithm for both classes. Neither term cancels."""
     size = (x < 0).where(-x, x)
     common = -size.apply("logsigmoid")
@@ -85,16 +85,16 @@ def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN
 
 
 @lowers("reduction", "binary_cross_entropy_with_logits")
-def binary_cross_entropy(
+def binary_cross_entropy_with_logits(
     call: Call, x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
 ) -> Value:
     for given in filter(None, (weight, pos_weight)):
         call.require_shape(given, x.dims, broadcasts=True)
-    return _elementwise(call, reduction, _binary_cross_entropy, x, target, weight, pos_weight)
+    return _elementwise(call, reduction, _of_logits, x, target, weight, pos_weight)
 
 
 @lowers("reduction", "binary_cross_entropy")
-def of_probabilities(call: Call, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN) -> Value:
+def binary_cross_entropy(call: Call, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN) -> Value:
     call.require_shape(target, x.dims)
     if weight:
         call.require_shape(weight, x.dims, broadcasts=True)
