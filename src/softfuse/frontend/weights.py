@@ -25,7 +25,8 @@ def weight_seeds(graph: fx.Graph, tracked: Set[fx.Node], inlined: Set[fx.Node]) 
             if product in tracked and not is_no_operand(hinted_shape(weights)[-2:], product):
                 continue
             steps = _steps_from_small(weights, tracked if product in tracked else taken)
-            if (found := [*_first_steps(steps)]) and _is_worth_it(found, steps, product):
+            is_summed = steps and hinted_shape(matrices(product)[0])[-1] in _two_longest(steps[0])  # unlike features
+            if is_summed and (found := [*_first_steps(steps)]) and _is_worth_it(found, steps, product):
                 seeds += found
     return seeds
 
