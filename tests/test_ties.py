@@ -362,3 +362,13 @@ def test_a_statistic_that_is_only_expanded_makes_no_tie():
 @pytest.mark.thinned(3)
 def test_the_largest_running_sum_among_heads_gets_the_gradient(dim, heads):
     assert_agrees(lambda q, k, v: (q @ k.mT).cumsum(dim).amax(0) @ v[0], qkv(heads, 200, 8))
+
+
+def test_an_exponential_has_the_same_bits_in_a_full_tile_and_a_masked_one():
+    """A ragged tile is full along one axis and not along the other, and the passes turn the tiles round."""
+
+    def function(q, k):
+        visible = torch.arange(100)[:, None] + 500 * (torch.arange(100) < 90) > 200
+        return torch.where(visible, q @ k.T * 0.2, -torch.inf).exp().amax(0)
+
+    assert_agrees(function, (torch.randn(100, 8), torch.randn(100, 8)))

@@ -34,12 +34,15 @@ def as_shifted(node: Node, values: Mapping[Node, Node]) -> Shifted | None:
     return Shifted(x.args[0], x.args[1], const(scale, FLOAT)) if is_shifted else None
 
 
-def in_base_two(node: Node) -> Node | None:
-    """exp(x) = exp2(x * log2(e)), where x comes from a product and so has been rounded many times already."""
+def in_base_two(node: Node, keeps_ties: bool = False) -> Node | None:
+    """exp(x) = exp2(x * log2(e)), where x comes from a product and so has been rounded many times already.
+
+    A scale in x joins that constant, but not with ties: a mask may lie between them in some tiles and not in others.
+    """
     if node.op != "exp" or node.dtype != FLOAT or node.attr == FINE or not (node.is_large and node.inexact):
         return None
     x = node.args[0]
-    if x.op == "mul" and 1e-30 < abs(x.args[1].number or 0) < 1e30:
+    if not keeps_ties and x.op == "mul" and 1e-30 < abs(x.args[1].number or 0) < 1e30:
         return (x.args[0] * (x.args[1].number * LOG2E)).apply("exp2")
     return (x * LOG2E).apply("exp2")
 

@@ -305,7 +305,7 @@ class _Builder:
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         if cheaper := (
-            in_base_two(node)
+            in_base_two(node, self.sweep.keeps_ties)
             or power_by_logarithm(node)
             or cheaper_comparison(node, self.sweep.columns, self.widths)
             or sum_by_lines(node, self.sweep.columns)
