@@ -247,12 +247,10 @@ class _Tracer(fx.Interpreter):
             next(iter(reversed(compat.graph_being_traced().nodes))).meta["marks"] = at
 
     def stand_in(self, layer: Layer, first: fx.Node) -> Any:
-        arguments, key = [self.env[node] for node in layer.inputs], len(self.calls)
-        self.calls.append(OpaqueCall(first.target, arguments, self.recording))
-        self.stood_in[key] = layer
-        self.env.update(
-            zip(layer.outputs, self.calls[key].trace(key, arguments, list(map(example, layer.outputs))), strict=True)
-        )
+        self.stood_in[len(self.calls)] = layer
+        arguments = [self.env[node] for node in layer.inputs]
+        results = self.opaque_call(first.target, arguments, list(map(example, layer.outputs)), self.recording)
+        self.env.update(zip(layer.outputs, results, strict=True))
         self.tag(first)
         return self.env.get(first)
 

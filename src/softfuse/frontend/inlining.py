@@ -7,7 +7,7 @@ import math
 from torch import Tensor, fx
 
 from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
-from softfuse.frontend.sizes import hinted_shape, numel
+from softfuse.frontend.sizes import hinted_shape, numel, two_longest
 
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup", "assignment")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.
@@ -31,7 +31,7 @@ class Inlining:
     def is_better_stored(self, node: fx.Node, pair: int, scores: int) -> bool:
         """Whether it is slow to find for each of the `scores`, and takes far less memory than they would."""
         if kind(node) == "assignment":  # such as a table of chosen blocks, which is sooner looked up than searched
-            return math.prod(sorted(size or 0 for size in hinted_shape(node))[-2:]) * 8 <= pair
+            return math.prod(two_longest(node)) * 8 <= pair
         if kind(node) == "lookup":  # by a given index for each pair, for a whole batch
             return 0 < pair <= self.stored(node) and numel(node) * 8 <= scores
         return op_name(node) == "bmm" and numel(node) * 4 <= scores

@@ -44,6 +44,10 @@ def numel(node: fx.Node) -> int:
     return math.prod(size or 0 for size in hinted_shape(node))
 
 
+def two_longest(node: fx.Node) -> list[int]:
+    return sorted(size or 0 for size in hinted_shape(node))[-2:]
+
+
 def grown(node: Any, length: int) -> list[Any]:
     """Its shape if no dynamic size were less than `length`."""
     sizes = zip(hinted_shape(node), getattr(example_of(node), "shape", ()), strict=False)

@@ -11,7 +11,7 @@ from torch import fx
 
 from softfuse.frontend.enclosed import FEWEST_SCORES
 from softfuse.frontend.seeds import FARTHEST, Seed, is_float, is_no_operand, kind, matrices, paired_from
-from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel
+from softfuse.frontend.sizes import example_of, hinted_shape, is_less, now_or_guarded, numel, two_longest
 
 _SAVING = 4  # times the product's result, which the weights must be for a kernel to pay
 
@@ -25,7 +25,7 @@ def weight_seeds(graph: fx.Graph, tracked: Set[fx.Node], inlined: Set[fx.Node]) 
             if product in tracked and not is_no_operand(hinted_shape(weights)[-2:], product):
                 continue
             steps = _steps_from_small(weights, tracked if product in tracked else taken)
-            is_summed = steps and hinted_shape(matrices(product)[0])[-1] in _two_longest(steps[0])  # unlike features
+            is_summed = steps and hinted_shape(matrices(product)[0])[-1] in two_longest(steps[0])  # unlike features
             if is_summed and (found := [*_first_steps(steps)]) and _is_worth_it(found, steps, product):
                 seeds += found
     return seeds
@@ -39,14 +39,10 @@ def _steps_from_small(weights: fx.Node, taken: Container[fx.Node]) -> list[fx.No
     for node in steps:
         if kind(node) in (None, "product", "random") or node in taken or len(steps) > FARTHEST:
             return []
-        inputs = (x for x in node.all_input_nodes if _two_longest(x) == _two_longest(weights))
+        inputs = (x for x in node.all_input_nodes if two_longest(x) == two_longest(weights))
         steps += [x for x in inputs if x not in steps]
     others = (x for node in steps for x in node.all_input_nodes if x not in steps)
     return steps if all(numel(x) * 8 < numel(weights) for x in others) else []
-
-
-def _two_longest(node: fx.Node) -> list[int]:
-    return sorted(size or 0 for size in hinted_shape(node))[-2:]
 
 
 def _first_steps(steps: list[fx.Node]) -> Iterator[Seed]:

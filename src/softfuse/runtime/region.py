@@ -37,8 +37,9 @@ class Region:
         self.program, self.inputs, self.device = program, program.inputs, setting.device
         self.check, self.in_pytorch = check, threading.Event()
         self.normal = normalise(program, target_for(setting).multiplies_halves)
-        keeps_ties = bool(setting.shares_scores or ties(normal := self.normal.values) or compared_copies(walk(normal)))
-        plain_weights = not keeps_ties and has_plain_weights(self.normal.values)
+        values = self.normal.values
+        keeps_ties = setting.shares_scores or bool(ties(values) or compared_copies(walk(values)))
+        plain_weights = not keeps_ties and has_plain_weights(values)
         self.setting = setting._replace(keeps_ties=keeps_ties, plain_weights=plain_weights, in_pytorch=self.in_pytorch)
         if splits_a_function(self.normal):
             self.in_pytorch.set()

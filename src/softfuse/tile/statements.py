@@ -143,9 +143,9 @@ def layout(variable: Node) -> Dim:
 def is_laid_out_for(target: Node, value: Node) -> bool:
     """Elementwise work spans two axes at most, and transposes nothing."""
     axes = layout(target)
-    tiles = {layout(x) for x in walk([value]) if x.op == "var" and len(layout(x)) == 2}
     if value.op in ("load", "take"):
         return len(axes) <= 2
+    tiles = {layout(x) for x in walk([value]) if x.op == "var" and len(layout(x)) == 2}
     return len(tiles) <= 1 and len(axes) <= 2 and (bool(value.over) or tiles <= {axes})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from softfuse.algebra.detaching import detached
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.picks import picked
-from softfuse.frontend.aten.pointwise import operands
+from softfuse.frontend.aten.pointwise import magnitude, operands
 from softfuse.frontend.aten.reductions import mean_over, norm
 from softfuse.frontend.aten.table import Call, converted, lowers, rounded
 from softfuse.frontend.values import Value
@@ -41,7 +41,7 @@ def _smooth_l1(x: Node, target: Node, width: Node) -> Node:
 
 def _of_logits(x: Node, target: Node, weight: Node | None, gain: Node | None) -> Node:
     """With one logarithm for both classes. Neither term cancels."""
-    size = (x < 0).where(-x, x)
+    size = magnitude(x)
     common = -size.apply("logsigmoid")
     positive, negative = (x < 0).where(common + size, common), (x < 0).where(common, common + size)
     loss = positive * (target if gain is None else target * gain) + negative * (1 - target)
@@ -52,8 +52,8 @@ def _of_probabilities(x: Node, target: Node, weight: Node | None) -> Node:
     """Eager bounds each logarithm by -100. Near 0 and 1 it bounds the slope too, which is then not the formula's."""
 
     def formula(p: Node) -> Node:
-        logs = (y.apply("at_least", -100) for y in (p.apply("log"), (-p).apply("log1p")))
-        return -(next(logs) * target + next(logs) * (1 - target))
+        positive, negative = (y.apply("at_least", -100) for y in (p.apply("log"), (-p).apply("log1p")))
+        return -(positive * target + negative * (1 - target))
 
     is_extreme, fixed = x * (1 - x) < _LEAST_SPREAD, detached(x)
     line = formula(fixed) + (x - fixed) * ((fixed - detached(target)) / _LEAST_SPREAD)

@@ -52,6 +52,11 @@ def by_op(name: str) -> Callable[..., Node]:
     return lambda x, *others: x.apply(name, *others)
 
 
+def magnitude(x: Node) -> Node:
+    """Unlike `abs`, it has a slope at 0."""
+    return (x < 0).where(-x, x)
+
+
 def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = x if low is None else x.apply("at_least", low)
     return x if high is None else x.apply("at_most", high)

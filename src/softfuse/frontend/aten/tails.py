@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from softfuse.frontend.aten.pointwise import magnitude
 from softfuse.frontend.aten.rows import any_pointwise
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
@@ -28,11 +29,6 @@ def _scaled_tail(z: Node) -> tuple[Node, Node]:
     return t, functools.reduce(lambda total, c: total * (t * 2 - 1) + c, _FIT[1:], const(_FIT[0], z.dtype))
 
 
-def _size(x: Node) -> Node:
-    """Unlike `abs`, it has a slope at 0."""
-    return (x < 0).where(-x, x)
-
-
 def _tail(z: Node) -> Node:
     z = (z > _VANISHED).where(_VANISHED, z)
     factor, exponent = _scaled_tail(z)
@@ -40,11 +36,12 @@ def _tail(z: Node) -> Node:
 
 
 def _erfc(x: Node) -> Node:
-    return (x < 0).where(2 - _tail(_size(x)), _tail(_size(x)))
+    tail = _tail(magnitude(x))
+    return (x < 0).where(2 - tail, tail)
 
 
 def _log_ndtr(x: Node) -> Node:
-    z = _size(x) * math.sqrt(0.5)
+    z = magnitude(x) * math.sqrt(0.5)
     below = (x < 0).where(z, 0)
     factor, exponent = _scaled_tail(below)
     return (x < 0).where((factor * 0.5).apply("log") + exponent - below * below, (_tail(z) * -0.5).apply("log1p"))
