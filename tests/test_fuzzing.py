@@ -1,12 +1,14 @@
 """A few of the random regions that `make fuzz` checks by the thousand."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from backends import Chunks, running_on
 from fuzzing.check import check
 from fuzzing.programs import case_by
+from fuzzing.structures import Structure, structure_by
 from oracle import assert_agrees, qkv
 
 import softfuse
@@ -23,6 +25,28 @@ def test_random_regions(backend, programs):
     """Hypothesis would draw other programs after other imports, and a rare one fails by a near tie."""
     pick = random.Random(backend).choice
     assert sum(check(case_by(pick), backend) for _ in range(programs)) > programs // 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "programs"),
+    [("ir", 28), ("tiles", 6), ("gpu-tiles", 8), ("cut-tiles", 2), ("cpp", 4), ("gluon", 6)],
+)
+@pytest.mark.thinned(2)
+def test_random_structures(backend, programs):
+    pick = random.Random(backend).choice
+    assert sum(check(structure_by(pick), backend) for _ in range(programs)) >= programs // 2
+
+
+def test_the_fuzzer_sees_one_lost_tie_beside_a_large_result(monkeypatch):
+    source = """def region(q0_bid, k1_bjd, is_faulty=False):
+    s = q0_bid @ k1_bjd.mT
+    first = s[:, :1].detach() if is_faulty else s[:, :1]
+    return torch.cat([first, s[:, 1:]], 1).amax(-1), s.detach().square().sum(-1)
+"""
+    case = Structure(source, (1, 1, 1, 1000, 200, 32, 32), torch.float32, ("contiguous",) * 2, 1.0, 0)
+    monkeypatch.setattr("fuzzing.check.without_dynamo", lambda function, _: partial(function, is_faulty=True))
+    with pytest.raises(AssertionError, match="gradient 0: one element"):
+        check(case, "ir")
 
 
 def test_a_maximum_that_is_returned_in_half_precision_has_its_gradient():

@@ -18,6 +18,7 @@ from oracle import is_float, step
 
 import softfuse
 from fuzzing.programs import case_by, cases
+from fuzzing.structures import structure_by
 from softfuse import compat
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
@@ -29,6 +30,7 @@ from softfuse.plan.target import CPU, GPU
 from softfuse.runtime import executable, gpu, toolchain
 from softfuse.runtime.cpu import CppBackend
 
+FAMILIES = {"ops": case_by, "structures": structure_by}
 BACKENDS = {
     "ir": lambda: Chunks,
     "tiles": lambda: tile_interpreter(CPU, 32),
@@ -57,8 +59,11 @@ def _refuse(message):
         raise AssertionError(message)
 
 
-def _step(function, args, dtype=None):
-    return step(function, [x.detach().to(dtype or x.dtype).requires_grad_() if is_float(x) else x for x in args])
+def _step(function, args, frozen, dtype=None):
+    def leaf(n, x):
+        return x.detach().to(dtype or x.dtype).requires_grad_(n not in frozen) if is_float(x) else x
+
+    return step(function, list(itertools.starmap(leaf, enumerate(args))))
 
 
 def _nudged(args, seed):
@@ -88,11 +93,16 @@ def _disagreement(got, eager, exact, nearby, precision):
             if (~mine.isfinite() & truth.isfinite() & stable).any():
                 return f"{kind} {n}: NaN or infinity where eager has none"
             finite = truth.isfinite() & stable & mine.isfinite()
-            errors = [float((x.double() - truth.double())[finite].norm()) for x in (mine, theirs, *near)]
+            gaps = [(x.double() - truth.double())[finite] for x in (mine, theirs, *near)]
+            errors = [float(x.norm()) for x in gaps]
             floor = max(100 * precision if precision < 1e-6 else precision, 1e-12)
             noise = floor * (float(truth.double()[finite].norm()) + min(scale, 1e4) * max(1, mine.numel()) ** 0.5)
             if errors[0] > 4 * max(errors[1:]) + (noise if is_float(mine) else 0):
                 return f"{kind} {n}: error {errors[0]:.1e}, eager's {errors[1]:.1e}, noise {noise:.1e}"
+            # The noise of many elements would hide a fault in one, such as a tie that a gradient misses.
+            worst, *others = (float(x.abs().max()) if x.numel() else 0 for x in gaps)
+            if precision < 1e-6 and is_float(mine) and worst > 8 * max(others) + 2 * floor * scale:
+                return f"{kind} {n}: one element is {worst:.1e} out, eager's {others[0]:.1e}, scale {scale:.1e}"
     return None
 
 
@@ -102,9 +112,10 @@ def _for_a_pipeline(case):
     is_awkward = case.seed % 5 == 0
     widths = ({3: 96, 17: 136}.get(n, -(-n // 8) * 8) - is_awkward * (n % 7) for n in (depth, width))
     multiple = 8 if case.seed % 2 else 1  # so that TMA can load a bias
-    sizes = (*batch, 3 * rows, -(-3 * columns // multiple) * multiple, *widths)
+    padded = -(-3 * columns // multiple) * multiple
+    sizes = (*batch, padded if rows == columns else 3 * rows, padded, *widths)  # one tensor may have both roles
     dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
-    layouts = case.layouts if is_awkward else ("contiguous",) * 3 + case.layouts[3:]
+    layouts = tuple(x if is_awkward or n >= 3 else "contiguous" for n, x in enumerate(case.layouts))
     return case._replace(sizes=sizes, dtype=dtype, layouts=layouts)
 
 
@@ -116,19 +127,20 @@ def check(case, backend):
         case = _for_a_pipeline(case)
     function, args, calls = case.function(), case.arguments(), RegionCall.calls
     try:
-        eager = _step(function, args)
+        eager = _step(function, args, case.frozen)
     except (RuntimeError, IndexError):
         return False
     # A mask of finfo.min must mean the same in the reference.
     with mock.patch.object(torch, "finfo", lambda dtype, info=torch.finfo(case.dtype): info):  # noqa: B008
-        exact, *nearby = (_step(function, x, torch.float64) for x in (args, _nudged(args, 0), _nudged(args, 1)))
+        inputs = (args, _nudged(args, 0), _nudged(args, 1))
+        exact, *nearby = (_step(function, x, case.frozen, torch.float64) for x in inputs)
     kind = BACKENDS[backend]()
     running = running_on(kind) if backend == "cpp" else _quickly_on(kind)
     slicing = in_slices() if case.seed % 3 == 0 else contextlib.nullcontext()
     with warnings.catch_warnings(), running, slicing, _card_for(backend, case):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*(failed to build|could not|gave up on /)")
-        got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args)
+        got = _step(softfuse.fuse(function) if backend == "cpp" else without_dynamo(function, args), args, case.frozen)
     fault = _disagreement(got, eager, exact, nearby, torch.finfo(case.dtype).eps)
     assert fault is None, fault
     return RegionCall.calls > calls
@@ -156,10 +168,12 @@ def _quickly_on(kind):
 def main():
     parser = argparse.ArgumentParser(description="Checks random regions against eager, and prints those that fail.")
     parser.add_argument("backends", nargs="+", choices=BACKENDS, help="taken in turn; triton needs TRITON_INTERPRET=1")
+    parser.add_argument("--family", choices=FAMILIES, default="ops", help="what varies most among the programs")
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", action="store_true", help="search with Hypothesis, and shrink the first failure")
     options, counts = parser.parse_args(), collections.Counter()
+    family = FAMILIES[options.family]
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     gc.freeze()
@@ -168,12 +182,13 @@ def main():
         settings = hypothesis.settings(
             max_examples=options.programs, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
         )
-        test = hypothesis.given(case=cases())(lambda case: hypothesis.assume(check(case, options.backends[0])) and None)
+        given = hypothesis.given(case=cases(family))
+        test = given(lambda case: hypothesis.assume(check(case, options.backends[0])) and None)
         return hypothesis.seed(options.seed)(settings(test))()
     # Hypothesis spends most of a long run on near copies of earlier programs.
     pick = random.Random(options.seed).choice
     for backend in itertools.islice(itertools.cycle(options.backends), options.programs):
-        case = case_by(pick)
+        case = family(pick)
         try:
             counts["fused" if check(case, backend) else "no region"] += 1
         except Exception as error:

@@ -97,6 +97,7 @@ class Case(NamedTuple):
     layouts: tuple[str, ...]
     gain: float
     seed: int
+    frozen: tuple[int, ...] = ()  # the arguments that need no gradient
 
     def __repr__(self):
         return f"\n{self.source}# {tuple(self[1:])}"
@@ -150,5 +151,5 @@ def case_by(pick):
 
 
 @st.composite
-def cases(draw):
-    return case_by(lambda choices: draw(st.sampled_from(choices)))
+def cases(draw, family):
+    return family(lambda choices: draw(st.sampled_from(choices)))
