@@ -29,7 +29,7 @@ def test_random_regions(backend, programs):
 
 @pytest.mark.parametrize(
     ("backend", "programs"),
-    [("ir", 28), ("tiles", 6), ("gpu-tiles", 8), ("cut-tiles", 2), ("cpp", 4), ("gluon", 6)],
+    [("ir", 30), ("tiles", 6), ("gpu-tiles", 8), ("cut-tiles", 2), ("cpp", 4), ("gluon", 6)],
 )
 @pytest.mark.thinned(2)
 def test_random_structures(backend, programs):

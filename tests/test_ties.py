@@ -1,5 +1,7 @@
 """A score that is compared with itself must equal itself, whichever sweeps and passes computed the two."""
 
+import contextlib
+
 import pytest
 import torch
 from backends import Chunks, running_on, tile_interpreter
@@ -372,3 +374,19 @@ def test_an_exponential_has_the_same_bits_in_a_full_tile_and_a_masked_one():
         return torch.where(visible, q @ k.T * 0.2, -torch.inf).exp().amax(0)
 
     assert_agrees(function, (torch.randn(100, 8), torch.randn(100, 8)))
+
+
+SHORT_SUMS = {
+    "products": lambda q, k: (q @ k.mT).sum((0, 1)),
+    "weights": lambda q, k: (q @ k.mT / 4).softmax(-1).mean((0, 1)),
+    "one axis": lambda q, k: (q @ k.mT / 4).tanh().sum(1),
+    "with the features": lambda q, k: (q[..., None, :] * k[:, :, None]).sum((0, 1, 4)),
+}
+
+
+@pytest.mark.parametrize("total", SHORT_SUMS.values(), ids=SHORT_SUMS)
+@pytest.mark.parametrize("backend", ["C++", "chunks"])
+def test_a_sum_over_heads_has_the_same_bits_in_a_loop_and_written_out(backend, total):
+    """Only the backward pass writes it out."""
+    with running_on(Chunks) if backend == "chunks" else contextlib.nullcontext():
+        assert_agrees(lambda q, k: total(q, k).amax(-1), [torch.randn(2, 3, length, 8) for length in (64, 47)])

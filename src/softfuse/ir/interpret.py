@@ -199,6 +199,10 @@ class Interpreter:
         dims = tuple(range(len(kept), len(axes)))
         if node.op == "sum" and all(x.shape[dim] == 1 for dim in dims):
             return Named(x.squeeze(dims), kept)
+        if node.op in ("sum", "centre") and self.repeatable and node.is_large and x.is_floating_point():
+            terms = x.flatten(len(kept)).unbind(-1)  # in the order of a kernel's loop; PyTorch's depends on the layout
+            total = functools.reduce(torch.add, terms, x.new_zeros(self.shape(kept)))
+            return Named(total if node.op == "sum" else total / len(terms), kept)
         if node.op in ("sum", "centre"):
             return Named(x.sum(dims) if node.op == "sum" else x.mean(dims), kept)
         top = x.amax(dims, keepdim=node.op == "argmax")

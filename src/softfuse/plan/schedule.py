@@ -31,7 +31,7 @@ from softfuse.plan.summed_scores import add_in_place, sum_over_batch_last
 from softfuse.plan.sweep import Sweep, are_few, is_row_lookup, is_row_reduction, whole_axes
 from softfuse.plan.tables import copies_of, in_copies
 from softfuse.plan.target import Target
-from softfuse.plan.unrolling import unroll_mixed_axes, write_out_short_reduction
+from softfuse.plan.unrolling import mixed_axes, nest_sum, unroll, write_out_short_reduction
 from softfuse.plan.upcasts import scores_of_halves, weights_in_limbs
 from softfuse.plan.wide import in_row_batches
 
@@ -45,7 +45,9 @@ def schedule(program: Program, target: Target) -> list[Step]:
     joined = with_joined_products(program.rewritten(sum_over_batch_last) if target.shares_products else program, target)
     joined = joined.rewritten(functools.partial(weights_in_limbs, target))
     joined = joined.rewritten(add_in_place) if target.multiplies_halves and not target.keeps_ties else joined
-    unrolled = unroll_mixed_axes(joined, target).rewritten(write_out_short_reduction)
+    mixed = mixed_axes(joined, target)
+    joined = joined.rewritten(nest_sum) if target.keeps_ties else joined
+    unrolled = unroll(joined, mixed).rewritten(write_out_short_reduction)
     planned = _Scheduler(unrolled.rewritten(scan_by_blocks), target).finish()
     if unrolled != joined and any(_length(x) > target.longest_sweep for x in planned if isinstance(x, Sweep)):
         planned = _Scheduler(joined.rewritten(scan_by_blocks), target).finish()

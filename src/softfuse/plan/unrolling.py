@@ -10,7 +10,7 @@ import itertools
 
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.ir.axes import Axis, extent, hinted_extent, long_axes, ordered
-from softfuse.ir.nodes import BOOL, Node, const, index, rebuild, reduce
+from softfuse.ir.nodes import BOOL, Node, const, index, labelled, rebuild, reduce
 from softfuse.ir.program import Program
 from softfuse.ir.transform import rewrite, substitute, walk
 from softfuse.plan.mixing import MOST_IN_A_TILE, large_factors, mixings, new_axes, reduces_products, spread_again
@@ -22,7 +22,7 @@ _LONGEST_IN_A_BIAS = 64
 _MOST_NODES = 256
 
 
-def _mixed_axes(program: Program, target: Target) -> set[Axis]:
+def mixed_axes(program: Program, target: Target) -> set[Axis]:
     nodes = walk(program.values)
     products = {node: product for node in nodes if (product := as_matrix_product(node))}
     found = {axis for node, new in mixings(nodes).items() for axis in _no_longer_than(_LONGEST, node.over | new)}
@@ -54,10 +54,19 @@ def _no_longer_than(limit: int, axes: frozenset[Axis]) -> set[Axis]:
     return {axis for axis in axes if isinstance(axis.size, int) and axis.size <= limit and not axis.long}
 
 
-def unroll_mixed_axes(program: Program, target: Target) -> Program:
-    mixed = _mixed_axes(program, target)
+def nest_sum(node: Node) -> Node | None:
+    """A sum for each short axis. It then rounds alike whichever of them a pass writes out."""
+    is_short_sum = node.op == "sum" and node.is_large and not long_axes(node.over)
+    if not is_short_sum or not node.dtype.is_floating_point or len(node.over) < 2:
+        return None
+    product = as_matrix_product(node)
+    innermost_first = sorted(node.over, key=lambda x: (not product or x is not product.depth, -x.serial))
+    nested = functools.reduce(lambda x, axis: reduce("sum", x, [axis]), innermost_first, node.args[0])
+    return labelled(nested, node.label)
 
-    def unroll(node: Node) -> Node | None:
+
+def unroll(program: Program, mixed: set[Axis]) -> Program:
+    def written_out(node: Node) -> Node | None:
         if not node.over or not any(arg.is_large for arg in node.args):
             return None
         for axis in ordered(mixed & node.over) if node.op == "sum" else ():
@@ -74,7 +83,7 @@ def unroll_mixed_axes(program: Program, target: Target) -> Program:
             return chosen
         return None
 
-    return program.with_values(rewrite(program.values, unroll)) if mixed else program
+    return program.with_values(rewrite(program.values, written_out)) if mixed else program
 
 
 def write_out_short_reduction(node: Node) -> Node | None:
