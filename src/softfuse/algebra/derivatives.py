@@ -89,7 +89,7 @@ def differentiate(
                 gradients.append(Gradient(node.attr, _gradient_of_load(node, cotangent)))
                 continue
             g = _rounded_as_in_eager(node, cotangent.value) if multiplies_halves else cotangent.value
-            for arg, share in zip(node.args, _shares(node, g), strict=False):
+            for arg, share in _recipients(node, g):
                 if share is not None and arg in active:
                     over = cotangent.over | ((node.axes | node.over) - arg.axes - _bins(node))
                     pending[arg].append(_passed_to(arg, Cotangent(share, over)))
@@ -137,6 +137,19 @@ def _combined(node: Node, cotangents: list[Cotangent]) -> Iterator[Cotangent]:
     for over, total in totals.items():
         label = node.label and Label(node.label.name and f"d_{node.label.name}", *node.label[1:])
         yield Cotangent(total if total.op == "load" else labelled(total, label), over)
+
+
+def _recipients(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
+    """The divisors that have left a sum are multiplied together. Their product's cotangent may be out of range."""
+    if node.op == "div" and not node.args[1].is_large and node.args[1].inexact and node.args[1].op == "mul":
+        yield node.args[0], g / node.args[1]
+        yield from ((x, -(g * node) / x) for x in _multiplied(node.args[1]))
+    else:
+        yield from zip(node.args, _shares(node, g), strict=False)
+
+
+def _multiplied(node: Node) -> list[Node]:
+    return [y for x in node.args for y in _multiplied(x)] if node.op == "mul" and node.inexact else [node]
 
 
 def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:
