@@ -45,7 +45,7 @@ class Magnitudes:
             return 2 * self.limit  # the last block may reach past the end
         if node.op in ("load", "narrow"):
             return torch.iinfo(node.attr.dtype if node.op == "load" else node.attr).max + 1
-        if node.op == "scramble":
+        if node.op in ("scramble", "mingle"):
             return SCRAMBLED_RANGE - 1
         args = [self.magnitude(arg) for arg in node.args]
         match node.op:

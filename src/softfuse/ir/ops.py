@@ -74,9 +74,13 @@ SCRAMBLED_RANGE = 2**30
 
 def _scramble(x: torch.Tensor) -> torch.Tensor:
     """The middle of Wellons' lowbias32. Its ends add nothing where it is applied twice, and the high bits decide."""
-    low = 0xFFFFFFFF
-    x = (x.long() & low) * 0x7FEB352D & low
-    return ((x ^ (x >> 15)) * 0x846CA68B & low) >> 2
+    x = x.long() * 0x7FEB352D & 0xFFFFFFFF
+    return _high_bits_of_product(x ^ (x >> 15), 0x846CA68B)
+
+
+def _high_bits_of_product(a: torch.Tensor, b: torch.Tensor | int) -> torch.Tensor:
+    """Of one that wraps around at 32 bits."""
+    return (a.long() * b & 0xFFFFFFFF) >> 2
 
 
 OPS: dict[str, Op] = {
@@ -133,6 +137,7 @@ OPS: dict[str, Op] = {
     "shift_left": Op(torch.bitwise_left_shift),
     "shift_right": Op(torch.bitwise_right_shift),
     "scramble": Op(_scramble),
+    "mingle": Op(_high_bits_of_product),
     # On integers only, and signed as in Python.
     "floordiv": Op(lambda a, b: torch.div(a, _divisor(b), rounding_mode="floor")),
     "mod": Op(lambda a, b: torch.remainder(a, _divisor(b))),

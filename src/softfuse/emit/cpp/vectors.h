@@ -127,6 +127,7 @@ template <class V> INLINE V mod(V a, V b) { return a - floordiv(a, b) * b; }
 INLINE vl shift_left(vl a, vl n) { return where(eq(n & 63, n), a << (n & 63), vl{}); }
 INLINE vl shift_right(vl a, vl n) { return a >> where(eq(n & 63, n), n, vl{} + 63); }
 
+template <class V> INLINE V mingle(V a, V b) { return as<V>(as<vu>(a) * as<vu>(b) >> 2); }
 template <class V> INLINE V scramble(V seed) {
   vu x = as<vu>(seed) * 0x7feb352du;
   return as<V>((x ^ x >> 15) * 0x846ca68bu >> 2);

@@ -23,7 +23,7 @@ SPELLING = (
     | {op: f"libdevice.{op}({{all}})" for op in ("expm1", "log1p", "tanh", "atan", "pow", "fmod")}
     | {
         op: f"{op}({{all}})"
-        for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right", "scramble")
+        for op in ("floordiv", "mod", "logsigmoid", "sign", "shift_left", "shift_right", "scramble", "mingle")
     }
     | dict.fromkeys(("maximum", "at_least"), "tl.maximum({all}, tl.PropagateNan.ALL)")
     | dict.fromkeys(("minimum", "at_most"), "tl.minimum({all}, tl.PropagateNan.ALL)")
@@ -133,6 +133,11 @@ def shift_right(a, n):
 def scramble(seed):
     x = seed.to(tl.uint32) * 0x7FEB352D
     return ((x ^ (x >> 15)) * 0x846CA68B >> 2).to(seed.dtype)
+""",
+    "mingle": """
+@triton.jit
+def mingle(a, b):
+    return (a.to(tl.uint32) * b.to(tl.uint32) >> 2).to(a.dtype)
 """,
     "max_with_nan": """
 @triton.jit

@@ -22,6 +22,7 @@ from softfuse.ir.nodes import (
     Node,
     Ranking,
     RowFunction,
+    apply,
     const,
     index,
     make,
@@ -168,12 +169,16 @@ def median(call: Call, x: Value, dim: int, keepdim: bool = False) -> tuple:
 
 @lowers("random", "native_dropout")
 def dropout(call: Call, x: Value, p: Any, train: bool, seeds: Value) -> tuple[Value, Value]:
-    """Each bit is a hash of the seeds and the position, so the backward pass finds the same ones."""
+    """Each bit is a hash of the seeds and the position, so the backward pass finds the same ones.
+
+    A score pays only for the product of two odd keys, its row's and its column's. Scrambled once, those correlate.
+    """
     first, second = (call.shapes.at(seeds, {0: const(at)}) for at in range(2))
     *outer, last = [dim for dim in x.dims if dim] or [()]
     for dim in sorted(outer, key=lambda dim: any(axis.long for axis in dim)):
         first = first.apply("xor", position(dim)).apply("scramble")
-    bits: Node = first.apply("xor", second.apply("xor", position(last)).apply("scramble")).apply("scramble")
+    keys = (x.apply("scramble") * 2 + 1 for x in (first, second.apply("xor", position(last)).apply("scramble")))
+    bits = apply("mingle", *keys)
     if not isinstance(p, int | float):
         raise Unsupported("drops with a probability that varies")
     kept = bits >= round(p * SCRAMBLED_RANGE)
