@@ -91,6 +91,18 @@ def given_mask(length=400, dim=64):
     return function, (*Shape(2, 2, length, dim, torch.bfloat16).qkv(), visible)
 
 
+def added_mask(length=400, dim=64):
+    """As a language model's library makes it, with rows of left padding that see nothing."""
+
+    def function(q, k, v, mask):
+        return (q @ k.mT * dim**-0.5 + mask.detach()).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+    hidden = torch.ones(2, 1, length, length, dtype=torch.bool).triu(1)
+    hidden[1, ..., :9] = True
+    mask = torch.zeros(hidden.shape).masked_fill(hidden, torch.finfo(torch.bfloat16).min).bfloat16()
+    return function, (*Shape(2, 2, length, dim, torch.bfloat16).qkv(), mask)
+
+
 def given_biases():
     """Of three widths, of which one is turned and one is cut from a larger tensor, for grouped heads."""
 
@@ -292,6 +304,7 @@ CASES = {
     "huge_peaks": lambda: late_peaks(1e9),
     "aligned_bias": program("evoformer", length=264),
     "given_mask": given_mask,
+    "added_mask": added_mask,
     "given_biases": given_biases,
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ALGEBRA, SKIPPING, TIES = "test_algebra.py", "test_skipping.py", "test_spellings.py -k ties"
-SHORTCUTS = "test_shortcuts.py"
+SHORTCUTS, SCALES = "test_shortcuts.py", "test_scales.py"
 
 # The rule, its file, the text that is replaced, what replaces it, and the tests that must then fail.
 MUTATIONS = [
@@ -30,7 +30,12 @@ MUTATIONS = [
     ("lagging pivots", "algebra/lagging.py", "_LAG = 3.0", "_LAG = 30.0", SHORTCUTS),
     ("plain weights", "algebra/lagging.py", "                return False", "                pass", SHORTCUTS),
     ("folded exponents", "tile/folding.py", "_LARGEST_OFFSET = 64.0", "_LARGEST_OFFSET = 1e30", SHORTCUTS),
+    ("absorbed factors", "tile/absorbing.py", "self.terms[term] * reciprocal", "self.terms[term] * 1.5", SCALES),
+    ("idle masks", "tile/folding.py", '~(x.apply("abs") < bound)', 'x.apply("abs") < 0', SCALES),
+    ("rounded masks", "algebra/masking.py", 'mask.apply("eq", 0)', 'mask.apply("le", 0)', SCALES),
+    ("scaled pivots", "algebra/scales.py", "plain.apply(scaled.op, scaled.args[1])", "plain", SCALES),
     ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),
+    ("nested sums", "plan/unrolling.py", "len(node.over) < 2", "len(node.over) < 9", "test_ties.py -k same_bits"),
     ("concatenations", "algebra/indices.py", "        offset += size\n", "", "test_programs.py -k sinks"),
     ("differences", "algebra/bounds.py", 'of_bounds("sub", a.low, b.high)', 'of_bounds("sub", a.low, b.low)', SKIPPING),
     ("a tile's last column", "plan/ranges.py", "(self.blocks[columns] - 1))", "(self.blocks[columns] - 2))", SKIPPING),

@@ -6,8 +6,17 @@ import re
 import pytest
 import torch
 from backends import CARDS, gluon_compiler, running_on
-from hopper_cases import expanded, given_mask, latent_and_rotary, one_key_head, routines, sinks_by_hand, upcast_scores
-from machine_code import asynchronous_steps, full_tile
+from hopper_cases import (
+    added_mask,
+    expanded,
+    given_mask,
+    latent_and_rotary,
+    one_key_head,
+    routines,
+    sinks_by_hand,
+    upcast_scores,
+)
+from machine_code import asynchronous_steps, full_tile, kinds_of_tile
 from oracle import leaves, step
 from programs import PROGRAMS, Shape
 from table_cases import looked_up
@@ -23,9 +32,10 @@ CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if pr
 CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
-OTHERS |= {"upcast_scores": upcast_scores}
+OTHERS |= {"upcast_scores": upcast_scores, "added_mask": lambda dim: added_mask(256, dim)}
 THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
 THOROUGH += [("upcast_scores", 128, torch.bfloat16), ("causal", 100, torch.bfloat16)]
+THOROUGH += [("added_mask", 128, torch.bfloat16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")
@@ -34,8 +44,11 @@ CASES += [pytest.param(*x, marks=pytest.mark.thorough) for x in THOROUGH]
 # The most loads from memory that a kernel may have. A thread has 64 scores in each kind of tile. There are two
 # consumers, and each has its first tile apart.
 LOADS = {"given_mask": 16, "evoformer": 32, "relative_bias": 8 * 36}
-# The most that a full causal tile may have. Another for each score would add 64 forward, and 32 backward.
-INSTRUCTIONS = {"3.6": {OVERLAPPED: 500, ATOMIC: 420}, "3.9": {OVERLAPPED: 520, ATOMIC: 470}}
+# The most that a full causal tile may have, and a masked one. Another for each score adds 64 forward, and 32 backward.
+INSTRUCTIONS = {
+    "3.6": {OVERLAPPED: (500, 640), ATOMIC: (420, 500)},
+    "3.9": {OVERLAPPED: (520, 660), ATOMIC: (470, 535)},
+}
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
     ("wide_keys", 128): [*USUAL, OVERLAPPED],
@@ -100,8 +113,11 @@ def test_machine_code(name, dim, dtype):
         assert not any("BRX" in x for x in full_tile(binary))
         assert "USETMAXREG" in code and "UTMALDG" in code
         if (name, dim) == ("causal", 128):
-            assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]
+            (full, masked, _), most = kinds_of_tile(binary), INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton]
+            assert len(full) <= most[0] and len(masked) <= most[1]
             assert sum("BAR.SYNC" in x for x in full_tile(binary)) <= 3  # more would keep the warpgroups in step
+        if name == "added_mask":
+            assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton][0] + 20
         assert code.count(" BRA") < 192  # a branch for each score would add so many at least
         spills, release = spills_of(binary), hardware.triton_release()
         in_loop, stack = SPILLS[release].get((name, dim, pipeline.skeleton), USUAL_SPILLS[release])

@@ -11,9 +11,10 @@ import torch
 
 from softfuse.algebra.copies import compared_copies
 from softfuse.algebra.derivatives import differentiable, differentiate
-from softfuse.algebra.exponents import scales_after_pivots
+from softfuse.algebra.masking import rounded_under_masks
 from softfuse.algebra.normal import finalise
 from softfuse.algebra.quick import keep_needed_bits, multiplies_only_halves
+from softfuse.algebra.scales import scales_after_pivots
 from softfuse.ir import transform
 from softfuse.ir.nodes import Buffer, Node, cast, const, load
 from softfuse.ir.program import Output, Program
@@ -64,8 +65,9 @@ class Derived:
         # Applied after differentiation, which leaves the scale outside the sums of the gradients.
         # It might move the scale of one copy of the scores, and not that of another.
         has_copies = target.shares_scores or compared_copies(walk(program.values))
-        self._cheaper = {} if has_copies else scales_after_pivots(program)
-        program, gradients = self._cheapened(program), self._gradients(cotangents)[1]
+        self._cheaper = [{} if has_copies or target.keeps_ties else rounded_under_masks(program, wanted)]
+        self._cheaper += [] if has_copies else [scales_after_pivots(self._cheapened(program), target.keeps_ties)]
+        program, gradients = self._cheapened(program), self._cheapened(self._gradients(cotangents)[1])
         self._ahead = self._gradients_ahead(program, gradients, target) if looks_ahead else ()
         self._passes = choose_saved(program, gradients)
         self.forward = self._final(Program(program.outputs + self._ahead) if self._ahead else self._passes.forward)
@@ -90,12 +92,13 @@ class Derived:
             scale = load(next(iter(self._cotangents.values())), ())
             scaled = (Output(replace(x.buffer), x.dims, x.read() * cast(scale, x.read().dtype)) for x in self._ahead)
             return Backward(of, Program(tuple(scaled)), unsaved)
-        return Backward(of, self._final(self._passes.reading_saved(unsaved)), unsaved)
+        return Backward(of, self._final(self._passes.reading_saved(self._cheapened(unsaved))), unsaved)
 
     def _gradients(self, used: Collection[int]) -> tuple[tuple[Buffer, ...], Program]:
         seeds = [(self._normal.outputs[at], self._cotangents[at]) for at in used]
         gradients = differentiate(seeds, self._wanted, self._target.multiplies_halves)
-        return tuple(x.of for x in gradients), self._cheapened(Program(tuple(x.output for x in gradients)))
+        return tuple(x.of for x in gradients), Program(tuple(x.output for x in gradients))
 
     def _cheapened(self, program: Program) -> Program:
-        return program.with_values(transform.replace(program.values, self._cheaper))
+        """Not to be differentiated again: a mask would get no gradient where it is 0."""
+        return program.with_values(functools.reduce(transform.replace, self._cheaper, list(program.values)))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from softfuse.ir.nodes import DOUBLE, FINE, FLOAT, ROUGH, Node, const, labelled, rebuild, reduce, with_precision
+from softfuse.ir.nodes import DOUBLE, FINE, FLOAT, ROUGH, Node, const, rebuild, with_precision
 from softfuse.ir.program import Program
 from softfuse.ir.transform import walk
 
@@ -28,7 +28,7 @@ def as_shifted(node: Node, values: Mapping[Node, Node]) -> Shifted | None:
     if node.op != "exp2" or node.dtype != FLOAT or node.attr:
         return None
     x, scale = node.args[0], 1.0
-    while factor := _scale(x := values.get(x, x)):
+    while factor := scale_of(x := values.get(x, x)):
         x, scale = x.args[0], scale * factor
     is_shifted = x.op == "sub" and x.args[0].is_large and 1e-30 < scale < 1e30
     return Shifted(x.args[0], x.args[1], const(scale, FLOAT)) if is_shifted else None
@@ -49,14 +49,14 @@ def in_base_two(node: Node, keeps_ties: bool = False) -> Node | None:
 
 def fold_rough_scales(node: Node) -> Node | None:
     """f(x * a * b) = f(x * (a * b)), where f needs so few bits that nothing can rely on the last."""
-    if node.attr != ROUGH or not (outer := _scale(node.args[0])) or not (inner := _scale(node.args[0].args[0])):
+    if node.attr != ROUGH or not (outer := scale_of(node.args[0])) or not (inner := scale_of(node.args[0].args[0])):
         return None
     x = node.args[0].args[0].args[0]
     is_ordinary = x.op == "sum" and all(1e-6 < abs(scale) < 1e6 for scale in (inner, outer))
     return rebuild(node, [x * (inner * outer)]) if is_ordinary else None
 
 
-def _scale(node: Node) -> float | None:
+def scale_of(node: Node) -> float | None:
     """The constant by which this multiplies its first argument."""
     number = node.args[1].number if node.op in ("mul", "div") else None
     return 1 / number if number and node.op == "div" else number
@@ -78,44 +78,3 @@ def _do_exponentials_meet(program: Program) -> bool:
         if len(sides) > 1 and node.op != "mul" and any(map(in_base_two, beneath[node])):
             return True
     return False
-
-
-def scales_after_pivots(program: Program) -> dict[Node, Node]:
-    """x * c - pivot(x * c) = (x - pivot(x)) * c for a constant c > 0, which then costs nothing beside log2(e).
-
-    The subtraction stays first. Fused with the scaling, it would not give 0 for the largest of huge scores.
-    """
-    nodes = walk(program.values)
-    table: dict[Node, Node] = {}
-    for difference in (x for x in nodes if x.op == "sub" and x.args[1].op == "pivot"):
-        scores, pivot = difference.args
-        plain, scale = _unscaled(scores)
-        users = {x for x in nodes if scores in x.args or pivot in x.args}
-        is_alone = (
-            users == {difference, pivot} and pivot.args[0] is scores and {scores, pivot}.isdisjoint(program.values)
-        )
-        if (
-            is_alone
-            and scores.is_large
-            and plain is not scores
-            and 1e-6 < scale < 1e6
-            and not table.keys() & walk([scores])
-        ):
-            shift = labelled(reduce("pivot", plain, pivot.over), pivot.label)
-            table[difference] = labelled((plain - shift) * scale, difference.label)
-    return table
-
-
-def _unscaled(node: Node) -> tuple[Node, float]:
-    """Looks through masks of -inf, which any scale leaves as they are."""
-    if scale := _scale(node):
-        # A finite mask in it could overflow with the scale and not without, or the other way round.
-        if node.args[0].op not in ("sum", "tanh"):
-            return node, 1
-        return node.args[0], scale
-    hidden = [x.number == -math.inf for x in node.args[1:]]
-    if node.op != "where" or not any(hidden):
-        return node, 1
-    plain, scale = _unscaled(node.args[1 + hidden[0]])
-    branches = (x if is_hidden else plain for x, is_hidden in zip(node.args[1:], hidden, strict=True))
-    return rebuild(node, (node.args[0], *branches)), scale

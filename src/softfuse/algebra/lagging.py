@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -12,7 +11,7 @@ from softfuse.algebra.exponents import as_shifted, in_base_two
 from softfuse.algebra.factors import as_matrix_product, stored_dtypes
 from softfuse.algebra.online import Recurrence
 from softfuse.ir.nodes import Node, labelled
-from softfuse.ir.transform import replace, walk
+from softfuse.ir.transform import replace, users_of, walk
 
 # A weight may reach 2 to this power. One that makes up over 8/9 of its row is then still exactly 1.
 _LAG = 3.0
@@ -21,7 +20,7 @@ _SCALINGS = ("mul", "div", "where", "neg", "narrow", "detach")
 
 def has_plain_weights(roots: Sequence[Node]) -> bool:
     """Whether nothing relies on the last bits of an exponential of scores, or on the largest being 1."""
-    users = _users(nodes := walk(roots))
+    users = users_of(nodes := walk(roots))
     pivots = (x for x in nodes if x.op == "pivot" and x.reduces_large)
     return only_scales_exponentials(roots) and all(_only_exponential(x, users) for x in pivots)
 
@@ -44,7 +43,7 @@ def with_lagging_pivots(recurrence: Recurrence) -> Recurrence:
     steps = dict(recurrence.step)
     for old in (state for node, state in recurrence.finish.items() if node.op == "pivot"):
         new, nodes = steps[old], walk(steps.values())
-        weight = _only_exponential(new, _users(nodes))
+        weight = _only_exponential(new, users_of(nodes))
         if weight is None or (shifted := as_shifted(in_base_two(weight) or weight, {})) is None:
             continue
         products = [x for x in map(as_matrix_product, nodes) if x and weight in walk([x.left])]
@@ -55,14 +54,6 @@ def with_lagging_pivots(recurrence: Recurrence) -> Recurrence:
             lagging = labelled(((new - old) * shifted.scale <= _LAG).where(old, new), new.label)
             steps = dict(zip(steps, replace(steps.values(), {new: lagging}), strict=True))
     return dataclasses.replace(recurrence, step=steps)
-
-
-def _users(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    found = defaultdict(list)
-    for node in nodes:
-        for arg in set(node.args):
-            found[arg].append(node)
-    return found
 
 
 def _only_exponential(pivot: Node, users: dict[Node, list[Node]]) -> Node | None:

@@ -50,6 +50,10 @@ OF_NORMAL = "quick, of a normal number"
 FINE = "fine"
 # Of a sum of matrix products: they share one accumulator.
 IN_PLACE = "in place"
+# Of a sum of scores and a bias: that looks like a mask, which is mostly 0.
+MASKING = "masking"
+# Of a comparison: it holds all over most tiles that are live.
+LIKELY = "likely"
 # Of the terms of a matrix product: its weights are not rounded once, but multiplied as a sum of two halves.
 IN_LIMBS = "in limbs"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from softfuse.errors import Unsupported
@@ -45,6 +45,14 @@ def use_counts(roots: Iterable[Node]) -> Counter[Node]:
     """How often each node is an argument or a root."""
     roots = list(roots)
     return Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
+
+
+def users_of(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
+    found = defaultdict(list)
+    for node in nodes:
+        for arg in dict.fromkeys(node.args):
+            found[arg].append(node)
+    return found
 
 
 def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:

@@ -14,7 +14,8 @@ from softfuse.algebra.exponents import UNDERFLOW
 from softfuse.algebra.factors import as_matrix_product
 from softfuse.algebra.online import companion, derive_recurrence
 from softfuse.ir.axes import Axis, Dim, long_axes
-from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, TRUE, Node, const, index, lowest, size_of
+from softfuse.ir.nodes import ALONG_AN_AXIS, BOOL, FALSE, LIKELY, TRUE, Node, const, index, lowest, size_of
+from softfuse.ir.program import reads_a_cotangent
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.constants import Constants, all_of, has_finite_mask
 from softfuse.plan.ranges import Guesses, Ranges, StripRanges, Summary, block_count
@@ -160,10 +161,16 @@ def _settled(sweep: Sweep, constants: Constants) -> Iterator[tuple[Node, Node]]:
             continue
         if node.op == "where" and (node.args[1].axes == set()) != (node.args[2].axes == set()):
             wishes.setdefault(node.args[0], set()).add(TRUE if node.args[1].axes else FALSE)
+        if node.op == "where" and node.args[0].attr == LIKELY:
+            wishes.setdefault(node.args[0], set()).add(TRUE)
         for arg in node.args if node.op in ("add", "sub", "mul") else ():
-            wishes.setdefault(arg, set()).add(const(node.op == "mul", arg.dtype))
+            # A gradient that is 0 in empty rows is no mask, and would keep all other tiles from being full.
+            if not arg.inexact and not reads_a_cotangent(arg):
+                wishes.setdefault(arg, set()).add(const(node.op == "mul", arg.dtype))
     scalars, elsewhere = {*sweep.batch, *sweep.streamed, sweep.rows}, _read_in_other_heads(sweep)
     for mask, (value, *others) in wishes.items():
-        applies = not others and not mask.inexact and sweep.columns in mask.axes and mask.axes <= scalars
+        # Padded keys are rows in the sweep of their gradient.
+        varies = sweep.columns in mask.axes or (mask.dtype == BOOL and sweep.rows in mask.axes)
+        applies = varies and not others and not mask.inexact and mask.axes <= scalars
         if applies and mask not in elsewhere and constants.when(mask, value.number) is not FALSE:
             yield mask, value

@@ -13,6 +13,7 @@ from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
 from softfuse.algebra.online import cleared
 from softfuse.algebra.quick import power_by_logarithm
+from softfuse.algebra.scales import with_exact_scale_last
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim, extent, long_axes, ordered
 from softfuse.ir.nodes import INT, ROUGH, Label, Node, cast, const, index, load, lowest, make, position, reduce, var
@@ -305,7 +306,8 @@ class _Builder:
             x = self.declare(node, cast(x, node.dtype)) if x.dtype != node.dtype else x
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         if cheaper := (
-            in_base_two(node, self.sweep.keeps_ties)
+            with_exact_scale_last(node, self.users)
+            or in_base_two(node, self.sweep.keeps_ties)
             or power_by_logarithm(node)
             or cheaper_comparison(node, self.sweep.columns, self.widths)
             or sum_by_lines(node, self.sweep.columns)
@@ -336,10 +338,12 @@ class _Builder:
             nowhere = -torch.iinfo(self.widths.dtype(node)).max
             # A slice may lie wholly past the end. It then gives the lowest integer, which has no negative.
             return self.derived(-reduce("max", hit.where(-node.args[1], nowhere), over).apply("maximum", nowhere))
+        if node.op == "pivot" and not long_axes(over):
+            return self.derived(reduce("max", x, over).apply("maximum", torch.finfo(x.dtype).min))
+        if cheaper := with_exact_scale_last(node, self.users):
+            return self.derived(cheaper)
         if long_axes(over):
             return self.block_reduction(node)
-        if node.op == "pivot":
-            return self.derived(reduce("max", x, over).apply("maximum", torch.finfo(x.dtype).min))
         if node.op == "centre":
             return self.derived(reduce("sum", x, over) / const(extent(over), x.dtype))
         return self.inner_reduction(node)

@@ -2,59 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
-from softfuse.algebra.exponents import as_shifted
-from softfuse.ir.nodes import BOOL, FALSE, OF_NORMAL, Node, var, with_precision
-from softfuse.ir.transform import replace, walk
-from softfuse.tile.statements import Let, Statement, expressions, layout
+from softfuse.algebra.exponents import LOG2E, UNDERFLOW, Shifted, as_shifted, scale_of
+from softfuse.ir.nodes import BOOL, FLOAT, OF_NORMAL, Node, var, with_precision
+from softfuse.ir.transform import Rule, replace, walk
+from softfuse.tile.absorbing import absorb_factor
+from softfuse.tile.statements import Let, Product, Statement
 
 _LARGEST_OFFSET = 64.0  # whose rounding leaves a weight 16 bits
 
 
-class Folded(NamedTuple):
-    """`body` serves a tile unless one of its columns is `inaccurate`. It has `offsets` as further column terms."""
+class Folder:
+    """Its bodies serve a tile unless one of the columns is `inaccurate`. They read further column terms, its `lets`.
 
-    body: list[Statement]
-    offsets: list[Node]
-    inaccurate: Node | None
-
-
-def fold_exponents(statements: Sequence[Statement], terms: Mapping[Node, Node]) -> Folded:
-    """f * exp2((s - p) * c) = exp2(s * c + (log2(f) - p * c)), which saves two instructions of four for each score.
-
-    `terms` has the column terms, each with the variable that the producer knows it by.
+    `terms` has those that there are, each with the variable that the producer knows it by.
     """
-    body, offsets, inaccurate = list(statements), [], FALSE
-    values = {x.target: x.value for x in body if isinstance(x, Let)}
-    for let in (x for x in statements if isinstance(x, Let) and x.target.is_large):
-        shifted = as_shifted(let.value, values)
-        if shifted is None or shifted.shift not in terms or let not in body:
-            continue
-        offset = -terms[shifted.shift] * shifted.scale
-        use = _only_use(let.target, body)
-        if use and use.op == "mul" and (factor := next((terms[x] for x in use.args if x in terms), None)):
-            offset += with_precision(factor.apply("log2"), OF_NORMAL)  # not finite unless the factor is ordinary
-            body = [_replaced(x, {use: let.target}) for x in body]
-        offsets.append(var("offset", layout(shifted.shift), offset.dtype))
-        folded = shifted.scores.apply("fma", shifted.scale, offsets[-1]).apply("exp2")
-        body[body.index(let)] = Let(let.target, folded, let.label)
-        body.append(Let(offsets[-1], offset))  # for the producer, after all that it reads
-        inaccurate |= ~(offsets[-1].apply("abs") < _LARGEST_OFFSET)
-    if not offsets:
-        return Folded(body, [], None)
-    flag = var("inaccurate", layout(offsets[0]), BOOL)
-    return Folded([*body, Let(flag, inaccurate)], offsets, flag)
+
+    def __init__(self, terms: Mapping[Node, Node]) -> None:
+        self.terms, self._lets, self._bounds = dict(terms), dict[Node, Let](), dict[Node, float]()
+
+    @property
+    def lets(self) -> list[Let]:
+        return list(self._lets.values())
+
+    def inaccurate(self) -> Let | None:
+        if not self._bounds:
+            return None
+        tests = (~(x.apply("abs") < bound) for x, bound in self._bounds.items())
+        is_outside = functools.reduce(Node.__or__, tests)
+        return Let(var("inaccurate", is_outside.axes, BOOL), is_outside)
+
+    def term(self, name: str, value: Node, bound: float = math.inf) -> Node:
+        if value not in self._lets:
+            self._lets[value] = Let(target := var(name, value.axes, FLOAT), value)
+            self.terms[target], self._bounds[target] = target, bound
+        return self._lets[value].target
+
+    def fold(self, statements: Sequence[Statement]) -> list[Statement]:
+        """f * exp2((s - p) * c) = exp2(s * c + (log2(f) - p * c)), which saves two instructions of four."""
+        body, values = list(statements), _values(statements)  # absorbing a factor leaves the exponents' as they are
+        for let in (x for x in statements if isinstance(x, Let) and x.target.is_large):
+            shifted = as_shifted(let.value, values)
+            if shifted is None or shifted.shift not in self.terms or let not in body:
+                continue
+            offset = -self.terms[shifted.shift] * shifted.scale
+            if absorbed := absorb_factor(body, let.target, self.terms, functools.partial(self.term, "quotient")):
+                body, factor = absorbed
+                offset += with_precision(factor.apply("log2"), OF_NORMAL)  # not finite unless the factor is ordinary
+            scores, scale = _unscaled(shifted, values)
+            folded = scores.apply("fma", scale, self.term("offset", offset, _LARGEST_OFFSET)).apply("exp2")
+            body[body.index(let)] = Let(let.target, folded, let.label)
+            body = self.without_idle_masks(body, let.target, dict(_hidings(shifted, values)))
+        return body
+
+    def without_idle_masks(self, body: list[Statement], weights: Node, fills: dict[Node, int]) -> list[Statement]:
+        """A gradient is masked again where its weights are 0. That only counts beside a term that is not finite."""
+        values, products = _values(body), {x.target for x in body if isinstance(x, Product)}
+
+        def unmasked(node: Node) -> Node | None:
+            if node.op != "where" or not (side := fills.get(node.args[0])) or node.args[side].number != 0:
+                return None
+            parts = _parts_beside(node.args[3 - side], weights, values)
+            if parts is None or not all(x in self.terms or x in products or x.op == "const" for x in parts):
+                return None
+            for x in (x for x in parts if x in self.terms):
+                self._bounds.setdefault(self.terms[x], math.inf)
+            return node.args[3 - side]
+
+        return [_rewritten(x, unmasked) if isinstance(x, Let) else x for x in body]
 
 
-def _only_use(variable: Node, body: Sequence[Statement]) -> Node | None:
-    roots = [x for statement in body for x in expressions(statement)]
-    uses = [x for x in walk(roots) if variable in x.args]
-    return uses[0] if len(uses) == 1 and variable not in roots else None
+def _rewritten(let: Let, rule: Rule) -> Let:
+    table = {x: new for x in walk([let.value]) if (new := rule(x))}
+    return Let(let.target, replace([let.value], table)[0], let.label) if table else let
 
 
-def _replaced(statement: Statement, table: Mapping[Node, Node]) -> Statement:
-    if not isinstance(statement, Let) or table.keys().isdisjoint(walk([statement.value])):
-        return statement
-    return Let(statement.target, replace([statement.value], table)[0], statement.label)
+def _values(body: Sequence[Statement]) -> dict[Node, Node]:
+    return {x.target: x.value for x in body if isinstance(x, Let) and x.target.is_large}
+
+
+def _unscaled(shifted: Shifted, values: Mapping[Node, Node]) -> tuple[Node, Node]:
+    """A scale that could not move behind the pivot joins the other here, since the offset bounds the scores."""
+    scores = values.get(shifted.scores, shifted.scores)
+    if scores.op == "mul" and 1e-6 < (scale := scale_of(scores) or 0) < 1e6:
+        return scores.args[0], shifted.scale * scale
+    return shifted.scores, shifted.scale
+
+
+def _hidings(shifted: Shifted, values: Mapping[Node, Node]) -> Iterator[tuple[Node, int]]:
+    """Each mask under which the weights are 0 at any offset, with the position of its fill."""
+    node, limit = values.get(shifted.scores, shifted.scores), UNDERFLOW[FLOAT] * LOG2E - _LARGEST_OFFSET
+    while node.op == "where":
+        fills = (at for at in (1, 2) if (node.args[at].number or 0) * shifted.scale.number < limit)
+        if (at := next(fills, None)) is None:
+            return
+        yield node.args[0], at
+        node = values.get(node.args[3 - at], node.args[3 - at])
+
+
+def _parts_beside(node: Node, weights: Node, values: Mapping[Node, Node]) -> list[Node] | None:
+    """If it is the weights times a polynomial, the leaves of that."""
+    if node is weights:
+        return []
+    if node in values:
+        return _parts_beside(values[node], weights, values)
+    for own, other in (node.args, node.args[::-1]) if node.op == "mul" else ():
+        if (found := _parts_beside(own, weights, values)) is not None:
+            return [*found, *_leaves(other, values)]
+    return None
+
+
+def _leaves(node: Node, values: Mapping[Node, Node]) -> list[Node]:
+    value = values.get(node, node)
+    operands = value.args[1:] if value.op == "where" else value.args if value.op in ("add", "sub", "mul") else ()
+    return [y for x in operands for y in _leaves(x, values)] or [node]

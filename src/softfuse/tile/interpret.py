@@ -10,7 +10,7 @@ from torch import Tensor
 
 from softfuse.ir.axes import Axis, Symbols, evaluate
 from softfuse.ir.interpret import Interpreter, Named, contract, contract_repeatably
-from softfuse.ir.nodes import Buffer, Node
+from softfuse.ir.nodes import Buffer, Node, make
 from softfuse.plan.skipping import DEAD, FULL
 from softfuse.tile.statements import Kernel, Let, Loop, Product, Statement, Store, Strip, Visit, layout, writes
 
@@ -52,6 +52,8 @@ class _Block:
         for statement in body:
             match statement:
                 case Let(target, value):
+                    if value.op == "pivot":  # as printed: only the running one that it joins is kept above -inf
+                        value = make("max", value.args, value.dtype, value.attr)
                     self.variables[target] = Named(self.tile(value, layout(target)), layout(target))
                 case Product(target, left, right, _, keep, _, limbs):
                     axes, weights = layout(target), self.variables[left]

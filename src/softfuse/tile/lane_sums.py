@@ -10,7 +10,7 @@ import dataclasses
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import FLOAT, Node, reduce, var
 from softfuse.ir.transform import replace, use_counts
-from softfuse.tile.roles import Roles, Work
+from softfuse.tile.roles import Roles, Work, Works
 from softfuse.tile.statements import Let, Statement, expressions, layout
 
 LANES = Axis(4, 4)
@@ -21,31 +21,29 @@ def with_sums_by_lane(roles: Roles) -> Roles:
         total = start.target
         if (layout(total), total.dtype) != ((roles.rows,), FLOAT) or total in roles.published:
             continue
-        partial, full = (_update(total, work, roles.columns) for work in (roles.partial, roles.full))
-        if partial and full:
-            spread = {x: var(f"{x.attr.name}_by_lane", (roles.rows, LANES), FLOAT) for x in (total, *partial, *full)}
+        if all(updates := [_update(total, work, roles.columns) for work in roles.works]):
+            own = dict.fromkeys([total, *(x for update in updates for x in update)])
+            spread = {x: var(f"{x.attr.name}_by_lane", (roles.rows, LANES), FLOAT) for x in own}
             roles = dataclasses.replace(
                 roles,
                 before=[_spread(x, spread) for x in roles.before],
-                partial=roles.partial._replace(rest=[_spread(x, spread) for x in roles.partial.rest]),
-                full=roles.full._replace(rest=[_spread(x, spread) for x in roles.full.rest]),
+                works=Works(*(work._replace(rest=[_spread(x, spread) for x in work.rest]) for work in roles.works)),
                 after=[Let(total, reduce("sum", spread[total], [LANES])), *roles.after],
             )
     return roles
 
 
-def _update(total: Node, work: Work, columns: Axis) -> tuple[Node, Node] | None:
+def _update(total: Node, work: Work, columns: Axis) -> tuple[Node, ...]:
     """`new` and `term`, if the tile does `total = new = total * factor + term` and nothing else with the three."""
-    body = [*work.loads, *work.early, *work.rest]
     values = {x.target: x.value for x in work.rest if isinstance(x, Let)}
     if (new := values.get(total)) not in values or values[new].op != "add":
-        return None
+        return ()
     kept, term = values[new].args
     is_linear = kept is total or (kept.op == "mul" and kept.args[0] is total)
     is_sum = term in values and (values[term].op, values[term].over) == ("sum", {columns})
-    uses = use_counts(x for statement in body for x in expressions(statement))
+    uses = use_counts(x for statement in work.statements for x in expressions(statement))
     is_alone = all(uses[x] == 1 for x in (total, new, kept, term))
-    return (new, term) if is_linear and is_sum and values[term].args[0].is_large and is_alone else None
+    return (new, term) if is_linear and is_sum and values[term].args[0].is_large and is_alone else ()
 
 
 def _spread(statement: Statement, spread: dict[Node, Node]) -> Statement:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import FLOAT, Node, const, load, make
+from softfuse.ir.nodes import FLOAT, LIKELY, Node, const, load, make
 from softfuse.ir.transform import replace, walk
 from softfuse.plan.biases import Biases, is_bias, is_by_offset
 from softfuse.plan.hopper import Unfit
-from softfuse.tile.folding import Folded, fold_exponents
+from softfuse.tile.folding import Folder
 from softfuse.tile.integers import DIVISIONS, INT32, power_of_two_divisor
 from softfuse.tile.statements import (
     Kernel,
@@ -27,6 +27,7 @@ from softfuse.tile.statements import (
     Store,
     Visit,
     downstream,
+    is_slow,
     layout,
     reads,
     writes,
@@ -52,6 +53,18 @@ class Work(NamedTuple):
     carried: Node | None
     rest: list[Statement]
 
+    @property
+    def statements(self) -> list[Statement]:
+        return [*self.loads, *self.early, *self.rest]
+
+
+class Works(NamedTuple):
+    """For each kind of tile. That at an edge would serve for all."""
+
+    at_edge: Work
+    masked: Work
+    full: Work
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -72,12 +85,11 @@ class Roles:
     survey: list[Statement]
     levels: list[Level]
     staging: list[Statement]
-    inaccurate: Node | None  # the columns that keep a tile from counting as full
+    inaccurate: Node | None  # the columns that send a tile the way of one at an edge
     # A consumer:
     before: list[Statement]
     scores: list[Product]  # those with one target are the pieces of one product
-    partial: Work
-    full: Work
+    works: Works
     sums: list[Product]
     cleared: set[Node]  # the sums that start again from 0, even if infinite, where their factor is 0
     additions: dict[Node, Store]  # for the sums that are added to memory
@@ -90,13 +102,13 @@ class Roles:
     @property
     def in_registers(self) -> set[Node]:
         """What a consumer reads, other than as the matrices of a product."""
-        works = (x for work in (self.partial, self.full) for x in (*work.loads, *work.early, *work.rest))
+        works = (x for work in self.works for x in work.statements)
         return {x for statement in (*self.before, *works) for x in _inputs(statement)}
 
     @property
     def edges(self) -> list[Axis]:
         """The axes whose ragged ends only a tile at an edge need mind."""
-        by_offset = any(isinstance(x, Let) and is_by_offset(x.value) for x in self.partial.loads)
+        by_offset = any(isinstance(x, Let) and is_by_offset(x.value) for x in self.works.at_edge.loads)
         return [self.columns, self.rows] if self.additions or by_offset else [self.columns]
 
     @property
@@ -124,25 +136,23 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     loads = {load(x.value.attr, x.value.args): x for x in partial if isinstance(x, Let) and is_bias(x.value)}
     biases = {loads[bias]: axes for bias, axes in in_ring if bias in loads}
 
-    terms = _column_terms([*partial, *(x for x in full if aliases.keys().isdisjoint(writes(x)))], state, rows, columns)
-    folded = Folded(full or partial, [], None)
-    if folds_exponents:
-        folded = fold_exponents(folded.body, {x: aliases.get(x, x) for x in _with_aliases(terms, aliases)})
-    terms += folded.offsets
+    terms = [x for x in dict.fromkeys(_column_terms([*partial, *full], state, rows, columns)) if x not in aliases]
+    folder = Folder({x: aliases.get(x, x) for x in _with_aliases(terms, aliases)} if folds_exponents else {})
+    bodies = [partial, masked := folder.fold(partial), folder.fold(full) if full else masked]
+    inaccurate = folder.inaccurate()
+    terms += _written(folder.lets)
     given = _with_aliases([*terms, *_written([*resident, *streamed, *biases, *scores])], aliases)
     results = list(dict.fromkeys(_written(scores)))
     first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
-    works = [_work([*between, *body], state, given, first, others) for body in (partial, folded.body)]
-    in_partial, in_full = (
-        {aliases.get(x, x) for y in (*work.loads, *work.early, *work.rest) for x in _inputs(y)} for work in works
-    )
-    in_tile, masks = in_partial | in_full, [x for x in biases if x.target not in in_full]
+    works = Works(*(_work([*between, *body], state, given, first, others) for body in bodies))
+    *in_others, in_full = ({aliases.get(x, x) for y in work.statements for x in _inputs(y)} for work in works)
+    in_tile, masks = in_full.union(*in_others), [x for x in biases if x.target not in in_full]
     if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
         raise Unfit("does elementwise work on the matrices that it streams or adds up")
 
     staged = [x for x in terms if x in in_tile]
-    bodies = list(dict.fromkeys([*partial, *folded.body]))
-    staging = _needed(bodies, [*staged, *filter(None, [folded.inaccurate])], stores=False)
+    flags = [inaccurate] if inaccurate else []
+    staging = _needed([*partial, *full, *folder.lets, *flags], [*staged, *_written(flags)], stores=False)
     # What needs a whole matrix is left to the consumers, which have the registers for it.
     heavy = state.union(_written(x for x in before if any(len(layout(y)) == 2 for y in reads(x))))
     surveyed = [*filter(None, [kind]), *_read(staging)]
@@ -162,9 +172,9 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
         aliases,
         survey=[x for x in (*before, *(levels[0].statements if passes else ())) if x in produced],
         levels=[Level(axis, [x for x in own if x in produced]) for axis, own in levels if axis is not passes],
-        staging=staging, inaccurate=folded.inaccurate,
+        staging=staging, inaccurate=inaccurate.target if inaccurate else None,
         before=_needed(before, [*in_tile, *state, *published, *_read(after)], given),
-        scores=scores, partial=works[0], full=works[1], sums=sums, cleared=cleared, additions=additions, after=after,
+        scores=scores, works=works, sums=sums, cleared=cleared, additions=additions, after=after,
     )  # fmt: skip
 
 
@@ -298,7 +308,8 @@ def _column_terms(body: list[Statement], state: set[Node], rows: Axis, columns: 
     lets = [x for x in body if isinstance(x, Let) and layout(x.target) == (columns,)]
     loaded = downstream(body, {x.target for x in lets if x.value.op in ("load", "cast") or _is_costly(x.value)})
     with_rows = downstream(body, {x for x in _read(body) if len(layout(x)) == 2 or x in state})
-    return [x.target for x in lets if x.target in loaded - with_rows and rows not in x.value.over]
+    terms = (x for x in lets if x.target in loaded - with_rows and rows not in x.value.over)
+    return [x.target for x in terms if x.value.attr != LIKELY]  # which is as quick to find from its mask as to read
 
 
 def _is_costly(value: Node) -> bool:
@@ -331,13 +342,9 @@ def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[
     body = _needed(body, state | sums, given)
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
     free = downstream(body, first) - downstream(body, others | reduced) if others else set()
-    free &= downstream(body, {x.target for x in body if isinstance(x, Let) and _is_slow(x)})
+    free &= downstream(body, {x.target for x in body if isinstance(x, Let) and is_slow(x)})
     for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and x.target.dtype == FLOAT):
         rest = _needed(body, state | sums, given | {let.target})
         if first.isdisjoint(x for statement in rest for x in _inputs(statement)):  # or both would take registers
             return Work(loads, _needed(body, [let.target], given, stores=False), let.target, rest)
     return Work(loads, [], None, body)
-
-
-def _is_slow(let: Let) -> bool:
-    return let.target.is_large and any(x.is_approximate for x in walk([let.value]))

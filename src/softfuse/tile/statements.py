@@ -149,6 +149,10 @@ def is_laid_out_for(target: Node, value: Node) -> bool:
     return len(tiles) <= 1 and len(axes) <= 2 and (bool(value.over) or tiles <= {axes})
 
 
+def is_slow(let: Let) -> bool:
+    return let.target.is_large and any(x.is_approximate for x in walk([let.value]))
+
+
 def every_statement(body: Iterable[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement

@@ -124,12 +124,12 @@ class Consumer(Products):
             self.out.add(f"{self.names.axis(axis)} = read({self.shared(axis)}.index(slot)).to(tl.int64)")
         whole = set(roles.edges)
         with self.out.block("if ticket & 3 == 0:  # a full tile"):
-            self.elementwise(roles.full, whole, 0, behind)
+            self.elementwise(roles.works.full, whole, 0, behind)
         if roles.has_masks:  # tested on another value than the first, or ptxas may make a table of jumps
             with self.out.block(f"elif ticket & {AT_EDGE} == 0:  # under a mask"):
-                self.elementwise(roles.partial, whole, MASKED, behind)
+                self.elementwise(roles.works.masked, whole, MASKED, behind)
         with self.out.block("else:  # at an edge"):
-            self.elementwise(roles.partial, set(), AT_EDGE, behind)
+            self.elementwise(roles.works.at_edge, set(), AT_EDGE, behind)
         if self.late:
             self.finish_sums(overdue)
             self.release()
@@ -165,7 +165,7 @@ class Consumer(Products):
         else:
             for name, text in self.work_on(work.rest):
                 self.out.add(f"{name} = {text}")
-        unread = self.roles.masks if work is self.roles.full else []
+        unread = self.roles.masks if kind == 0 else []
         if len(self.biases) > len(unread) and not self.additions:  # those have a fence already
             self.out.add("fence_async_shared()  # between reading a bias and the copy that replaces it")
         self.whole = outside
@@ -173,6 +173,7 @@ class Consumer(Products):
     def work_on(self, body: list[Statement]) -> Iterator[tuple[str, str]]:
         """Prints the statements, but for the tiles that a product or a slice passes on. It yields those by name."""
         weights, given = iter(self.weights), set()
+        selected = {x.target for x in body if isinstance(x, Let) and x.value.op == "where"}
         for statement in in_chains(body):
             if self.is_in_slice and isinstance(statement, Let) and self.sums_columns(statement):
                 yield self.derived_name(statement.target, "pairs"), self.pairs(statement)
@@ -183,8 +184,9 @@ class Consumer(Products):
                     self.out.add(f"{self.derived_name(statement.target, 'factor')} = {self.name(factor)}")
                 if (name := next(weights)) not in given:
                     given.add(name)
+                    is_selected = statement.left in selected
                     for limb in range(1 if self.late else statement.limbs):
-                        yield self.name_of_limb(name, limb), self.weights_of(statement, limb)
+                        yield self.name_of_limb(name, limb), self.weights_of(statement, limb, is_selected)
 
     def in_slices(self, body: list[Statement]) -> None:
         """Each slice is finished before the next begins. Columns are summed once for all, since that takes barriers."""

@@ -132,12 +132,11 @@ class Producer(Role):
         roles, columns = self.roles, self.names.axis(self.columns)
         for axis in self.arguments.batch if roles.staged else ():
             self.out.add(f"{self.names.axis(axis)} += step >> 30  # 0, but addresses are then not kept in registers")
-        past = (f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges)
-        is_inaccurate = f"tl.max({self.name(roles.inaccurate)}.to(tl.int32), 0)" if roles.inaccurate else None
-        is_partial = f"({is_masked} | {is_inaccurate})" if is_masked and is_inaccurate else is_masked or is_inaccurate
-        ticket = " + ".join(filter(None, [columns, is_partial, f"tl.where({' | '.join(past)}, {AT_EDGE}, 0)"]))
+        awkward = [f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges]
+        awkward += [f"(tl.max({self.name(roles.inaccurate)}.to(tl.int32), 0) > 0)"] if roles.inaccurate else []
+        ticket = " + ".join(filter(None, [columns, is_masked, f"tl.where({' | '.join(awkward)}, {AT_EDGE}, 0)"]))
         # Copies start first, unless the ticket decides on them.
-        before, after = (roles.staging, []) if roles.masks and is_inaccurate else ([], roles.staging)
+        before, after = (roles.staging, []) if roles.masks and roles.inaccurate else ([], roles.staging)
         self.body(before)
         self.await_slot()
         if roles.masks:

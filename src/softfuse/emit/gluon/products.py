@@ -47,8 +47,8 @@ class Products(Registers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         roles = self.roles
-        # Sums that multiply the same weights in both kinds of tile are given them once.
-        bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in (roles.partial, roles.full))
+        # Sums that multiply the same weights in all kinds of tile are given them once.
+        bodies = ([x.left for x in work.rest if isinstance(x, Product)] for work in roles.works)
         lefts = list(zip(*bodies, (x.limbs for x in roles.sums), strict=True))
         self.weights = [self.derived_name(roles.sums[lefts.index(pair)].target, "weights") for pair in lefts]
         self.accumulations, self.additions = (self.sums_over(axis) for axis in (self.columns, self.rows))
@@ -63,9 +63,11 @@ class Products(Registers):
     def name_of_limb(self, name: str, limb: int) -> str:
         return self.names.of((name, limb), f"{name}_remainder") if limb else name
 
-    def weights_of(self, product: Product, limb: int) -> str:
+    def weights_of(self, product: Product, limb: int, is_selected: bool) -> str:
         """Rounded at once, they free registers early. Late ones must wait for those of the tile before."""
         text = self.masked(product.left, self.scores if self.additions else (self.columns,))
+        if not self.late and (is_selected or text.startswith("tl.where")):
+            text = f"untraced({text})"  # or LLVM selects among the rounded halves, which it must unpack for that
         rounded = f"{_limb(text, limb)}.to({triton_type(self.half)})"
         return text if self.late else f"packed({rounded})" if self.is_in_slice else rounded
 

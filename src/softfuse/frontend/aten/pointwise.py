@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ import torch
 from softfuse.errors import Unsupported
 from softfuse.frontend.aten.table import Call, as_dtype, converted, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import is_symbolic
+from softfuse.ir.affine import affine
+from softfuse.ir.axes import Dim, is_symbolic, long_axes
 from softfuse.ir.nodes import (
     BOOL,
     HALVES,
     INT,
+    MASKING,
     Node,
     cast,
     compute_dtype,
@@ -23,7 +25,9 @@ from softfuse.ir.nodes import (
     has_sign_bit,
     narrow,
     position,
+    with_precision,
 )
+from softfuse.ir.transform import walk
 
 
 def operands(call: Call, args: tuple, dtype: torch.dtype, exact_scalars: bool = False) -> tuple[list[Any], tuple]:
@@ -100,6 +104,13 @@ pointwise("clamp clamp_min", _clamp, exact_scalars=False)
 pointwise("clamp_max", lambda x, high: _clamp(x, None, high), exact_scalars=False)
 
 
+def _is_like_a_mask(bias: Node, dims: Sequence[Dim]) -> bool:
+    """Whether all heads share it, and it is made of tensors and conditions, with no distance or look-up."""
+    numbers = walk([bias], lambda x: x.dtype != BOOL and not (x.op == "load" and all(map(affine, x.args))))
+    is_shared = len(dims) > 2 and bool(dims[-3]) and dims[-3][-1] not in bias.axes
+    return is_shared and bool(long_axes(bias.axes)) and all(x.op != "index" for x in numbers)
+
+
 def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
     def lower(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
         (x, y, scale), dims = operands(call, (b, a, alpha) if reflected else (a, b, alpha), call.dtype, True)
@@ -108,6 +119,8 @@ def _sum(op: str, reflected: bool = False) -> Callable[..., Value]:
         total = x.apply(op, y * scale)
         # A huge mask absorbs the score that it is added to, and how much of it depends on the dtype.
         absorbs = call.dtype in HALVES and total.is_large and any(not z.inexact and z.axes for z in (x, y))
+        if absorbs and op == "add" and total.inexact and _is_like_a_mask(y if x.inexact else x, dims):
+            total = with_precision(total, MASKING)
         return Value(narrow(total, call.dtype) if absorbs else rounded(total, call.dtype), dims, call.dtype)
 
     return lower
