@@ -207,6 +207,22 @@ def test_a_divisor_whose_square_is_out_of_range(size, backend):
         assert_agrees(function, (*qkv(1, 1, 256, 32, dtype=torch.bfloat16), torch.full((256, 1), size)))
 
 
+USES_OF_WEIGHTS = {
+    "transposed": lambda p, v: p.mT @ v,
+    "root": lambda p, v: p.sqrt() @ v,
+    "Sinkhorn": lambda p, v: (p / p.sum(-2, keepdim=True)) @ v,
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_WEIGHTS.values(), ids=USES_OF_WEIGHTS)
+@pytest.mark.parametrize("shift", [-60, 60])
+def test_a_normaliser_whose_square_is_out_of_range(shift, use):
+    def function(q, k, v, shift):
+        return use((e := (q @ k.mT / 4 + shift.detach()).exp()) / e.sum(-1, keepdim=True), v)
+
+    assert_agrees(function, (*qkv(128, 16), torch.tensor(float(shift))))
+
+
 def test_no_two_rows_or_columns_drop_alike():
     def function(q, k, v):
         return (p := F.dropout((q @ k.mT).sigmoid(), 0.5)) @ v, p

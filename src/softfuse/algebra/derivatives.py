@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.algebra.factors import as_matrix_product, factors, split, stored_dtypes, widened
+from softfuse.algebra.factors import as_matrix_product, factors, multiplied, split, stored_dtypes, widened
 from softfuse.algebra.float16 import has_mild_factors
 from softfuse.ir.affine import factors_of
 from softfuse.ir.axes import Axis, Dim, flatten, hinted_extent
@@ -143,13 +143,9 @@ def _recipients(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
     """The divisors that have left a sum are multiplied together. Their product's cotangent may be out of range."""
     if node.op == "div" and not node.args[1].is_large and node.args[1].inexact and node.args[1].op == "mul":
         yield node.args[0], g / node.args[1]
-        yield from ((x, -(g * node) / x) for x in _multiplied(node.args[1]))
+        yield from ((x, -(g * node) / x) for x in multiplied(node.args[1]))
     else:
         yield from zip(node.args, _shares(node, g), strict=False)
-
-
-def _multiplied(node: Node) -> list[Node]:
-    return [y for x in node.args for y in _multiplied(x)] if node.op == "mul" and node.inexact else [node]
 
 
 def _shares(node: Node, g: Node) -> tuple[Node | None, ...]:

@@ -20,6 +20,11 @@ def factors(node: Node) -> list[Node]:
     return frontier([node], lambda part: part.op not in _MULTIPLICATIVE)
 
 
+def multiplied(node: Node) -> list[Node]:
+    """The factors of a product, each as often as it counts."""
+    return [y for x in node.args for y in multiplied(x)] if node.op == "mul" else [node]
+
+
 def unrounded(node: Node) -> Node:
     """Without a cast to half precision that the contract lets move across a row factor."""
     return node.args[0] if node.op == "narrow" and node.attr in HALVES and node.inexact else node

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
-from softfuse.algebra.factors import as_matrix_product, factors, split
+from softfuse.algebra.factors import as_matrix_product, factors, multiplied, split
 from softfuse.algebra.headroom import is_scaled_down
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, rebuild, sum_over
@@ -45,6 +46,17 @@ def merge_nested_sums(node: Node) -> Node | None:
     if inner is None or inner.op != "sum" or not inner.is_large or node.is_large or as_matrix_product(inner):
         return None
     return rebuild(node, inner.args, node.over | inner.over) if node.over.isdisjoint(inner.over) else None
+
+
+def divide_twice(node: Node) -> Node | None:
+    """sum(x) / (l * l) = sum(x) / l / l. A normaliser's gradient has that square, which may be out of range."""
+    if node.op != "div" or node.is_large or not any(x.op == "sum" for x in factors(node.args[0])):
+        return None
+    parts = multiplied(node.args[1])
+    if (twice := next((x for x in parts if parts.count(x) > 1 and x.number is None), None)) is None:
+        return None
+    parts.remove(twice)
+    return node.args[0] / twice / functools.reduce(Node.__mul__, parts)
 
 
 def multiply_by_reciprocal(node: Node) -> Node | None:
