@@ -132,9 +132,10 @@ class Producer(Role):
         roles, columns = self.roles, self.names.axis(self.columns)
         for axis in self.arguments.batch if roles.staged else ():
             self.out.add(f"{self.names.axis(axis)} += step >> 30  # 0, but addresses are then not kept in registers")
-        awkward = [f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges]
-        awkward += [f"(tl.max({self.name(roles.inaccurate)}.to(tl.int32), 0) > 0)"] if roles.inaccurate else []
-        ticket = " + ".join(filter(None, [columns, is_masked, f"tl.where({' | '.join(awkward)}, {AT_EDGE}, 0)"]))
+        past = (f"({self.names.axis(x)} + {self.blocks[x]} > {self.arguments.size(x)})" for x in roles.edges)
+        is_inaccurate = roles.inaccurate and f"tl.max({self.name(roles.inaccurate)}.to(tl.int32), 0) * {AT_EDGE}"
+        at_edge = f"tl.where({' | '.join(past)}, {AT_EDGE}, {is_inaccurate or 0})"
+        ticket = " + ".join(filter(None, [columns, is_masked, at_edge]))
         # Copies start first, unless the ticket decides on them.
         before, after = (roles.staging, []) if roles.masks and roles.inaccurate else ([], roles.staging)
         self.body(before)

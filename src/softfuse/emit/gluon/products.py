@@ -66,7 +66,7 @@ class Products(Registers):
     def weights_of(self, product: Product, limb: int, is_selected: bool) -> str:
         """Rounded at once, they free registers early. Late ones must wait for those of the tile before."""
         text = self.masked(product.left, self.scores if self.additions else (self.columns,))
-        if not self.late and (is_selected or text.startswith("tl.where")):
+        if is_selected and not self.late and self.whole.issuperset(self.roles.edges):  # at an edge, it would spill
             text = f"untraced({text})"  # or LLVM selects among the rounded halves, which it must unpack for that
         rounded = f"{_limb(text, limb)}.to({triton_type(self.half)})"
         return text if self.late else f"packed({rounded})" if self.is_in_slice else rounded
