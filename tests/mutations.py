@@ -31,7 +31,7 @@ MUTATIONS = [
     ("plain weights", "algebra/lagging.py", "                return False", "                pass", SHORTCUTS),
     ("folded exponents", "tile/folding.py", "_LARGEST_OFFSET = 64.0", "_LARGEST_OFFSET = 1e30", SHORTCUTS),
     ("absorbed factors", "tile/absorbing.py", "self.terms[term] * reciprocal", "self.terms[term] * 1.5", SCALES),
-    ("idle masks", "tile/folding.py", '~(x.apply("abs") < bound)', 'x.apply("abs") < 0', SCALES),
+    ("idle masks", "tile/folding.py", 'x.apply("fma", 0.0, total)', "total", SCALES),
     ("rounded masks", "algebra/masking.py", 'mask.apply("eq", 0)', 'mask.apply("le", 0)', SCALES),
     ("scaled pivots", "algebra/scales.py", "plain.apply(scaled.op, scaled.args[1])", "plain", SCALES),
     ("wide heads", "tile/build.py", "where(value, 0)", "where(value, value)", "test_programs.py -k wide_head"),

@@ -101,6 +101,7 @@ USES_OF_THE_PIVOT = {
     "logsumexp": lambda s, v, sinks: (s.softmax(-1).to(v.dtype) @ v, s.logsumexp(-1)),
     "sinks": lambda s, v, sinks: torch.cat([s, sinks.expand(1, 2, 200, 1)], -1).softmax(-1)[..., :-1].to(v.dtype) @ v,
     "logged": lambda s, v, sinks: (s.softmax(-1).to(v.dtype) @ v, s.detach().amax(-1)),
+    "logged by max": lambda s, v, sinks: (s.softmax(-1).to(v.dtype) @ v, s.detach().max(-1).values),
 }
 
 

@@ -22,7 +22,8 @@ def scales_after_pivots(program: Program, keeps_ties: bool) -> dict[Node, Node]:
     """
     nodes = walk(program.values)
     users, within_scores = users_of(nodes), set(walk(x for x in nodes if x.is_large))
-    logged = [x for x in nodes if x.op == "max" and len(x.args) == 1 and x not in within_scores and is_detached(x)]
+    extremes = [x for x in nodes if x.op in ("max", "argmax") and x.reduces_large]
+    logged = {x for x in extremes if x.op == "max" and x not in within_scores and is_detached(x) and not keeps_ties}
     table: dict[Node, Node] = {}
     for difference in (x for x in nodes if x.op == "sub" and x.args[1].op == "pivot" and x.args[0].is_large):
         scores, pivot = difference.args
@@ -33,7 +34,9 @@ def scales_after_pivots(program: Program, keeps_ties: bool) -> dict[Node, Node]:
         # A finite mask in it could overflow with the scale and not without, or the other way round.
         if not 1e-6 < scale < 1e6 or scaled.args[0].op not in ("sum", "tanh") or table.keys() & walk([scores]):
             continue
-        maxima = [] if keeps_ties else [x for x in logged if attached(x.args[0]) is attached(scores)]
+        maxima = [x for x in extremes if attached(x.args[0]) is attached(scores)]
+        if not logged.issuperset(maxima):  # or a tile would take two maxima, to save one multiplication
+            continue
         is_alone = users[pivot] == [difference] and pivot not in program.values
         if all(any(x.number == -math.inf for x in mask.args[1:]) for mask in masks):
             if not is_alone and (keeps_ties or not pivot.axes or sum(x.is_large for x in users[pivot]) > 1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from softfuse.algebra.exponents import LOG2E, UNDERFLOW, Shifted, as_shifted, scale_of
@@ -22,23 +21,25 @@ class Folder:
     """
 
     def __init__(self, terms: Mapping[Node, Node]) -> None:
-        self.terms, self._lets, self._bounds = dict(terms), dict[Node, Let](), dict[Node, float]()
+        self.terms, self._lets = dict(terms), dict[Node, Let]()
+        self._offsets, self._finite = dict[Node, None](), dict[Node, None]()
 
     @property
     def lets(self) -> list[Let]:
         return list(self._lets.values())
 
     def inaccurate(self) -> Let | None:
-        if not self._bounds:
+        """An offset is large, or another term is not finite. One test serves all, for the producer's few registers."""
+        if not self._offsets:
             return None
-        tests = (~(x.apply("abs") < bound) for x, bound in self._bounds.items())
-        is_outside = functools.reduce(Node.__or__, tests)
-        return Let(var("inaccurate", is_outside.axes, BOOL), is_outside)
+        largest = functools.reduce(lambda a, b: a.apply("maximum", b), (x.apply("abs") for x in self._offsets))
+        or_nan = functools.reduce(lambda total, x: x.apply("fma", 0.0, total), self._finite, largest)
+        return Let(var("inaccurate", or_nan.axes, BOOL), ~(or_nan < _LARGEST_OFFSET))
 
-    def term(self, name: str, value: Node, bound: float = math.inf) -> Node:
+    def term(self, name: str, among: dict[Node, None], value: Node) -> Node:
         if value not in self._lets:
             self._lets[value] = Let(target := var(name, value.axes, FLOAT), value)
-            self.terms[target], self._bounds[target] = target, bound
+            self.terms[target], among[target] = target, None
         return self._lets[value].target
 
     def fold(self, statements: Sequence[Statement]) -> list[Statement]:
@@ -49,11 +50,12 @@ class Folder:
             if shifted is None or shifted.shift not in self.terms or let not in body:
                 continue
             offset = -self.terms[shifted.shift] * shifted.scale
-            if absorbed := absorb_factor(body, let.target, self.terms, functools.partial(self.term, "quotient")):
+            quotient = functools.partial(self.term, "quotient", self._finite)
+            if absorbed := absorb_factor(body, let.target, self.terms, quotient):
                 body, factor = absorbed
                 offset += with_precision(factor.apply("log2"), OF_NORMAL)  # not finite unless the factor is ordinary
             scores, scale = _unscaled(shifted, values)
-            folded = scores.apply("fma", scale, self.term("offset", offset, _LARGEST_OFFSET)).apply("exp2")
+            folded = scores.apply("fma", scale, self.term("offset", self._offsets, offset)).apply("exp2")
             body[body.index(let)] = Let(let.target, folded, let.label)
             body = self.without_idle_masks(body, let.target, dict(_hidings(shifted, values)))
         return body
@@ -68,8 +70,7 @@ class Folder:
             parts = _parts_beside(node.args[3 - side], weights, values)
             if parts is None or not all(x in self.terms or x in products or x.op == "const" for x in parts):
                 return None
-            for x in (x for x in parts if x in self.terms):
-                self._bounds.setdefault(self.terms[x], math.inf)
+            self._finite |= {self.terms[x]: None for x in parts if x in self.terms}
             return node.args[3 - side]
 
         return [_rewritten(x, unmasked) if isinstance(x, Let) else x for x in body]
