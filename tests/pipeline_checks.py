@@ -62,17 +62,21 @@ USUAL_SPILLS = {"3.6": (0, 0), "3.9": (0, 40)}
 SPILLS = {
     "3.6": {  # all in the producer
         ("grouped_query", 128, ATOMIC): (0, 8),
-        ("neighbourhood", 128, ATOMIC): (0, 8),
+        ("added_mask", 128, ATOMIC): (0, 16),
         ("upcast_scores", 128, ATOMIC): (0, 8),
     },
     "3.9": {
-        ("causal", 256, OVERLAPPED): (1, 40),
+        ("causal", 256, OVERLAPPED): (1, 24),
         ("documents", 128, ATOMIC): (1, 24),
         ("grouped_query", 128, ATOMIC): (1, 24),
         ("relative_bias", 128, ATOMIC): (3, 16),
-        ("neighbourhood", 128, ATOMIC): (1, 88),
-        ("forgetting", 128, ATOMIC): (3, 64),
-        ("upcast_scores", 128, ATOMIC): (6, 64),
+        ("softcap", 128, ATOMIC): (1, 8),
+        ("additive_padding", 128, ATOMIC): (1, 16),
+        ("added_mask", 128, OVERLAPPED): (2, 40),
+        ("added_mask", 128, ATOMIC): (1, 24),
+        ("neighbourhood", 128, ATOMIC): (1, 24),
+        ("forgetting", 128, ATOMIC): (3, 56),
+        ("upcast_scores", 128, ATOMIC): (5, 64),
         ("retention", 128, ATOMIC): (3, 24),
     },
 }
