@@ -3,6 +3,7 @@
 import pytest
 import torch
 from backends import gluon_simulator, running_on
+from oracle import assert_agrees
 
 import softfuse
 from softfuse.runtime.cpu import CppBackend
@@ -46,3 +47,16 @@ def test_integers_keep_their_values(backend):
         fused = softfuse.fuse(checksums, strict=True)
         for reach in (9, 70):
             torch.testing.assert_close(fused(*args, reach), checksums(*args, reach), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8], ids=str)
+def test_a_power_of_two_to_a_varying_power(dtype):
+    """Negative powers are 0, and high ones wrap around."""
+
+    def function(q, k, n):
+        s, n = q @ k.mT, n[:, None] - n
+        return [s.where(base**n == value, 0).sum(-1) for base in (2, 8) for value in (0, 1, 64, torch.iinfo(dtype).min)]
+
+    n = torch.arange(80).index_fill(0, torch.tensor(7), torch.iinfo(dtype).max // 3 * 2 + 2).to(dtype)
+    assert_agrees(function, (torch.randn(80, 16), torch.randn(80, 16), n))
+    assert "stored whole" not in str(softfuse.explain(function, torch.randn(80, 16), torch.randn(80, 16), n))

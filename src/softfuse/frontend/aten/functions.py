@@ -22,6 +22,9 @@ def _power(x: Node, y: Node) -> Node:
         product = functools.reduce(Node.__mul__, [x] * int(abs(n)))
         return product if n > 0 else 1 / product
     if not x.dtype.is_floating_point:
+        if (base := x.number) and base > 1 and base.bit_count() == 1:  # a negative power is 0, as is such a shift
+            count = y if base == 2 else y.apply("maximum", -1).apply("minimum", 64) * (base.bit_length() - 1)
+            return const(1, x.dtype).apply("shift_left", count)
         raise Unsupported("raises an integer to a varying power")
     return x.apply("sqrt") if n == 0.5 else 1 / x.apply("sqrt") if n == -0.5 else x.apply("pow", y)
 
