@@ -217,11 +217,13 @@ USES_OF_WEIGHTS = {
 
 @pytest.mark.parametrize("use", USES_OF_WEIGHTS.values(), ids=USES_OF_WEIGHTS)
 @pytest.mark.parametrize("shift", [-60, 60])
-def test_a_normaliser_whose_square_is_out_of_range(shift, use):
-    def function(q, k, v, shift):
-        return use((e := (q @ k.mT / 4 + shift.detach()).exp()) / e.sum(-1, keepdim=True), v)
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_normaliser_whose_square_is_out_of_range(is_gated, shift, use):
+    def function(q, k, v, shift, gate):
+        total = (e := (q @ k.mT / 4 + shift.detach()).exp()).sum(-1, keepdim=True)
+        return use(e / (total * gate if is_gated else total), v)
 
-    assert_agrees(function, (*qkv(128, 16), torch.tensor(float(shift))))
+    assert_agrees(function, (*qkv(128, 16), torch.tensor(float(shift)), torch.rand(128, 1) + 0.5))
 
 
 def test_no_two_rows_or_columns_drop_alike():

@@ -15,7 +15,7 @@ from softfuse.algebra.moments import write_as_moments
 from softfuse.algebra.quick import quicken
 from softfuse.algebra.shifts import drop_ignored_maxima
 from softfuse.algebra.sums import (
-    divide_twice,
+    divide_in_turn,
     merge_nested_sums,
     multiply_by_reciprocal,
     pull_factor_out_of_sum,
@@ -51,6 +51,6 @@ def _with_factors_outside(program: Program, multiplies_halves: bool) -> Program:
 def finalise(program: Program, multiplies_halves: bool, keeps_ratios: bool = False, is_quick: bool = False) -> Program:
     """The form that is run, which need not say where gradients flow."""
     program = program.rewritten(drop_detach, split_scattered_products, write_out_inverse)
-    program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product).rewritten(divide_twice)
+    program = program.rewritten(*_of_sums(multiplies_halves), group_matrix_product).rewritten(divide_in_turn)
     program = program if keeps_ratios else program.rewritten(multiply_by_reciprocal, pull_out_divisor)
     return program.rewritten(quicken) if is_quick else program

@@ -48,15 +48,16 @@ def merge_nested_sums(node: Node) -> Node | None:
     return rebuild(node, inner.args, node.over | inner.over) if node.over.isdisjoint(inner.over) else None
 
 
-def divide_twice(node: Node) -> Node | None:
-    """sum(x) / (l * l) = sum(x) / l / l. A normaliser's gradient has that square, which may be out of range."""
-    if node.op != "div" or node.is_large or not any(x.op == "sum" for x in factors(node.args[0])):
+def divide_in_turn(node: Node) -> Node | None:
+    """sum(x) / (a * b) = sum(x) / a / b. A normaliser's gradient has its square there, which may be out of range."""
+    if node.op != "div" or node.is_large:
         return None
-    parts = multiplied(node.args[1])
-    if (twice := next((x for x in parts if parts.count(x) > 1 and x.number is None), None)) is None:
+    if split(node.args[0], lambda x: x.op == "sum" and x.reduces_large).numerator.number is not None:
+        return None  # it may be a slice of scores, and must round as they do
+    parts = sorted(multiplied(node.args[1]), key=lambda x: x.number is not None)
+    if len(parts) < 2 or parts[1].number is not None:
         return None
-    parts.remove(twice)
-    return node.args[0] / twice / functools.reduce(Node.__mul__, parts)
+    return node.args[0] / parts[0] / functools.reduce(Node.__mul__, parts[1:])
 
 
 def multiply_by_reciprocal(node: Node) -> Node | None:
