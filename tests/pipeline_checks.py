@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from table_cases import looked_up
 
 import softfuse
 from softfuse.plan.hopper import ATOMIC, IN_TURN, OVERLAPPED
-from softfuse.runtime import hardware
+from softfuse.runtime import hardware, hopper
 from softfuse.runtime.spills import dumped, instructions, spills_of, tile_loops
 
 pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITONS, reason="Gluon is not used")
@@ -139,6 +140,16 @@ def test_machine_code(name, dim, dtype):
             assert len(offsets) == pipeline.blocks[sweep.columns] * added // 1024
             assert all(int(x or "0", 16) % 512 == 0 for x in offsets)
             assert "SHFL" not in code[code.rindex("HGMMA", 0, code.index("F32x4")) : code.rindex("F32x4")]
+
+
+@pytest.mark.skipif(hardware.triton_release() != "3.6", reason="the other spills a little")
+@pytest.mark.parametrize("name", ["plain", "causal"])
+def test_machine_code_at_the_first_try(name):
+    program, build = PROGRAMS[name], hopper.HopperBackend.compile
+    with running_on(gluon_compiler([])), mock.patch.object(hopper.HopperBackend, "compile", autospec=True) as spy:
+        spy.side_effect = build
+        step(softfuse.fuse(program.fn, strict=True), leaves(program.inputs(Shape(2, 8, 256, 128, torch.bfloat16))))
+    assert len({(call.args[2].skeleton, call.args[2].registers) for call in spy.call_args_list}) == 2
 
 
 @pytest.mark.thorough

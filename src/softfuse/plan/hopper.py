@@ -15,7 +15,7 @@ from softfuse.ir.nodes import BOOL, DOUBLE, HALVES, Node, const
 from softfuse.ir.transform import substitute
 from softfuse.plan.biases import Biases, by_tma, is_bias, is_by_offset
 from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
-from softfuse.plan.skipping import plan_skipping
+from softfuse.plan.skipping import Skipping, plan_skipping
 from softfuse.plan.summed_scores import terms_in_place
 from softfuse.plan.sweep import Sweep
 
@@ -29,7 +29,7 @@ _MOST_STAGES = 4
 _SLICE = 16  # columns, of which a thread has 4
 # Of a consumer and of the producer. Two consumers and one producer may have 504.
 _REGISTERS = ((232, 40), (224, 56), (240, 24))
-_TIGHT = 200  # from here on, the consumers get all that they can
+_TIGHT = 200  # from here on, the consumers get all that the producer can spare
 _BOOKKEEPING = 24  # registers for addresses, counters and row statistics
 
 
@@ -109,7 +109,8 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = N
 
 
 def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
-    first_rows_first, in_ring = _first_rows_are_longest(sweep), dict(biases)
+    skipping = plan_skipping(sweep, {sweep.rows: ROWS, sweep.columns: ROWS})
+    first_rows_first, in_ring = _first_rows_are_longest(sweep, skipping), dict(biases)
     others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring and not _is_table_of_flags(x)]
     can_slice = not any(x.op in SHIFTS for x in sweep.recurrence.finish)  # which would move within a product
     for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
@@ -125,7 +126,7 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
             continue
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
-        shares = [x for x in (_REGISTERS if needed < _TIGHT else sorted(_REGISTERS)[:0:-1]) if needed <= x[0]]
+        shares = _shares(needed, skips=skipping is not None)
         whole = [
             Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason, is_frugal=is_frugal)
             for is_frugal, share in itertools.product((False, True), shares)
@@ -134,6 +135,12 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         if can_slice:
             sliced = f"{reason}, with {_SLICE} columns worked on at a time"
             yield from (x._replace(reason=sliced, slices=columns // _SLICE) for x in whole)
+
+
+def _shares(needed: int, skips: bool) -> list[tuple[int, int]]:
+    """In the order to try them, since each costs a compilation. A producer that skips tiles spills with the fewest."""
+    shares = _REGISTERS if needed < _TIGHT else sorted(sorted(_REGISTERS)[1:], reverse=not skips)
+    return [share for share in shares if needed <= share[0]]
 
 
 def _is_table_of_flags(bias: Node) -> bool:
@@ -207,9 +214,8 @@ def _bytes(sweep: Sweep, widths: Mapping[Axis, int], columns: int) -> tuple[int,
     return 2 * fixed, 2 * stage + columns * sum(max(4, x.dtype.itemsize) for x in vectors if x not in operands)
 
 
-def _first_rows_are_longest(sweep: Sweep) -> bool:
+def _first_rows_are_longest(sweep: Sweep, skipping: Skipping | None) -> bool:
     """Whether a mask hides the corner of last rows and first columns, and not the opposite one."""
-    skipping = plan_skipping(sweep, {sweep.rows: ROWS, sweep.columns: ROWS})
 
     def is_hidden(row: int, column: int) -> bool:
         corner = {sweep.rows: const(row), sweep.columns: const(column)}
