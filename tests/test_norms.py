@@ -68,6 +68,7 @@ def test_no_score_is_stored():
 
 @pytest.mark.parametrize("norm", ["batch, not tracked", "instance"])
 @pytest.mark.parametrize("is_hopper", [False, True])
+@pytest.mark.thinned(3)
 def test_as_a_gpu_plans_them(norm, is_hopper):
     with running_on(gluon_simulator([]) if is_hopper else tile_interpreter(GPU)):
         assert_agrees(Attention(norm), qkv(2, HEADS, 140, 16, dtype=torch.bfloat16 if is_hopper else torch.float32))

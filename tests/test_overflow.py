@@ -113,7 +113,7 @@ def test_the_divergence_of_two_empty_rows_is_0(fill, is_added, shape):
 
 
 @pytest.mark.parametrize("offsets", [(0, 0), (-100, -100), (0, 50)], ids=str)
-@pytest.mark.parametrize("backend", ["cpu", "shares"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("shares", marks=pytest.mark.thorough)])
 def test_the_divergence_of_nearby_distributions_in_one_sweep(backend, offsets):
     def function(ours, theirs, words, a, b):
         return divergence(ours @ words.T + a, theirs @ words.T + b)
