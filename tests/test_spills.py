@@ -82,7 +82,7 @@ def test_a_share_of_registers_that_cannot_help_is_not_compiled():
     choices = [Pipeline({}, "", 2, share, False, (), kind) for kind in spilled for share in shares]
     Backend(types.SimpleNamespace(shared=()), None).first_that_fits(None, choices, None, None)
     tried = [[count for name, count in built if name == kind] for kind in spilled]
-    assert tried == [[232], [232, 224], [232, 224, 240], [232, 224, 240]]
+    assert tried == [[232], [232, 224], [232, 224, 240], [232, 224]]
 
 
 class Binary(tuple):

@@ -172,9 +172,10 @@ class HopperBackend(TritonBackend):
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
             needed = [0, 0]  # by either role: a producer that is short of registers has made the consumers spill too
-            stages, is_loop_free = alike[0].stages, False  # spills around the loop are not worth a frugal build
+            stages, is_loop_free = alike[0].stages, False
             for pipeline in (x for x in alike if any(map(operator.ge, x.registers, needed))):
-                if pipeline.is_frugal and is_loop_free:
+                # Spills around the loop are mostly the producer's, and not worth a frugal build.
+                if is_loop_free and (pipeline.is_frugal or pipeline.registers[1] < alike[0].registers[1]):
                     return
                 while not self.card.holds(compiled := compile_with(pipeline, stages)):
                     if (stages := stages - 1) < 2:
