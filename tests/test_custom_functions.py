@@ -67,6 +67,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.thinned(2)
 def test_under_a_transform(name):
     custom, transform = TRANSFORMS[name]
     function = attention_after(lambda x: custom.apply(x))

@@ -137,6 +137,7 @@ SPELLED_TABLES = {
 
 
 @pytest.mark.parametrize("spelling", SPELLED_TABLES)
+@pytest.mark.thinned(2)
 def test_other_spellings_of_a_table(spelling):
     def function(q, k, v, table):
         i, j = torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1])

@@ -100,6 +100,7 @@ def test_batches_hold_few_scores_and_follow_the_length():
         assert peak_bytes(lambda: fused(*leaves(args)), "cpu") < HEADS * 1024**2
 
 
+@pytest.mark.thorough
 def test_a_few_heads_are_a_loop_on_a_gpu():
     """Written out, they would take Triton many minutes to compile."""
     args = PROGRAMS["talking_heads"].inputs(Shape(1, 8, 40, 8))

@@ -55,7 +55,7 @@ def strictly(model):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("is_of_weights", [False, True])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(5)
 def test_values_gradients_and_running_statistics(norm, is_of_weights):
     assert_trains_alike(Attention(norm, is_of_weights), strictly)
 

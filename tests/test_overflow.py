@@ -43,7 +43,7 @@ def in_a_window(q, k):
 
 @pytest.mark.parametrize("result", RESULTS)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_weights_times_masked_scores(backend, result):
     backend, dtype = BACKENDS[backend]
     with running_on(backend):
@@ -127,6 +127,7 @@ def test_the_divergence_of_nearby_distributions_in_one_sweep(backend, offsets):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.thinned(3)
 def test_the_divergence_of_scaled_scores_in_a_window(backend):
     backend, dtype = BACKENDS[backend]
     with running_on(backend):

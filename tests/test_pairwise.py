@@ -216,6 +216,7 @@ MANY_POINTS = {
 
 
 @pytest.mark.parametrize("function", MANY_POINTS.values(), ids=MANY_POINTS)
+@pytest.mark.thinned(2)
 def test_pairs_of_many_points_are_not_stored(function):
     assert_agrees_in_less_than(700**2 * 2, function, (torch.randn(700, 8), torch.randn(700, 8)))
 

@@ -36,7 +36,7 @@ POOLS = {
 
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(5)
 def test_pooled_scores_with_ties(pool, backend):
     def function(q, k):
         return POOLS[pool](q @ k.mT).div(8).sin().sum(-1)

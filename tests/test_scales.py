@@ -108,7 +108,7 @@ USES_OF_THE_PIVOT = {
 @on_each_backend
 @pytest.mark.parametrize("finish", USES_OF_THE_PIVOT.values(), ids=USES_OF_THE_PIVOT)
 @pytest.mark.parametrize("size", [1, 30])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(5)
 def test_a_pivot_with_other_uses_is_scaled_again(size, finish, backend):
     def function(q, k, v, sinks):
         i, j = positions(s := (q @ k.mT).to(sinks.dtype) * 0.3)
@@ -218,6 +218,7 @@ USES_OF_WEIGHTS = {
 @pytest.mark.parametrize("use", USES_OF_WEIGHTS.values(), ids=USES_OF_WEIGHTS)
 @pytest.mark.parametrize("shift", [-60, 60])
 @pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.thinned(3)
 def test_a_normaliser_whose_square_is_out_of_range(is_gated, shift, use):
     def function(q, k, v, shift, gate):
         total = (e := (q @ k.mT / 4 + shift.detach()).exp()).sum(-1, keepdim=True)

@@ -90,6 +90,7 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.thinned(2)
 def test_only_plain_weights_take_shortcuts(name):
     is_plain, weights = WEIGHTS[name]
     args = qkv(1, 300, 32, dtype=torch.bfloat16)

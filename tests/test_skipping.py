@@ -60,6 +60,7 @@ BEYOND_SOFTMAX = {
 
 
 @pytest.mark.parametrize("finish", BEYOND_SOFTMAX.values(), ids=BEYOND_SOFTMAX)
+@pytest.mark.thinned(2)
 def test_every_sweep_skips(finish):
     def function(q, k, v):
         return finish(scores(q, k), v)

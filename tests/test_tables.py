@@ -23,6 +23,7 @@ def exact_on(backend, function, args, alone=False):
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.thinned(2)
 def test_a_pipeline_adds_each_score_once(name):
     exact_on(gluon_simulator(launches := []), *looked_up(name))
     backward = [IN_TURN, IN_TURN] if name == "for_each_query" else [ATOMIC]

@@ -75,6 +75,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.thinned(2)
 def test_programs(name):
     assert_agrees(PROGRAMS[name], qkv(3, LENGTH, 16))
 

@@ -67,6 +67,7 @@ def case(name, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.thinned(2)
 def test_each_pass_takes_one_sweep(name):
     function, args = case(name)
     with running_on(tile_interpreter(block=64)):
