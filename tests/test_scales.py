@@ -227,6 +227,27 @@ def test_a_normaliser_whose_square_is_out_of_range(is_gated, shift, use):
     assert_agrees(function, (*qkv(128, 16), torch.tensor(float(shift)), torch.rand(128, 1) + 0.5))
 
 
+@pytest.mark.parametrize("is_gate_first", [True, False])
+def test_a_gate_that_makes_up_for_its_normaliser(is_gate_first):
+    def function(q, k, v, shift, gate):
+        total = (e := (q @ k.mT / 4 + shift.detach()).exp()).sum(-1, keepdim=True)
+        return (e / (gate.detach() * total if is_gate_first else total * gate.detach())) @ v * gate.detach()
+
+    fused = softfuse.fuse(function, strict=True)
+    for shift, gate in [(70.0, 1e-6), (60.0, 1e-13), (-60.0, 1e13)]:
+        assert_agrees(function, (*qkv(128, 16), torch.tensor(shift), (torch.rand(128, 1) + 0.5) * gate), fused)
+
+
+def test_a_divisor_that_is_squared_again_and_again():
+    def function(q, k, v):
+        divisor = 1 + (s := q @ k.mT / 4).mean(-1, keepdim=True) / 1000
+        for _ in range(8):
+            divisor = divisor * divisor
+        return s.sigmoid() @ v / divisor
+
+    assert_agrees(function, qkv(128, 16))
+
+
 def test_no_two_rows_or_columns_drop_alike():
     def function(q, k, v):
         return (p := F.dropout((q @ k.mT).sigmoid(), 0.5)) @ v, p

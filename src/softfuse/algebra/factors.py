@@ -14,15 +14,16 @@ from softfuse.ir.nodes import HALVES, IN_LIMBS, Node, const, labelled, rebuild
 from softfuse.ir.transform import frontier, replace, walk
 
 _MULTIPLICATIVE = ("mul", "div", "neg")
+DEEPEST_PRODUCT = 3  # that is taken apart: each squaring doubles the factors
 
 
 def factors(node: Node) -> list[Node]:
     return frontier([node], lambda part: part.op not in _MULTIPLICATIVE)
 
 
-def multiplied(node: Node) -> list[Node]:
+def multiplied(node: Node, depth: int = DEEPEST_PRODUCT) -> list[Node]:
     """The factors of a product, each as often as it counts."""
-    return [y for x in node.args for y in multiplied(x)] if node.op == "mul" else [node]
+    return [y for x in node.args for y in multiplied(x, depth - 1)] if node.op == "mul" and depth else [node]
 
 
 def unrounded(node: Node) -> Node:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-from softfuse.algebra.factors import as_matrix_product, factors, multiplied, split
+import torch
+
+from softfuse.algebra.factors import DEEPEST_PRODUCT, as_matrix_product, factors, multiplied, split
 from softfuse.algebra.headroom import is_scaled_down
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import Node, rebuild, sum_over
@@ -49,15 +51,25 @@ def merge_nested_sums(node: Node) -> Node | None:
 
 
 def divide_in_turn(node: Node) -> Node | None:
-    """sum(x) / (a * b) = sum(x) / a / b. A normaliser's gradient has its square there, which may be out of range."""
-    if node.op != "div" or node.is_large:
+    """sum(x) / (a * b) = sum(x) / a / b, where a * b is out of range, as a normaliser's square may be in a gradient.
+
+    Then a and b are both large or both small, so neither step overshoots. Elsewhere one might.
+    """
+    if node.op != "div" or node.is_large or sum(x.number is None for x in multiplied(node.args[1])) < 2:
         return None
     if split(node.args[0], lambda x: x.op == "sum" and x.reduces_large).numerator.number is not None:
         return None  # it may be a slice of scores, and must round as they do
-    parts = sorted(multiplied(node.args[1]), key=lambda x: x.number is not None)
-    if len(parts) < 2 or parts[1].number is not None:
-        return None
-    return node.args[0] / parts[0] / functools.reduce(Node.__mul__, parts[1:])
+    return functools.reduce(Node.__truediv__, _factors_in_range(node.args[1]), node.args[0])
+
+
+def _factors_in_range(product: Node, depth: int = DEEPEST_PRODUCT) -> list[Node]:
+    """The product and ones where it is in range, and else its factors."""
+    if product.op != "mul" or not depth:
+        return [product]
+    size, least = product.apply("abs"), torch.finfo(product.dtype).tiny
+    fits = (size >= least) & (size <= 1 / least)
+    first, *others = (x for factor in product.args for x in _factors_in_range(factor, depth - 1))
+    return [fits.where(product, first), *(fits.where(1, x) for x in others)]
 
 
 def multiply_by_reciprocal(node: Node) -> Node | None:
