@@ -60,3 +60,17 @@ def test_a_power_of_two_to_a_varying_power(dtype):
     n = torch.arange(80).index_fill(0, torch.tensor(7), torch.iinfo(dtype).max // 3 * 2 + 2).to(dtype)
     assert_agrees(function, (torch.randn(80, 16), torch.randn(80, 16), n))
     assert "stored whole" not in str(softfuse.explain(function, torch.randn(80, 16), torch.randn(80, 16), n))
+
+
+@pytest.mark.parametrize("base", [-1, -2.0])
+@pytest.mark.parametrize("has_scores", [False, True])
+def test_a_negative_base_keeps_its_parentheses(base, has_scores):
+    """The second length is symbolic, and so is its power."""
+
+    def function(x):
+        y = (x @ x.mT).softmax(-1) @ x if has_scores else x
+        return y * base ** torch.arange(8) * (-1) ** len(x)
+
+    fused = softfuse.fuse(function)
+    for length in (201, 204):
+        assert_agrees(function, (torch.randn(length, 8),), fused)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload
@@ -24,6 +26,20 @@ SDPA = torch._C._nn.scaled_dot_product_attention
 
 def fake_mode() -> Any:
     return TracingContext.get().fake_mode
+
+
+def with_negative_bases_named(root: fx.GraphModule) -> fx.GraphModule:
+    """FX prints `(-2) ** x` as `-2 ** x`, so such a base gets a line of its own. The module is edited in place."""
+    for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
+        powers = module.graph.find_nodes(op="call_function", target=operator.pow)
+        if powers := [x for x in powers if repr(x.args[0]).startswith("-")]:
+            for power in powers:
+                with module.graph.inserting_before(power):
+                    base = module.graph.call_function(operator.neg, (-power.args[0],))
+                base.meta = power.meta | dict.fromkeys({"val", "example_value"} & power.meta.keys(), power.args[0])
+                power.update_arg(0, base)
+            module.recompile()
+    return root
 
 
 def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -74,7 +74,7 @@ class CompiledGraph:
         self.edited: list[int] = []
         self.failed = False
         refuse_second_derivatives(original)
-        self.eager = compat.bare_forward(runnable(original))
+        self.eager = compat.bare_forward(runnable(compat.with_negative_bases_named(original)))
         try:
             with working_on(f"finding the regions of {compat.root_code().co_name}"):
                 self.compile()
@@ -116,7 +116,7 @@ class CompiledGraph:
             )
             self.edited = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in splicer.edits]
             self.must_run_op_by_op = _edits_mislead_inductor(splicer.edits, graph)
-            self.fused = captured, splicer.module()
+            self.fused = captured, compat.with_negative_bases_named(splicer.module())
             for site in splicer.sites:
                 log.info("fused %d ops from %s", len(site.ops), site.region.place)
 
