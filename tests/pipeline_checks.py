@@ -149,7 +149,7 @@ def test_machine_code_at_the_first_try(name):
     with running_on(gluon_compiler([])), mock.patch.object(hopper.HopperBackend, "compile", autospec=True) as spy:
         spy.side_effect = build
         step(softfuse.fuse(program.fn, strict=True), leaves(program.inputs(Shape(2, 8, 256, 128, torch.bfloat16))))
-    assert len({(call.args[2].skeleton, call.args[2].registers) for call in spy.call_args_list}) == 2
+    assert len({repr(call.args[2]) for call in spy.call_args_list}) == 2
 
 
 @pytest.mark.thorough

@@ -77,7 +77,7 @@ def test_a_share_of_registers_that_cannot_help_is_not_compiled():
             built.append((pipeline.reason, pipeline.registers[0]))
             return Binary(binary(*spilled[pipeline.reason]))
 
-    built, spilled = [], {"far": (168, 58), "nearer": (96, 30), "near": (40, 18), "producer": (16, 0)}
+    built, spilled = [], {"far": (168, 58), "nearer": (104, 30), "near": (72, 38), "producer": (16, 0)}
     shares = ((232, 40), (224, 56), (240, 24))
     choices = [Pipeline({}, "", 2, share, False, (), kind) for kind in spilled for share in shares]
     Backend(types.SimpleNamespace(shared=()), None).first_that_fits(None, choices, None, None)

@@ -32,8 +32,9 @@ class Spills(NamedTuple):
 
     @property
     def lacking(self) -> int:
-        """An estimate of the registers that the tile loop lacks: one more has freed up to two places on the stack."""
-        return -(-self.bytes // 8) if self.in_loop > _FEW_INSTRUCTIONS else 0
+        """An estimate of the registers that would leave few: one more has freed up to two places on the stack."""
+        places = self.bytes // 4 - _FEW_INSTRUCTIONS
+        return max(1, -(-places // 2)) if self.in_loop > _FEW_INSTRUCTIONS else 0
 
 
 def first_with_few_spills(tiles: Iterable[Iterable[tuple[Choice, Any]]]) -> tuple[Spills, Choice] | None:
