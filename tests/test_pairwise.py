@@ -50,8 +50,8 @@ def of_hidden(loss):
     return lambda hidden, weight, target: loss(F.linear(hidden, weight).flatten(0, -2), target.flatten())
 
 
-@pytest.mark.parametrize("width", [32, 256])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("width", [32, 256])
 @pytest.mark.thinned(2)
 def test_losses(name, width):
     assert_fuses(of_hidden(LOSSES[name]), vocabulary(width, 300))
@@ -297,10 +297,10 @@ def statistics(q, k, v, filled):
     return p @ v, -(p * s.log_softmax(-1)).sum(-1), s.argmax(-1), s.var(-1), s.sigmoid() @ v
 
 
-@pytest.mark.parametrize("rows", [3, 20])
 @pytest.mark.parametrize(
     "function", [hidden_by(-math.inf), hidden_by(-1e30), statistics], ids=["inf", "finite", "stats"]
 )
+@pytest.mark.parametrize("rows", [3, 20])
 @pytest.mark.thinned(2)
 def test_keys_are_split_among_threads(function, rows, many_threads):
     args = (

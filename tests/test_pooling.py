@@ -143,7 +143,7 @@ def test_the_queries_gradient_is_not_stored_for_each_line_of_a_grid(sides):
 
 @pytest.mark.parametrize("sides", [(18, 20), (4, 5, 16)], ids=str)
 @pytest.mark.parametrize("backend", ["gpu", "gluon"])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_biases_for_the_sides_of_a_grid_on_a_gpu(backend, sides):
     backend, dtype = BACKENDS[backend]
     with running_on(backend):

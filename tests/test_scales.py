@@ -215,9 +215,9 @@ USES_OF_WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("use", USES_OF_WEIGHTS.values(), ids=USES_OF_WEIGHTS)
 @pytest.mark.parametrize("shift", [-60, 60])
 @pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("use", USES_OF_WEIGHTS.values(), ids=USES_OF_WEIGHTS)
 @pytest.mark.thinned(3)
 def test_a_normaliser_whose_square_is_out_of_range(is_gated, shift, use):
     def function(q, k, v, shift, gate):
