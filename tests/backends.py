@@ -253,7 +253,7 @@ def gluon_simulator(launches=None, choice=0, few_blocks=True):
 
         def first_that_fits(self, shape, choices, binding, buffers):
             kinds = list({pipeline.reason: pipeline for pipeline in _with_slices(choices, False)}.values())
-            return kinds[min(choice, len(kinds) - 1)]
+            return self.with_room(shape, kinds[min(choice, len(kinds) - 1)])
 
         def load(self, source):
             return loaded(source).kernel

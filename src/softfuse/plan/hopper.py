@@ -23,13 +23,13 @@ ROWS = 128  # two warpgroups, each with the 64 rows of a matrix instruction
 LONGEST_TILE = 128
 SKELETONS = OVERLAPPED, IN_TURN, ATOMIC = ("overlapped", "in turn", "atomic")
 
-_SHARED_BYTES = 227 * 1024 - 1024  # the rest is for barriers and reductions
+SHARED_BYTES = 227 * 1024 - 1024  # the rest is Triton's, for arguments, padding and reductions
 FEATURE_MULTIPLE = 8  # of a matrix that TMA can load without a copy
 _MOST_STAGES = 4
 _SLICE = 16  # columns, of which a thread has 4
 # Of a consumer and of the producer. Two consumers and one producer may have 504.
-_REGISTERS = ((232, 40), (224, 56), (240, 24))
-_TIGHT = 200  # from here on, the consumers get all that the producer can spare
+_USUAL, _FOR_PRODUCER, _FOR_CONSUMERS = (232, 40), (224, 56), (240, 24)
+_TIGHT = 200  # from here on, the producer gets no more than usual
 _BOOKKEEPING = 24  # registers for addresses, counters and row statistics
 
 
@@ -118,7 +118,7 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
         if skeleton != ATOMIC:  # which has no smaller tile, and saves more than a few spills cost
             needed += sum(columns // (4 if is_by_offset(x) else 2) for x in others)
         stage += sum(ROWS * columns * x.attr.dtype.itemsize for x in in_ring)
-        stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
+        stages = min(_MOST_STAGES, (SHARED_BYTES - fixed) // stage)
         shortest = 64 if skeleton == ATOMIC else 32
         # So much elementwise work hides the cost of a shorter tile.
         is_too_long = columns > shortest and columns // 2 * instructions_for_a_score(sweep) > MOST_INSTRUCTIONS
@@ -139,7 +139,8 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
 
 def _shares(needed: int, skips: bool) -> list[tuple[int, int]]:
     """In the order to try them, since each costs a compilation. A producer that skips tiles spills with the fewest."""
-    shares = _REGISTERS if needed < _TIGHT else sorted(sorted(_REGISTERS)[1:], reverse=not skips)
+    tight = (_USUAL, _FOR_CONSUMERS) if skips else (_FOR_CONSUMERS, _USUAL)
+    shares = (_USUAL, _FOR_PRODUCER, _FOR_CONSUMERS) if needed < _TIGHT else tight
     return [share for share in shares if needed <= share[0]]
 
 

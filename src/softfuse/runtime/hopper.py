@@ -20,7 +20,7 @@ from softfuse.errors import AtomicsRefused, Unavailable
 from softfuse.ir.axes import Symbols
 from softfuse.ir.nodes import Node
 from softfuse.plan.biases import Biases, by_tma, is_bias
-from softfuse.plan.hopper import ROWS, Pipeline, Unfit, has_pipeline, pipelines
+from softfuse.plan.hopper import ROWS, SHARED_BYTES, Pipeline, Unfit, has_pipeline, pipelines
 from softfuse.plan.sweep import Sweep
 from softfuse.plan.target import HOPPER
 from softfuse.runtime.descriptors import aligned_copy, describer, descriptor_axes, matrix_axes, needed_axes
@@ -96,12 +96,18 @@ class HopperBackend(TritonBackend):
             self.printed[kernel, matrices] = print_kernel(kernel, roles, pipeline, matrices)
         return self.printed[kernel, matrices]
 
+    def with_room(self, shape: Shape, pipeline: Pipeline) -> Pipeline:
+        """The plan cannot count the terms that pass between the roles, which may cost a stage."""
+        while pipeline.stages > 2 and self.module(shape, pipeline).shared_bytes > SHARED_BYTES:
+            pipeline = pipeline._replace(stages=pipeline.stages - 1)
+        return pipeline
+
     def listing(self, symbols: Symbols) -> Listing:
         shape = shape_of(self.sweep, symbols)
         otherwise = "another plan, without atomics" if self.adds_fragments else "portable Triton"
         try:
             pipeline = self.pipelines.get((shape, by_tma(self.sweep.nodes)))
-            pipeline = pipeline or pipelines(self.sweep, shape.sizes(self.sweep))[0]
+            pipeline = pipeline or self.with_room(shape, pipelines(self.sweep, shape.sizes(self.sweep))[0])
             if isinstance(pipeline, Unfit):
                 raise pipeline
             source = self.module(shape, pipeline).source
@@ -172,7 +178,7 @@ class HopperBackend(TritonBackend):
     def first_that_fits(self, shape: Shape, choices: list[Pipeline], binding: Binding, buffers: Buffers) -> Pipeline:
         def fitting(alike: list[Pipeline]) -> Iterator[tuple[Pipeline, Any]]:
             needed = [0, 0]  # by either role: a producer that is short of registers has made the consumers spill too
-            stages, is_loop_free = alike[0].stages, False
+            stages, is_loop_free = self.with_room(shape, alike[0]).stages, False
             for pipeline in (x for x in alike if any(map(operator.ge, x.registers, needed))):
                 # Spills around the loop are mostly the producer's, and not worth a frugal build.
                 if is_loop_free and (pipeline.is_frugal or pipeline.registers[1] < alike[0].registers[1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 import torch
@@ -30,7 +31,8 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     consumer = Consumer(kernel, signature, roles, pipeline, layouts)
     bodies = {"produce": producer.print(), "consume": consumer.print()}
     out = Lines("    ", "#", depth=1)
-    known = [*_allocate(out, consumer), *signature.parameters]
+    allocated = _allocate(out, consumer)
+    known = [*allocated, *signature.parameters]
 
     functions, given = signature.definitions("gluon"), {}
     for name, body in bodies.items():
@@ -47,37 +49,38 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     text = "".join(functions)
     helpers = helpers_for(text, ON_DEMAND)
     preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers, *helpers_for("".join([text, *helpers])), *functions]
-    return signature.printed("gluon", str(out), preamble)
+    return signature.printed("gluon", str(out), preamble)._replace(shared_bytes=sum(allocated.values()))
 
 
-def _allocate(out: Lines, role: Consumer) -> list[str]:
+def _allocate(out: Lines, role: Consumer) -> dict[str, int]:
+    """The bytes of each name."""
     roles, layouts, stages, groups = role.roles, role.layouts, role.pipeline.stages, role.pipeline.groups
-    names = []
+    sizes = {}
 
-    def allocate(name: str, dtype: str, shape: list[int], arrangement: str) -> None:
-        names.append(name)
-        out.add(f"{name} = gl.allocate_shared_memory({dtype}, {shape}, {arrangement})")
+    def allocate(name: str, dtype: torch.dtype, shape: list[int], arrangement: str) -> None:
+        sizes[name] = math.prod(shape) * dtype.itemsize
+        out.add(f"{name} = gl.allocate_shared_memory({triton_type(dtype)}, {shape}, {arrangement})")
 
     copied = zip((roles.resident, roles.streamed, roles.biases), (groups, stages, stages * groups), strict=True)
     matrices = [(x.target, count, role.lines(x), x.value.attr.dtype) for lets, count in copied for x in lets]
     matrices += [(sums.first, len(sums.limbs), role.scores, role.half) for sums in role.additions]
     for variable, count, axes, dtype in matrices:
         shape, dtype = [role.blocks[axis] for axis in axes], torch.uint8 if dtype == BOOL else dtype
-        allocate(role.shared(variable), triton_type(dtype), [count, *shape], layouts.shared(shape[1], dtype))
+        allocate(role.shared(variable), dtype, [count, *shape], layouts.shared(shape[1], dtype))
     for variable in (*roles.staged, *roles.published):
         shape = [stages, role.blocks[role.columns]] if variable in roles.staged else [role.kernel.blocks[role.rows]]
-        allocate(role.shared(variable), triton_type(held_as(variable)), shape, layouts.plain())
+        allocate(role.shared(variable), held_as(variable), shape, layouts.plain())
     for name in ("tickets", *map(role.shared, roles.outer)):
-        allocate(name, "tl.int32", [stages, 1], layouts.plain())
+        allocate(name, torch.int32, [stages, 1], layouts.plain())
     # The producer arrives twice at a slot: before the copies, and after its own stores.
     of_slots = {"ready": 2, "free": groups} | ({"scored": groups} if role.pipeline.releases_keys else {})
     for name, arrivals in of_slots.items():
-        allocate(name, "tl.int64", [stages, 1], "mbarrier.MBarrierLayout()")
+        allocate(name, torch.int64, [stages, 1], "mbarrier.MBarrierLayout()")
         with out.block(f"for slot in gl.static_range({stages}):"):
             out.add(f"mbarrier.init({name}.index(slot), count={arrivals})")
-    allocate("place", "tl.int32", [len(role.task_axes), 1], layouts.plain())
+    allocate("place", torch.int32, [len(role.task_axes), 1], layouts.plain())
     for name, arrivals in ({"loaded": 2, "spent": groups} | ({"published": groups} if roles.published else {})).items():
-        allocate(name, "tl.int64", [1], "mbarrier.MBarrierLayout()")
+        allocate(name, torch.int64, [1], "mbarrier.MBarrierLayout()")
         out.add(f"mbarrier.init({name}, count={arrivals})")
     out.add("fence_async_shared()")
-    return names
+    return sizes

@@ -36,6 +36,7 @@ class Printed(NamedTuple):
     source: str
     arguments: Arguments
     descriptors: tuple[Descriptor, ...]
+    shared_bytes: int = 0  # that the source itself allocates
 
 
 class Signature:
