@@ -73,8 +73,12 @@ def test_more_tiles_than_one_survey_holds():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "tune"), [(hopper.HopperBackend, False), (FewBlocks, False), (FewBlocks, True)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("backend", "tune"),
+    [(hopper.HopperBackend, False), (FewBlocks, False), (FewBlocks, True)],
+    ids=["default", "persistent", "tuned"],
+)
 def test_on_a_card(name, backend, tune, monkeypatch):
     monkeypatch.setenv("SOFTFUSE_HOPPER", "1")
     if cause := hardware.why_not_gluon(gpu.card_of(torch.device("cuda")).capability):
@@ -110,6 +114,13 @@ def test_with_two_stages_the_keys_are_given_back_before_the_elementwise_work():
     assert pipeline.stages == 2
     first, second = ["product", 0, "release", "exp"], ["product", "product", 1, "release", "exp", 0]
     assert steps_of(forward.trace[0][0])[:12] == [*first, "release", *second, "release"]
+
+
+@pytest.mark.parametrize(("name", "stages"), [("causal", 3), ("alibi", 2)])
+def test_terms_that_pass_between_the_roles_are_counted_before_compiling(name, stages):
+    function, args = program(name, 128)()
+    with running_on(gluon_simulator()):
+        assert f"in {stages} stages" in " ".join(str(softfuse.explain(function, *args)).split())
 
 
 @pytest.mark.parametrize("compare", [torch.lt, torch.ge, torch.eq, torch.ne])
