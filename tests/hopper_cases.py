@@ -305,6 +305,7 @@ CASES = {
     "aligned_bias": program("evoformer", length=264),
     "given_mask": given_mask,
     "added_mask": added_mask,
+    "unaligned_mask": lambda: added_mask(301, 128),
     "given_biases": given_biases,
     "fixed_offsets": fixed_offsets,
     "learned_offsets": learned_offsets,

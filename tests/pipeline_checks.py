@@ -34,9 +34,10 @@ CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
 OTHERS |= {"upcast_scores": upcast_scores, "added_mask": lambda dim: added_mask(256, dim)}
+OTHERS |= {"unaligned_mask": lambda dim: given_mask(251, dim)}
 THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
 THOROUGH += [("upcast_scores", 128, torch.bfloat16), ("causal", 100, torch.bfloat16)]
-THOROUGH += [("added_mask", 128, torch.bfloat16)]
+THOROUGH += [("added_mask", 128, torch.bfloat16), ("unaligned_mask", 128, torch.bfloat16)]
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")
@@ -79,6 +80,8 @@ SPILLS = {
         ("forgetting", 128, ATOMIC): (3, 56),
         ("upcast_scores", 128, ATOMIC): (5, 64),
         ("retention", 128, ATOMIC): (3, 24),
+        ("unaligned_mask", 128, OVERLAPPED): (5, 32),
+        ("unaligned_mask", 128, ATOMIC): (2, 48),
     },
 }
 
@@ -99,6 +102,7 @@ def order(name, sweep, pipeline):
     # Each kind of tile has its own first wait, or shares one. A cap has exponentials after both waits.
     work = f"({running}E(0E)+)+" if name == "softcap" else f"({running}?E0)+"
     work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves
+    work = f"{running}E0(0E)+" if pipeline.deferred else work  # a mask is loaded after both waits
     owned = [x for x in sweep.products if x.depth is sweep.columns]
     during_atomics = sum(pieces(x for x in owned if x.left is owned[-1].left)) if pipeline.skeleton == ATOMIC else ""
     return f"{first}{work}{last}{during_atomics}0"

@@ -212,6 +212,12 @@ def test_a_mask_is_loaded_for_partial_tiles_alone_and_without_tma_if_unaligned()
     assert sum(loads_of(aligned)) - sum(loads_of(unaligned)) == 2 * 2 * (3 + 4)
 
 
+def test_a_mask_that_tma_cannot_load_costs_neither_the_overlap_nor_the_atomics():
+    launches = simulated(*CASES["unaligned_mask"]())
+    kinds = [(x.skeleton, x.slices, len(x.deferred)) for x, _ in launches]
+    assert kinds == [(OVERLAPPED, 1, 1), (ATOMIC, 4, 1)]
+
+
 def test_biases_of_any_width_and_order_come_through_the_ring():
     assert [len(pipeline.biases) for pipeline, _ in simulated(*CASES["given_biases"]())] == [3, 3]
 

@@ -25,6 +25,15 @@ def is_by_offset(node: Node) -> bool:
     return is_bias(node) and all(cancels(subscript, *long_axes(node.axes)) for subscript in node.args)
 
 
+def is_dense(node: Node) -> bool:
+    """Whether a bias is a strided view with an element for each score."""
+    return is_bias(node) and not is_by_offset(node) and all(map(affine, node.args))
+
+
+def is_narrow(bias: Node) -> bool:
+    return bias.attr.dtype.itemsize <= _WIDEST_ELEMENT
+
+
 def _if_within_rank(bias: Node, axes: Dim) -> Dim:
     return axes if len(axes) <= TMA_RANK else ()
 
@@ -34,14 +43,9 @@ def by_tma(nodes: Iterable[Node], described: Callable[[Node, Dim], Dim] = _if_wi
 
     `described` gives those of the axes that a descriptor needs, or none if their order does not suit.
     """
-    found = ((x, next(filter(None, (described(x, axes) for axes in _orders(x))), ())) for x in nodes if _is_view(x))
+    narrow = (x for x in nodes if is_dense(x) and is_narrow(x))
+    found = ((x, next(filter(None, (described(x, axes) for axes in _orders(x))), ())) for x in narrow)
     return tuple((bias, axes) for bias, axes in found if axes)
-
-
-def _is_view(node: Node) -> bool:
-    if not is_bias(node) or is_by_offset(node) or not all(map(affine, node.args)):
-        return False
-    return node.attr.dtype.itemsize <= _WIDEST_ELEMENT
 
 
 def _orders(bias: Node) -> tuple[Dim, Dim]:

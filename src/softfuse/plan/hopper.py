@@ -12,8 +12,8 @@ from softfuse.algebra.moments import SHIFTS
 from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis
 from softfuse.ir.nodes import BOOL, DOUBLE, HALVES, Node, const
-from softfuse.ir.transform import substitute
-from softfuse.plan.biases import Biases, by_tma, is_bias, is_by_offset
+from softfuse.ir.transform import replace, substitute, walk
+from softfuse.plan.biases import Biases, by_tma, is_bias, is_by_offset, is_dense, is_narrow
 from softfuse.plan.gpu_tiles import MOST_INSTRUCTIONS, WIDEST_ACCUMULATORS, instructions_for_a_score, padded
 from softfuse.plan.skipping import Skipping, plan_skipping
 from softfuse.plan.summed_scores import terms_in_place
@@ -44,7 +44,8 @@ class Pipeline(NamedTuple):
     in turn     at once, while the other warpgroup does its elementwise work
     atomic      at once, and one of them sums over the rows of both warpgroups and is added to memory
 
-    The `biases` come through the ring with the matrices. Consumers load any others themselves.
+    The `biases` come through the ring with the matrices. Consumers load any others themselves, during the
+    products unless they are `deferred` to where they are used.
     With several `slices`, they finish the elementwise work on a few columns at a time, which takes fewer registers.
     If it `is_frugal`, ptxas is told to spare registers. If it `is_persistent`, each block takes one task after another.
     """
@@ -56,6 +57,7 @@ class Pipeline(NamedTuple):
     first_rows_first: bool
     biases: Biases
     reason: str
+    deferred: tuple[Node, ...] = ()
     slices: int = 1
     is_frugal: bool = False
     is_persistent: bool = True
@@ -110,31 +112,37 @@ def pipelines(sweep: Sweep, sizes: Mapping[Axis, int], biases: Biases | None = N
 
 def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterator[Pipeline]:
     skipping = plan_skipping(sweep, {sweep.rows: ROWS, sweep.columns: ROWS})
-    first_rows_first, in_ring = _first_rows_are_longest(sweep, skipping), dict(biases)
+    from_the_top, in_ring = _first_rows_are_longest(sweep, skipping), dict(biases)
     others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring and not _is_table_of_flags(x)]
+    dense, masks = tuple(filter(is_dense, others)), _masks(sweep, skipping, others)
     can_slice = not any(x.op in SHIFTS for x in sweep.recurrence.finish)  # which would move within a product
-    for columns, skeleton in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep)):
-        needed, (fixed, stage) = _registers(sweep, widths, columns, skeleton), _bytes(sweep, widths, columns)
-        if skeleton != ATOMIC:  # which has no smaller tile, and saves more than a few spills cost
-            needed += sum(columns // (4 if is_by_offset(x) else 2) for x in others)
+    for columns, skeleton, is_sliced in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep), (False, True)):
+        fixed, stage = _bytes(sweep, widths, columns)
         stage += sum(ROWS * columns * x.attr.dtype.itemsize for x in in_ring)
         stages = min(_MOST_STAGES, (SHARED_BYTES - fixed) // stage)
         shortest = 64 if skeleton == ATOMIC else 32
         # So much elementwise work hides the cost of a shorter tile.
         is_too_long = columns > shortest and columns // 2 * instructions_for_a_score(sweep) > MOST_INSTRUCTIONS
-        if stages < 2 or not shortest <= columns <= max(shortest, sweep.longest_tile) or is_too_long:
+        is_in_range = shortest <= columns <= max(shortest, sweep.longest_tile)
+        if stages < 2 or not is_in_range or is_too_long or (is_sliced and not can_slice):
             continue
+        slices, needed = columns // _SLICE if is_sliced else 1, _registers(sweep, widths, columns, skeleton)
+        # An atomic pipeline has no smaller tile, and saves more than a few spills for a table cost.
+        loaded = {x: columns // (4 if is_by_offset(x) else 2) for x in (dense if skeleton == ATOMIC else others)}
+        would_cost_overlap = skeleton == OVERLAPPED and needed + sum(loaded.values()) > _FOR_CONSUMERS[0]
+        deferred = dense if is_sliced else masks if would_cost_overlap else ()
+        needed += sum(count // (2 * slices) if x in deferred else count for x, count in loaded.items())
         reason = f"{skeleton}: tiles of {ROWS} x {columns} need about {needed} registers and {stage // 1024} KiB each"
+        reason += f", with {_SLICE} columns worked on at a time" * is_sliced
         blocks = {sweep.rows: ROWS, sweep.columns: columns, **widths}
-        shares = _shares(needed, skips=skipping is not None)
-        whole = [
-            Pipeline(blocks, skeleton, stages, share, first_rows_first, biases, reason, is_frugal=is_frugal)
-            for is_frugal, share in itertools.product((False, True), shares)
-        ]
-        yield from whole
-        if can_slice:
-            sliced = f"{reason}, with {_SLICE} columns worked on at a time"
-            yield from (x._replace(reason=sliced, slices=columns // _SLICE) for x in whole)
+        for is_frugal, share in itertools.product((False, True), _shares(needed, skips=skipping is not None)):
+            yield Pipeline(blocks, skeleton, stages, share, from_the_top, biases, reason, deferred, slices, is_frugal)
+
+
+def _masks(sweep: Sweep, skipping: Skipping | None, biases: list[Node]) -> tuple[Node, ...]:
+    """Those that a full tile does without, and that are narrow enough to load while a product is under way."""
+    in_full = set(walk(replace(sweep.program.values, skipping.when_full if skipping else {})))
+    return tuple(x for x in biases if is_dense(x) and is_narrow(x) and x not in in_full)
 
 
 def _shares(needed: int, skips: bool) -> list[tuple[int, int]]:

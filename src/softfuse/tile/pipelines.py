@@ -22,4 +22,4 @@ def tile_pipeline(sweep: Sweep, pipeline: Pipeline, sizes: Mapping[Axis, int], l
     if sweep.plain_weights:
         sweep = dataclasses.replace(sweep, recurrence=with_lagging_pivots(sweep.recurrence))
     kernel = build_kernel(sweep, HOPPER, pipeline.blocks, sizes, limit)
-    return kernel, with_sums_by_lane(assign_roles(kernel, pipeline.biases, folds_exponents))
+    return kernel, with_sums_by_lane(assign_roles(kernel, pipeline, folds_exponents))

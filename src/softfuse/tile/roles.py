@@ -14,8 +14,8 @@ from softfuse.ir.affine import affine
 from softfuse.ir.axes import Axis, Dim
 from softfuse.ir.nodes import FLOAT, LIKELY, Node, const, load, make
 from softfuse.ir.transform import replace, walk
-from softfuse.plan.biases import Biases, is_bias, is_by_offset
-from softfuse.plan.hopper import Unfit
+from softfuse.plan.biases import is_bias, is_by_offset
+from softfuse.plan.hopper import Pipeline, Unfit
 from softfuse.tile.folding import Folder
 from softfuse.tile.integers import DIVISIONS, INT32, power_of_two_divisor
 from softfuse.tile.statements import (
@@ -117,7 +117,7 @@ class Roles:
         return [level.axis for level in self.levels if not self.kind or level.axis not in layout(self.kind)]
 
 
-def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Roles:
+def assign_roles(kernel: Kernel, pipeline: Pipeline, folds_exponents: bool) -> Roles:
     before, levels, innermost, after = _unnested(kernel.body)
     rows, columns, passes = kernel.grid[-1], innermost.axis, kernel.passes
     between = [x for level in levels for x in level.statements]
@@ -134,7 +134,7 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     )
     resident, streamed = _matrices(before, partial, [*scores, *sums], columns)
     loads = {load(x.value.attr, x.value.args): x for x in partial if isinstance(x, Let) and is_bias(x.value)}
-    biases = {loads[bias]: axes for bias, axes in in_ring if bias in loads}
+    biases = {loads[bias]: axes for bias, axes in pipeline.biases if bias in loads}
 
     terms = [x for x in dict.fromkeys(_column_terms([*partial, *full], state, rows, columns)) if x not in aliases]
     folder = Folder({x: aliases.get(x, x) for x in _with_aliases(terms, aliases)} if folds_exponents else {})
@@ -144,7 +144,8 @@ def assign_roles(kernel: Kernel, in_ring: Biases, folds_exponents: bool) -> Role
     given = _with_aliases([*terms, *_written([*resident, *streamed, *biases, *scores])], aliases)
     results = list(dict.fromkeys(_written(scores)))
     first, others = (_with_aliases(own, aliases) for own in (results[:1], results[1:]))
-    works = Works(*(_work([*between, *body], state, given, first, others) for body in bodies))
+    deferred = _with_aliases([loads[bias].target for bias in pipeline.deferred if bias in loads], aliases)
+    works = Works(*(_work([*between, *body], state, given, first, others, deferred) for body in bodies))
     *in_others, in_full = ({aliases.get(x, x) for y in work.statements for x in _inputs(y)} for work in works)
     in_tile, masks = in_full.union(*in_others), [x for x in biases if x.target not in in_full]
     if in_tile.intersection(_written(sums)) or any(len(layout(x)) == 2 and rows not in x.axes for x in in_tile):
@@ -331,17 +332,19 @@ def _needed(
     return kept[::-1]
 
 
-def _work(body: list[Statement], state: set[Node], given: set[Node], first: set[Node], others: set[Node]) -> Work:
+def _work(
+    body: list[Statement], state: set[Node], given: set[Node], first: set[Node], others: set[Node], deferred: set[Node]
+) -> Work:
     """`first` and `others` are the variables that hold scores."""
     sums = {x.target for x in body if isinstance(x, Product) and not x.target.is_large}
     body = _needed([x for x in body if not (isinstance(x, Store) and x.value in sums)], state | sums, given)
-    behind = downstream(body, state | first | others)
+    behind = downstream(body, state | first | others | deferred)
     tiles = [x.target for x in body if isinstance(x, Let) and x.value.op == "load" and x.target.is_large]
     loads = _needed(body, [x for x in tiles if x not in behind], given, stores=False)
     given = given.union(x for x in _written(loads) if x.is_large)  # a vector is found again, for each slice
     body = _needed(body, state | sums, given)
     reduced = {x.target for x in body if isinstance(x, Let) and x.value.over}
-    free = downstream(body, first) - downstream(body, others | reduced) if others else set()
+    free = downstream(body, first) - downstream(body, others | reduced | deferred) if others else set()
     free &= downstream(body, {x.target for x in body if isinstance(x, Let) and is_slow(x)})
     for let in (x for x in reversed(body) if isinstance(x, Let) and x.target in free and x.target.dtype == FLOAT):
         rest = _needed(body, state | sums, given | {let.target})
