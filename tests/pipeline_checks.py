@@ -102,7 +102,7 @@ def order(name, sweep, pipeline):
     # Each kind of tile has its own first wait, or shares one. A cap has exponentials after both waits.
     work = f"({running}E(0E)+)+" if name == "softcap" else f"({running}?E0)+"
     work = "0E" if name == "routines" else work  # whose gradient needs the scores themselves
-    work = f"{running}E0(0E)+" if pipeline.deferred else work  # a mask is loaded after both waits
+    work = f"(0E)*{running}E0(0E)*" if pipeline.deferred else work  # a mask is loaded after both waits
     owned = [x for x in sweep.products if x.depth is sweep.columns]
     during_atomics = sum(pieces(x for x in owned if x.left is owned[-1].left)) if pipeline.skeleton == ATOMIC else ""
     return f"{first}{work}{last}{during_atomics}0"

@@ -77,12 +77,15 @@ def test_a_share_of_registers_that_cannot_help_is_not_compiled():
             built.append((pipeline.reason, pipeline.registers[0]))
             return Binary(binary(*spilled[pipeline.reason]))
 
-    built, spilled = [], {"far": (168, 58), "nearer": (104, 30), "near": (72, 38), "producer": (16, 0)}
+    built = []
+    spilled = {"far": (168, 58), "nearer": (104, 30), "near": (72, 38), "producer": (16, 0), "edge": (8, 1)}
     shares = ((232, 40), (224, 56), (240, 24))
     choices = [Pipeline({}, "", 2, share, False, (), kind) for kind in spilled for share in shares]
-    Backend(types.SimpleNamespace(shared=()), None).first_that_fits(None, choices, None, None)
+    backend = Backend(types.SimpleNamespace(shared=()), None)
+    backend.first_that_fits(None, choices[:-3], None, None)
+    backend.first_that_fits(None, choices[-3:], None, None)
     tried = [[count for name, count in built if name == kind] for kind in spilled]
-    assert tried == [[232], [232, 224], [232, 224, 240], [232, 224]]
+    assert tried == [[232], [232, 224], [232, 224, 240], [232, 224], [232, 224]]
 
 
 class Binary(tuple):

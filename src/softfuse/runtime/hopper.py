@@ -187,8 +187,7 @@ class HopperBackend(TritonBackend):
                     if (stages := stages - 1) < 2:
                         return
                 yield pipeline._replace(stages=stages), compiled
-                hindrances = spills_and_waits(compiled)
-                is_loop_free |= hindrances.are_few and not hindrances.in_loop
+                is_loop_free |= spills_and_waits(compiled).spare_the_loop
                 if lacking := spills_of(compiled).lacking:
                     needed = [max(x, y + lacking) for x, y in zip(needed, pipeline.registers, strict=True)]
 

@@ -15,6 +15,7 @@ Choice = TypeVar("Choice")
 
 MOST_BYTES = 128  # a thread; a block's then still fit what shared memory leaves of L1
 _FEW_INSTRUCTIONS = 8  # of the hundreds that a tile takes; a smaller tile would cost more
+_NEXT_TO_NONE = 1  # which is mostly in the branch for edges, and not worth more compilations
 _ARRAY_BYTES = 32  # in which a sine reduces a huge argument, whatever the tile
 _SHORTEST_STEP = 200  # instructions, of addresses, copies and barriers
 # What a spill costs in instructions, of which 4 are issued in a cycle. L1 moves its 128 bytes in 1 cycle, and L2 in 4.
@@ -29,6 +30,10 @@ class Spills(NamedTuple):
     @property
     def are_few(self) -> bool:
         return self.in_loop <= _FEW_INSTRUCTIONS and self.bytes <= MOST_BYTES
+
+    @property
+    def spare_the_loop(self) -> bool:
+        return self.are_few and self.in_loop <= _NEXT_TO_NONE
 
     @property
     def lacking(self) -> int:
