@@ -4,6 +4,7 @@ import pytest
 import torch
 from backends import gluon_simulator, running_on
 from oracle import assert_agrees
+from torch.utils.checkpoint import checkpoint
 
 import softfuse
 from softfuse.runtime.cpu import CppBackend
@@ -63,14 +64,14 @@ def test_a_power_of_two_to_a_varying_power(dtype):
 
 
 @pytest.mark.parametrize("base", [-1, -2.0])
-@pytest.mark.parametrize("has_scores", [False, True])
-def test_a_negative_base_keeps_its_parentheses(base, has_scores):
+@pytest.mark.parametrize(("has_scores", "is_checkpointed"), [(False, False), (True, False), (True, True)])
+def test_a_negative_base_keeps_its_parentheses(base, has_scores, is_checkpointed):
     """The second length is symbolic, and so is its power."""
 
     def function(x):
         y = (x @ x.mT).softmax(-1) @ x if has_scores else x
         return y * base ** torch.arange(8) * (-1) ** len(x)
 
-    fused = softfuse.fuse(function)
+    fused = softfuse.fuse((lambda x: checkpoint(function, x, use_reentrant=False)) if is_checkpointed else function)
     for length in (201, 204):
         assert_agrees(function, (torch.randn(length, 8),), fused)

@@ -70,7 +70,8 @@ def outline(graph: fx.Graph, root: torch.nn.Module, nodes: list[fx.Node], needed
     body.output(tuple(new[node] for node in results))
     for node in reversed(nodes):
         graph.erase_node(node)
-    call = graph.call_function(_checkpointed(fx.GraphModule(root, body)), tuple(given))
+    module = compat.with_negative_bases_named(fx.GraphModule(root, body))
+    call = graph.call_function(_checkpointed(module), tuple(given))
     return {node: graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(results)}
 
 
