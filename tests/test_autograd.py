@@ -155,3 +155,14 @@ def test_the_graph_behind_an_input_without_a_gradient_is_left_alone(edit):
     assert weights.grad is None
     x.sum().backward()
     assert_close(weights.grad, x)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_pass_within_the_fused_function(create_graph):
+    """Dynamo is then at work while autograd runs, and must not trace the compiler."""
+
+    def guided(q, k, v):
+        return q - torch.autograd.grad(loss(causal)(q, k, v), q, create_graph=create_graph)[0]
+
+    args = leaves(qkv(1, 2, 70, 8))
+    assert_close(step(softfuse.fuse(guided, strict=True), args), step(guided, args), **CLOSE)

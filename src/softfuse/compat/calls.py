@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
@@ -17,6 +17,8 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from softfuse.compat.transforms import compiling_under_transforms, end_transforms, is_transformed
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, unless a compiled function is running
 # A later wrapper may do something that `compiled` must not leave out.
 _FIRST_UNREAD_WRAPPER = "2.14"
@@ -25,6 +27,12 @@ _FIRST_UNREAD_WRAPPER = "2.14"
 def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
     """A function that changes Dynamo's settings and returns their undoing, far faster than `config.patch`."""
     return torch._dynamo.config._make_closure_patcher(**changes)  # type: ignore[attr-defined]
+
+
+def hidden_from_dynamo(function: _F) -> _F:
+    """For what autograd calls back while a compiled function runs. Unlike `torch.compiler.disable`, it is free."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 class FailedTrace(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from softfuse import compat
 from softfuse.algebra.derivatives import differentiable
 from softfuse.compiler import Derived, reached_from
 from softfuse.distributed.mesh import Mesh, layout_of, placements
@@ -124,6 +125,7 @@ class _OnShards(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @compat.hidden_from_dynamo
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         sharded: ShardedRegion = ctx.sharded
         inputs, sharding = sharded.region.inputs, sharded.sharding

@@ -185,6 +185,7 @@ class _Differentiable(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @compat.hidden_from_dynamo
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         variant: Variant = ctx.variant
         stored, count = ctx.saved_tensors, len(variant.region.inputs)

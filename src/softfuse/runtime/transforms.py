@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from softfuse import compat
 from softfuse.algebra.batching import batched
 from softfuse.algebra.derivatives import differentiate
 from softfuse.ir.axes import Axis, Symbols
@@ -37,6 +38,7 @@ class Transformed(torch.autograd.Function):
         ctx.mark_non_differentiable(*(x for x in output if not x.is_floating_point()))
 
     @staticmethod
+    @compat.hidden_from_dynamo
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         variant = ctx.region.variant(tuple(ctx.needs_input_grad[2:]))
         return None, None, *variant.gradients(ctx.saved_tensors, given, ctx.symbols)
