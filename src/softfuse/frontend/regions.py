@@ -145,9 +145,13 @@ def _obstructed(lowered: Lowered) -> tuple[set[fx.Node], list[Unfused]]:
             dropped |= doubtful or obstacle.seeds  # the others may be fused without those
             if obstacle.cause and obstacle.seeds <= dropped:
                 message = f"{quoted(obstacle.node)} {obstacle.cause}, so this region runs unfused, in quadratic memory."
-                is_evident = doubtful != obstacle.seeds or any(pairs_points(seeds[x]) for x in doubtful)
+                is_evident = any(_is_worth_a_warning(seeds[x]) for x in obstacle.seeds)
                 reasons.append(Unfused(message, is_evident, obstacle.advice or _RESPELL, frames_of(obstacle.node)[-1]))
     return dropped, reasons
+
+
+def _is_worth_a_warning(seed: Seed) -> bool:
+    return seed.evident or pairs_points(seed)
 
 
 def _not_worth_fusing(
@@ -157,7 +161,7 @@ def _not_worth_fusing(
     returned = [node for node in graph.output_node().all_input_nodes if node in lowered.tracked]
     for node in (node for node in returned if graph_break and lowered.tracked[node].is_large):
         message = f"{quoted(node)} is stored whole, because a graph break follows it ({graph_break})."
-        is_evident = any(seeds[seed].evident for seed in lowered.tracked[node].seeds)
+        is_evident = any(_is_worth_a_warning(seeds[x]) for x in lowered.tracked[node].seeds)
         advice = _KEEP_THE_SHAPE if "dynamic shape" in str(graph_break).lower() else _MOVE_THE_BREAK
         reasons.append(Unfused(message, is_evident, advice, frames_of(node)[-1]))
     dropped = _never_reduced(lowered, returned) | _returned_logits(lowered, returned) | _smoothed_layers(lowered)
