@@ -141,6 +141,17 @@ def test_the_queries_gradient_is_not_stored_for_each_line_of_a_grid(sides):
     assert_linear(with_a_bias_for_each_side, on_a_grid(sides))
 
 
+def test_a_subscript_that_is_found_in_floats_makes_no_region_of_its_own():
+    def function(q, k, v, table):
+        lines = torch.arange(32) * 1.0
+        rows = table[(lines[:, None] - lines + 31).long()]
+        by_line = torch.einsum("bhwc,hkc->bhwk", q.unflatten(1, (32, 8)), rows).flatten(1, 2)
+        return with_a_bias_for_each_side(q, k, v, by_line, q[..., :8])
+
+    (variant,) = regions_of(function, *qkv(1, 256, 16), torch.randn(63, 16))
+    assert (63, 16) not in [x.shape for x in variant.region.inputs]
+
+
 @pytest.mark.parametrize("sides", [(18, 20), (4, 5, 16)], ids=str)
 @pytest.mark.parametrize("backend", ["gpu", "gluon"])
 @pytest.mark.thinned(3)

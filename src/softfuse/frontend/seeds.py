@@ -288,11 +288,26 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         users = reached(node)
         # If it joins the scores instead, it is a bias that cannot be inlined, such as a distance.
         joined = next((user for user in users if user in tracked), None)
-        may_seed = kind(joined) == "pointwise" or is_no_operand(_pair(node, None), joined) if joined else is_float(node)
+        are_scores = is_float(node) and not _only_numbers_pairs(node)
+        may_seed = kind(joined) == "pointwise" or is_no_operand(_pair(node, None), joined) if joined else are_scores
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
         if may_seed and is_reduced and now_or_guarded(length, example_of(node).shape):
             seeds.append(Seed(node, joined is None and is_normalised(users)))
     return seeds
+
+
+def _only_numbers_pairs(node: fx.Node) -> bool:
+    """Whether it is made from positions alone, and ends as an integer. Some models find a subscript in floats."""
+    sources, floats = [node], [node]
+    for source in sources:
+        if kind(source) not in ("creation", "view", "pointwise"):
+            return False
+        sources += [x for x in source.all_input_nodes if torch.is_tensor(x.meta.get("val")) and x not in sources]
+    for value in floats:
+        if any(kind(x) not in ("view", "pointwise") or example_of(x).dtype == torch.bool for x in value.users):
+            return False
+        floats += [x for x in value.users if is_float(x) and x not in floats]
+    return True
 
 
 def is_no_operand(pair: list[int], product: fx.Node) -> bool:
