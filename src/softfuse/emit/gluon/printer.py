@@ -49,7 +49,9 @@ def print_kernel(kernel: Kernel, roles: Roles, pipeline: Pipeline, matrices: Des
     text = "".join(functions)
     helpers = helpers_for(text, ON_DEMAND)
     preamble = [IMPORTS, f"{layouts}\n", HELPERS, *helpers, *helpers_for("".join([text, *helpers])), *functions]
-    return signature.printed("gluon", str(out), preamble)._replace(shared_bytes=sum(allocated.values()))
+    # Triton moves half the lines of a tile through shared memory to sum its columns.
+    scratch = 2 * kernel.blocks[roles.rows] * kernel.blocks[roles.columns] * bool(consumer.column_sums)
+    return signature.printed("gluon", str(out), preamble)._replace(shared_bytes=sum(allocated.values()) + scratch)
 
 
 def _allocate(out: Lines, role: Consumer) -> dict[str, int]:

@@ -36,7 +36,7 @@ class Printed(NamedTuple):
     source: str
     arguments: Arguments
     descriptors: tuple[Descriptor, ...]
-    shared_bytes: int = 0  # that the source itself allocates
+    shared_bytes: int = 0  # where that is known before compiling, less Triton's small needs
 
 
 class Signature:
