@@ -11,6 +11,7 @@ import torch
 
 from softfuse.algebra.exponents import in_base_two
 from softfuse.algebra.factors import MatrixProduct, as_matrix_product
+from softfuse.algebra.masking import rounded_anyway
 from softfuse.algebra.online import cleared
 from softfuse.algebra.quick import power_by_logarithm
 from softfuse.algebra.scales import with_exact_scale_last
@@ -307,6 +308,7 @@ class _Builder:
             return self.declare(node, make("scan", (x,), x.dtype, node.attr))
         if cheaper := (
             with_exact_scale_last(node, self.users)
+            or rounded_anyway(node)
             or in_base_two(node, self.sweep.keeps_ties)
             or power_by_logarithm(node)
             or cheaper_comparison(node, self.sweep.columns, self.widths)
