@@ -51,6 +51,7 @@ INSTRUCTIONS = {
     "3.6": {OVERLAPPED: (500, 640), ATOMIC: (420, 500)},
     "3.9": {OVERLAPPED: (520, 660), ATOMIC: (470, 535)},
 }
+MASKED_FORWARD = {"evoformer": 900, "added_mask": 1040}  # the same, under a loaded bias
 USUAL = [OVERLAPPED, ATOMIC]
 SKELETONS = {
     ("wide_keys", 128): [*USUAL, OVERLAPPED],
@@ -127,6 +128,8 @@ def test_machine_code(name, dim, dtype):
             assert sum("BAR.SYNC" in x for x in full_tile(binary)) <= 3  # more would keep the warpgroups in step
         if name == "added_mask":
             assert len(full_tile(binary)) <= INSTRUCTIONS[hardware.triton_release()][pipeline.skeleton][0] + 20
+        if name in MASKED_FORWARD and pipeline.skeleton == OVERLAPPED:
+            assert len(kinds_of_tile(binary)[1]) <= MASKED_FORWARD[name]
         assert code.count(" BRA") < 192  # a branch for each score would add so many at least
         spills, release = spills_of(binary), hardware.triton_release()
         in_loop, stack = SPILLS[release].get((name, dim, pipeline.skeleton), USUAL_SPILLS[release])

@@ -141,6 +141,8 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     instruction = asm.split()[0]
     if (instruction, pack) == ("mov.b32", 2) and args[0].dtype is dtype and dtype.primitive_bitwidth == 16:
         return args[0]
+    if (instruction, pack, args[0].dtype, dtype) == ("shl.b32", 2, bfloat16, float32):  # with a mask for the other
+        return args[0].to(float32)
     if instruction not in PTX or pack != 1 or asm.count(";") > 1:
         raise NotImplementedError(f"`{asm}` is not one instruction of the table PTX, on single elements")
     tensors = [to_tensor(argument) for argument in args]

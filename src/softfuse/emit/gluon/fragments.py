@@ -32,6 +32,13 @@ def packed(x):
     """Two halves to a register. Without this move, LLVM puts their rounding off until the branches have met."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
 ''',
+    "unpacked": '''
+@gluon.jit
+def unpacked(x):
+    """Bfloat16 as float32, in an instruction each. LLVM takes three for two, and spills the answers of its tests."""
+    code: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    return gl.inline_asm_elementwise(code, "=f,=f,r", [x], tl.float32, True, 2)
+''',
     "beyond_own": '''
 @gluon.jit
 def beyond_own(bound, first, lanes):

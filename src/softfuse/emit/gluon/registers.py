@@ -6,12 +6,14 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from softfuse.emit.arguments import view_of
 from softfuse.emit.gluon.layouts import Tile
 from softfuse.emit.gluon.role import Role
 from softfuse.emit.triton.spelling import spell, triton_type
 from softfuse.ir.axes import Axis, Dim
-from softfuse.ir.nodes import Node, make
+from softfuse.ir.nodes import FLOAT, Node, make
 from softfuse.ir.ops import COMPARISONS
 from softfuse.plan.biases import is_by_offset
 from softfuse.tile.integers import INT32
@@ -28,7 +30,10 @@ class Registers(Role):
         self.whole.add(LANES)
         self.scores: Dim = (self.rows, self.columns)
         self.whole_tile = self.tile(self.scores)
-        self.stored_as.update({x.target: x.value.attr.dtype for x in (*roles.resident, *roles.biases)})
+        widened = (x for x in roles.biases if x.target.dtype == FLOAT)
+        self.unpacked = {x.target for x in widened if x.value.attr.dtype == torch.bfloat16}
+        kept = (x for x in (*roles.resident, *roles.biases) if x.target not in self.unpacked)
+        self.stored_as.update({x.target: x.value.attr.dtype for x in kept})
         self.for_memory: dict[Dim, str] = {}  # while a store is printed, the layout of its value
         self.column_sums: set[Node] = set()  # which have a layout of their own
         self.resident, self.biases = {x.target for x in roles.resident}, {x.target: x for x in roles.biases}
@@ -137,7 +142,8 @@ class Registers(Role):
     def bias(self, variable: Node) -> str:
         turn = ".permute((1, 0))" * (self.lines(self.biases[variable]) != layout(variable))
         memory = f"{self.shared(variable)}.index({self.share('GROUP')}){turn}"
-        return self.received(variable, memory, self.layouts.result(self.whole_tile))
+        text = self.received(variable, memory, self.layouts.result(self.whole_tile))
+        return f"unpacked({text})" if variable in self.unpacked else text
 
     def masked(self, tile: Node, summed: Dim) -> str:
         text, mask = self.filled(tile, self.scores), self.mask(summed, self.scores)
