@@ -4,7 +4,8 @@ examples:
   run.py plain causal --rivals sdpa --length 1024 4096
   run.py score --device cuda
   run.py plain causal --length 512 1024 4096 --dim 64 128 --tokens 16384 --plot speed.svg
-  run.py causal sliding_window --relative-to plain --rivals
+  run.py causal sliding_window --relative-to plain --rivals  (with no names, softfuse runs alone)
+  run.py score --rivals tuned
   run.py softcap --memory --rivals eager
   run.py softcap --first-call
 """
@@ -86,6 +87,7 @@ class Contest:
         """Each contestant's function and arguments."""
         fn, args = PROGRAMS[name].fn, workloads.inputs(name, self.shape)
         functions, rivals = {"softfuse": softfuse.fuse(fn)}, peers.rivals(name, args)
+        rivals["tuned"] = softfuse.fuse(fn, tune=True)
         functions |= {who: rivals[who] for who in self.options.rivals if who in rivals}
         entries = {who: (function, args) for who, function in functions.items()}
         if (reference := self.options.relative_to) not in (None, name):
@@ -158,7 +160,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("names", nargs="*", default=["plain", "causal", "softcap"], help=f"programs, or groups: {', '.join(GROUPS)}")
     add("--device", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], help=defaults("dtype"))
-    add("--rivals", nargs="*", choices=RIVALS, help="default: all; with no names, softfuse runs alone")
+    add("--rivals", nargs="*", choices=(*RIVALS, "tuned"), help="default: all but softfuse with tune=True")
     for size in ("length", "dim"):
         add(f"--{size}", nargs="+", type=positive, help=f"one table for each; {defaults(size)}")
     add("--heads", type=positive, help=defaults("heads"))
