@@ -152,6 +152,14 @@ def test_a_subscript_that_is_found_in_floats_makes_no_region_of_its_own():
     assert (63, 16) not in [x.shape for x in variant.region.inputs]
 
 
+def test_a_subscript_in_floats_still_fuses_where_no_product_takes_what_it_picks():
+    def function(table, x):
+        at = torch.arange(len(x)) * 1.0
+        return (table[((at[:, None] - at).abs() / 16).long()] * x).sum(-1)
+
+    assert len(regions_of(function, torch.randn(32), torch.randn(300))) == 1
+
+
 @pytest.mark.parametrize("sides", [(18, 20), (4, 5, 16)], ids=str)
 @pytest.mark.parametrize("backend", ["gpu", "gluon"])
 @pytest.mark.thinned(3)

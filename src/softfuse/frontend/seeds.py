@@ -288,7 +288,8 @@ def broadcast_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Conta
         users = reached(node)
         # If it joins the scores instead, it is a bias that cannot be inlined, such as a distance.
         joined = next((user for user in users if user in tracked), None)
-        are_scores = is_float(node) and not _only_numbers_pairs(node)
+        picks_an_operand = any(kind(x) == "product" for x in users) and _only_numbers_pairs(node)
+        are_scores = is_float(node) and not picks_an_operand
         may_seed = kind(joined) == "pointwise" or is_no_operand(_pair(node, None), joined) if joined else are_scores
         is_reduced = any(kind(user) in ("reduction", "product") for user in users)
         if may_seed and is_reduced and now_or_guarded(length, example_of(node).shape):
