@@ -29,7 +29,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Each dtype, grad mode and constant is another graph, and past Dynamo's limit of 8 they would run unfused.
 # A side effect inside a checkpoint would break the graph there, and leave all of its layers unfused.
 configure = compat.config_setter(
-    recompile_limit=128, skip_fwd_side_effects_in_bwd_under_checkpoint=True, record_runtime_overhead=False
+    recompile_limit=128,
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    skip_nnmodule_hook_guards=False,  # or a hook that is added after the first call would never run
+    record_runtime_overhead=False,
 )
 _OURS = (backend, beside, regions_only)
 _originals: weakref.WeakKeyDictionary[Callable, Callable] = weakref.WeakKeyDictionary()

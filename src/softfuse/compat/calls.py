@@ -14,6 +14,7 @@ from torch._dynamo.exc import InternalTorchDynamoError, ShortenTraceback, TorchR
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
 
 from softfuse.compat.transforms import compiling_under_transforms, end_transforms, is_transformed
 
@@ -22,6 +23,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None, unless a compiled function is running
 # A later wrapper may do something that `compiled` must not leave out.
 _FIRST_UNREAD_WRAPPER = "2.14"
+_SKIPPED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)  # with all that it calls
+_SKIPPED_ONCE = ConvertFrameReturn(_SKIPPED, apply_to_code=False)
 
 
 def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
@@ -31,7 +34,7 @@ def config_setter(**changes: Any) -> Callable[[], Callable[[], None]]:
 
 def hidden_from_dynamo(function: _F) -> _F:
     """For what autograd calls back while a compiled function runs. Unlike `torch.compiler.disable`, it is free."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)
     return function
 
 
@@ -62,13 +65,16 @@ def compiled(
     convert = context.callback
 
     def callback(frame: Any, cache_entry: Any, frame_state: dict[str, Any], *others: Any) -> Any:
+        if any_torch_dispatch_mode_on_stack():  # Dynamo would skip this code from now on
+            note_failure(FailedTrace(RuntimeError("a TorchDispatchMode, such as a counter of FLOPs, is active"), -1))
+            return _SKIPPED_ONCE
         with compiling():
             try:
                 return convert(frame, cache_entry, frame_state, *others)
             except (TorchRuntimeError, InternalTorchDynamoError, AssertionError) as error:
                 note_failure(FailedTrace(error, frame_state.get("_id", -1)))
                 torch._dynamo.utils.counters["frames"]["total"] -= 1  # it is not given up on
-                return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+                return _SKIPPED_ONCE
 
     # The cache's key.
     callback._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # type: ignore[attr-defined]

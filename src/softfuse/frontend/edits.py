@@ -91,7 +91,14 @@ def _by_name(node: fx.Node) -> dict[str, Any]:
 
 def require_visible_edits(module: fx.GraphModule) -> None:
     """A region reads its inputs late, and again in the backward pass. So tracing must see each edit of them."""
+    # Dynamo leaves these in its graph as they are, so tracing would make the edit for real.
+    static = {compat.storage(x) for node in module.graph.find_nodes(op="get_attr") for x in tensors_in(example(node))}
     for node in module.graph.nodes:
+        if static and not static.isdisjoint(edited_storages(node) | _edited_unseen(module, node)):
+            raise Unsupported(
+                f"edits a tensor with a static address at {label_of(node).place}",
+                "Mark it with `guard=False`, or make that edit outside the fused code.",
+            )
         if target_name(node) == "set_" and node.op != "placeholder":
             raise Unsupported(f"replaces a tensor's data at {label_of(node).place}", "Use `copy_` instead.")
         if target_name(node) not in _RESHAPING and any(map(_is_expanded, edited_by(node))):

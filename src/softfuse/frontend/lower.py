@@ -19,7 +19,7 @@ from softfuse.frontend.aten.moves import is_long, replaced
 from softfuse.frontend.aten.products import lengthened, require_matrices, with_rows
 from softfuse.frontend.aten.table import converted
 from softfuse.frontend.lowered import Lowered, Obstacle, Tracked
-from softfuse.frontend.reading import Edits, Reader, arguments_of
+from softfuse.frontend.reading import Edits, Reader, arguments_of, is_returned
 from softfuse.frontend.seeds import Seed, kind, long_dims, matrices, op_name
 from softfuse.frontend.sizes import hinted_shape, numel
 from softfuse.frontend.statistics import Statistics
@@ -121,6 +121,8 @@ class _Lowerer(Reader):
             return False
         if not any(source.has_features for source in sources.values()):
             return True
+        if any(x.has_features and is_returned(arg) for arg, x in sources.items()):
+            return False
         tensors = [arg for arg in node.all_input_nodes if isinstance(arg.meta.get("val"), Tensor)]
         return kind(node) in ("view", "pointwise") and all(arg in sources for arg in tensors)
 

@@ -53,7 +53,7 @@ class Reader:
     def matrix(self, node: fx.Node, is_read_once: bool) -> Value:
         """A product's operand, read from before any broadcast or upcast, so that neither is copied."""
         chain = [node]
-        while _is_read_through(chain[-1]):
+        while _is_read_through(chain[-1]) and not (is_returned(chain[-1]) and chain[-1].meta.get("is_recorded")):
             chain.append(chain[-1].all_input_nodes[0])
         if is_read_once and (paged := self.paged(chain)):
             return paged
@@ -159,6 +159,11 @@ def arguments_of(node: fx.Node, fetch: Callable[[fx.Node], Any]) -> Any:
     """An empty part of a concatenation or an edit is None."""
     skipped = skipped_parts(node)
     return fx.node.map_arg((node.args, node.kwargs), lambda x: None if x in skipped else fetch(x))
+
+
+def is_returned(node: fx.Node) -> bool:
+    """What follows from such a value should read it. The caller may ask for its gradient, or edit it and its views."""
+    return any(user.op == "output" for user in node.users)
 
 
 def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:

@@ -177,7 +177,8 @@ class _Differentiable(torch.autograd.Function):
             witness.data = variant.empty((0,), (1,), witness.dtype)
             ctx.witnesses.append(witness)
         ctx.versions = list(map(_version, ctx.witnesses))
-        ctx.save_for_backward(*tensors, *variant.saved(results))
+        # Eager would not have saved positions or a mask, so they may have been made for inference.
+        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in tensors], *variant.saved(results))
         ctx.variant, ctx.symbols = variant, symbols
         ctx.set_materialize_grads(False)
         if variant.constant:

@@ -1,0 +1,81 @@
+"""What a training script does in and around a fused function."""
+
+import pytest
+import torch
+from oracle import assert_agrees, leaves, qkv
+from programs import plain
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import softfuse
+from softfuse.frontend.call import RegionCall
+
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+
+
+@pytest.mark.parametrize("optimiser", [lambda x: torch.optim.Adam(x, 0.1), lambda x: torch.optim.SGD(x, 0.1, 0.9)])
+def test_capture_leaves_the_state_of_an_optimiser_alone(optimiser):
+    def trained(compiled):
+        weights = torch.nn.Parameter(torch.ones(3))
+        own = optimiser([weights])
+
+        def step():
+            own.zero_grad()
+            weights.square().sum().backward()
+            own.step()
+
+        for call in [compiled(step)] * 3:
+            call()
+        return weights
+
+    assert_close(trained(softfuse.fuse), trained(lambda step: step))
+
+
+def test_an_edit_at_a_static_address_is_made_once_and_named():
+    count = torch.zeros(())
+    torch._dynamo.mark_static_address(count, guard=True)
+    with pytest.warns(softfuse.FallbackWarning, match="static address"):
+        softfuse.fuse(lambda *args: plain(*args) * count.add_(1))(*qkv(2, 70, 16))
+    assert count == 1
+
+
+@pytest.mark.parametrize("onward", [torch.square, lambda y: plain(y, y, y)], ids=["elementwise", "attention"])
+def test_a_returned_result_gets_the_gradient_of_what_follows_it(onward):
+    def function(*args):
+        return (y := plain(*args)), onward(y)
+
+    def gradient(function):
+        y, z = function(*args)
+        return torch.autograd.grad(z.square().sum() + y.sum(), y)
+
+    args = leaves(qkv(2, 70, 16))
+    assert_close(gradient(softfuse.fuse(function, strict=True)), gradient(function), **CLOSE)
+
+
+@pytest.mark.parametrize("alias", [torch.detach, torch.flatten])
+def test_a_returned_result_shares_memory_with_its_returned_view(alias):
+    result, view = softfuse.fuse(lambda *args: ((y := plain(*args)), alias(y)), strict=True)(*qkv(2, 70, 16))
+    assert torch.equal(alias(result.mul_(2)), view)
+
+
+def test_training_with_positions_that_were_made_for_inference():
+    with torch.inference_mode():
+        at = torch.arange(70)
+    assert_agrees(lambda q, k, v: (q @ k.mT).masked_fill(at[:, None] < at, -torch.inf).softmax(-1) @ v, qkv(2, 70, 16))
+
+
+def test_counting_flops_runs_unfused_only_for_that_call():
+    fused, args = softfuse.fuse(plain), qkv(2, 70, 16)
+    with FlopCounterMode(display=False) as counter, pytest.warns(softfuse.FallbackWarning, match="TorchDispatchMode"):
+        fused(*args)
+    calls = RegionCall.calls
+    fused(*args)
+    assert (counter.get_total_flops(), RegionCall.calls) == (2 * 2 * 2 * 70 * 70 * 16, calls + 1)
+
+
+def test_a_hook_that_is_added_after_the_first_call_runs():
+    layer, args = torch.nn.Linear(16, 16), qkv(2, 70, 16)
+    fused = softfuse.fuse(lambda *args: layer(plain(*args)), strict=True)
+    before = fused(*args)
+    layer.register_forward_hook(lambda module, given, result: -result)
+    assert_close(fused(*args), -before)
