@@ -5,6 +5,7 @@ import torch
 from oracle import assert_agrees, leaves, qkv
 from programs import plain
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 import softfuse
@@ -16,19 +17,20 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 @pytest.mark.parametrize("optimiser", [lambda x: torch.optim.Adam(x, 0.1), lambda x: torch.optim.SGD(x, 0.1, 0.9)])
 def test_capture_leaves_the_state_of_an_optimiser_alone(optimiser):
     def trained(compiled):
-        weights = torch.nn.Parameter(torch.ones(3))
+        weights = torch.nn.Parameter(torch.ones(16))
         own = optimiser([weights])
 
         def step():
             own.zero_grad()
-            weights.square().sum().backward()
+            (plain(*args) * weights).square().mean().backward()
             own.step()
 
         for call in [compiled(step)] * 3:
             call()
         return weights
 
-    assert_close(trained(softfuse.fuse), trained(lambda step: step))
+    args = qkv(2, 70, 16)
+    assert_close(trained(softfuse.fuse), trained(lambda step: step), **CLOSE)
 
 
 def test_an_edit_at_a_static_address_is_made_once_and_named():
@@ -79,3 +81,50 @@ def test_a_hook_that_is_added_after_the_first_call_runs():
     before = fused(*args)
     layer.register_forward_hook(lambda module, given, result: -result)
     assert_close(fused(*args), -before)
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x):
+        return plain(x, x, x)
+
+
+def in_segments(x):
+    return checkpoint_sequential([Attention(), Attention()], 2, x, use_reentrant=False)
+
+
+def sampled(x):
+    for _ in range(2):
+        x = plain(x, x, x)
+        x = (x @ x.mT).softmax(-1) @ x
+        torch._dynamo.graph_break()
+    return x
+
+
+@pytest.mark.parametrize(("function", "cause"), [(in_segments, "checkpoint_sequential"), (sampled, "and a softmax")])
+def test_skipped_attention_is_reported_though_other_attention_is_fused(function, cause):
+    fused = softfuse.fuse(function, strict=True)
+    for _ in range(2):
+        with pytest.raises(softfuse.FusionError, match=cause):
+            fused(torch.randn(2, 70, 16, requires_grad=True))
+
+
+def test_a_loop_that_only_samples_from_fused_attention_gives_no_warning():
+    def function(x):
+        for _ in range(2):
+            x = plain(x, x, x).softmax(-1)
+            torch._dynamo.graph_break()
+        return x
+
+    assert_agrees(function, [torch.randn(2, 70, 16)])
+
+
+def test_attention_of_global_tensors_after_a_break(monkeypatch):
+    monkeypatch.setitem(globals(), "POINTS", torch.randn(2, 70, 16))
+
+    def closure():
+        print(end="")
+        return (POINTS @ POINTS.mT).softmax(-1) @ POINTS  # noqa: F821
+
+    calls = RegionCall.calls
+    assert_close(softfuse.fuse(closure, strict=True)(), closure(), **CLOSE)
+    assert RegionCall.calls == calls + 1

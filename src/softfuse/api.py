@@ -19,7 +19,7 @@ from softfuse import compat
 from softfuse.frontend.backend import backend, beside, is_disabled, regions_only
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.custom_functions import leave_to_eager_under_transforms
-from softfuse.frontend.skips import skips_so_far, untraced, worth_reporting
+from softfuse.frontend.skips import skips_since, skips_so_far, spells_attention, untraced, worth_reporting
 from softfuse.frontend.stock_modules import avoid_graph_breaks
 from softfuse.observe import recording
 from softfuse.options import Options
@@ -122,14 +122,16 @@ def _fused_function(function: Callable, options: Options) -> Callable:
     failures: dict[int, compat.FailedTrace] = {}  # by thread
 
     @contextlib.contextmanager
-    def compiling() -> Iterator[None]:
+    def compiling(code: types.CodeType | None) -> Iterator[None]:
         nonlocal skips
+        if code and spells_attention(code):
+            compat.always_trace(code)
         restore, before = configure(), skips_so_far()
         try:
             yield
         finally:
             restore()
-            skips = skips + (skips_so_far() - before)
+            skips = skips + skips_since(before, code)
 
     def note_failure(failure: compat.FailedTrace) -> None:
         failures[threading.get_ident()] = failure
@@ -161,7 +163,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             untraced(failure.error).report(strict, is_new=True)
         elif skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
             new.report(strict, is_new=True)
-        elif not ran_a_region and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
+        elif skips and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
             old.report(strict, is_new=False)
         return result
 

@@ -49,9 +49,9 @@ class FailedTrace(NamedTuple):
 
 
 def compiled(
-    function: Callable, backend: Callable, compiling: Callable[[], Any], note_failure: Callable[[FailedTrace], None]
+    function: Callable, backend: Callable, compiling: Callable[..., Any], note_failure: Callable[[FailedTrace], None]
 ) -> Callable[[tuple, dict], Any]:
-    """`torch.compile`, as a function of `args` and `kwargs`. Each frame is compiled within the context `compiling()`.
+    """`torch.compile`, as a function of `args` and `kwargs`. Each frame is compiled within `compiling(its code)`.
 
     One that Dynamo fails to trace runs in eager, for this call only: the arguments may be at fault. The call cannot
     just be made again, since the frames before a graph break have had their effects.
@@ -68,7 +68,7 @@ def compiled(
         if any_torch_dispatch_mode_on_stack():  # Dynamo would skip this code from now on
             note_failure(FailedTrace(RuntimeError("a TorchDispatchMode, such as a counter of FLOPs, is active"), -1))
             return _SKIPPED_ONCE
-        with compiling():
+        with compiling(frame.f_code):
             try:
                 return convert(frame, cache_entry, frame_state, *others)
             except (TorchRuntimeError, InternalTorchDynamoError, AssertionError) as error:
@@ -85,7 +85,7 @@ def compiled(
 
     def call(args: tuple, kwargs: dict) -> Any:
         if needs_wrapper or is_transformed() or vars(eval_frame._stance) != vars(usual) or _is_captured():
-            with compiling(), compiling_under_transforms() if is_transformed() else contextlib.nullcontext():
+            with compiling(None), compiling_under_transforms() if is_transformed() else contextlib.nullcontext():
                 return wrapper(*args, **kwargs)
         with torch._C._PreserveDispatchKeyGuard():  # type: ignore[attr-defined]
             prior = set_eval_frame(callback)

@@ -29,6 +29,11 @@ def frames_skipped() -> int:
     return frames["total"] - frames["ok"]
 
 
+def always_trace(code: types.CodeType) -> None:
+    """Dynamo would skip a frame that has no tensor among its own variables."""
+    torch._dynamo.eval_frame.always_optimize_code_objects[code] = True
+
+
 def breaks_in_stock_layers() -> int:
     """Those that no graph has claimed."""
     return sum(_is_in_stock_layers(x) and not hasattr(x, "is_claimed") for x in torch._dynamo.utils.graph_break_reasons)
@@ -50,8 +55,15 @@ def _is_in_stock_layers(reason: Any) -> bool:
 
 def checkpoints_skipped() -> int:
     """How many activation checkpoints Dynamo has left to run in eager."""
-    breaks = torch._dynamo.utils.counters["graph_break"]
-    return sum(count for cause, count in breaks.items() if "torch.utils.checkpoint.checkpoint" in cause)
+    return _breaks_that_name("torch.utils.checkpoint.checkpoint")
+
+
+def sequences_skipped() -> int:
+    return _breaks_that_name("qualname: checkpoint_sequential")
+
+
+def _breaks_that_name(text: str) -> int:
+    return sum(count for cause, count in torch._dynamo.utils.counters["graph_break"].items() if text in cause)
 
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> str | None:

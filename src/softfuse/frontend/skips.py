@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import types
 from collections import Counter
 from collections.abc import Container
 
@@ -13,6 +15,16 @@ from softfuse.frontend.regions import Unfused
 _FRAME = Unfused(
     "Dynamo gave up on a function, most likely at a graph break inside a loop, and nothing was fused."
     " TORCH_LOGS=graph_breaks shows where; fuse a smaller function that leaves the break outside.",
+    True,
+)
+_FRAME_WITH_ATTENTION = Unfused(
+    "Dynamo gave up on a function that has a product and a softmax, most likely at a graph break inside a loop."
+    " TORCH_LOGS=graph_breaks shows where; move the attention into a function of its own.",
+    True,
+)
+_SEQUENCE = Unfused(
+    "Dynamo does not trace `checkpoint_sequential`, so all but its last segment run unfused."
+    " Fuse each layer, or call `checkpoint` for each segment.",
     True,
 )
 _STOCK_LAYERS = Unfused(
@@ -29,14 +41,26 @@ _checkpoints_reported = compat.checkpoints_skipped()
 
 
 def skips_so_far() -> Counter[Unfused]:
-    return Counter({_FRAME: compat.frames_skipped(), _STOCK_LAYERS: compat.breaks_in_stock_layers()})
+    counts = compat.frames_skipped(), compat.breaks_in_stock_layers(), compat.sequences_skipped()
+    return Counter(dict(zip((_FRAME, _STOCK_LAYERS, _SEQUENCE), counts, strict=True)))
+
+
+def skips_since(before: Counter[Unfused], code: types.CodeType | None) -> Counter[Unfused]:
+    """While Dynamo was at work on this code, if that is known."""
+    new = skips_so_far() - before
+    return new + Counter([_FRAME_WITH_ATTENTION] if _FRAME in new and code and spells_attention(code) else [])
+
+
+def spells_attention(code: types.CodeType) -> bool:
+    words = {*code.co_names, *(x.argrepr for x in dis.get_instructions(code))}
+    has_product = not words.isdisjoint(("@", "matmul", "bmm", "mm", "einsum"))
+    return (has_product and not words.isdisjoint(("softmax", "log_softmax"))) or "scaled_dot_product_attention" in words
 
 
 def worth_reporting(skips: Container[Unfused], ran_a_region: bool) -> Unfused | None:
     """Any frame may be skipped without harm, if the attention is elsewhere. Stock layers always hold some."""
-    if _STOCK_LAYERS in skips:
-        return _STOCK_LAYERS
-    return _FRAME if _FRAME in skips and not ran_a_region else None
+    causes = _STOCK_LAYERS, _SEQUENCE, _FRAME_WITH_ATTENTION if ran_a_region else _FRAME
+    return next((x for x in causes if x in skips), None)
 
 
 def untraced(error: Exception) -> Unfused:
