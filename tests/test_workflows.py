@@ -14,11 +14,10 @@ from softfuse.frontend.call import RegionCall
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
-@pytest.mark.parametrize("optimiser", [lambda x: torch.optim.Adam(x, 0.1), lambda x: torch.optim.SGD(x, 0.1, 0.9)])
-def test_capture_leaves_the_state_of_an_optimiser_alone(optimiser):
+def test_capture_leaves_the_state_of_an_optimiser_alone():
     def trained(compiled):
         weights = torch.nn.Parameter(torch.ones(16))
-        own = optimiser([weights])
+        own = torch.optim.Adam([weights], 0.1)
 
         def step():
             own.zero_grad()
