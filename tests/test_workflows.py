@@ -53,16 +53,29 @@ def test_a_returned_result_gets_the_gradient_of_what_follows_it(onward):
     assert_close(gradient(softfuse.fuse(function, strict=True)), gradient(function), **CLOSE)
 
 
-@pytest.mark.parametrize("alias", [torch.detach, torch.flatten])
-def test_a_returned_result_shares_memory_with_its_returned_view(alias):
-    result, view = softfuse.fuse(lambda *args: ((y := plain(*args)), alias(y)), strict=True)(*qkv(2, 70, 16))
-    assert torch.equal(alias(result.mul_(2)), view)
+@pytest.mark.parametrize("aliases", [lambda y: (y, y.detach()), lambda y: (y.flatten(), y.transpose(1, 2))])
+def test_returned_views_of_a_result_share_their_memory(aliases):
+    args = qkv(2, 70, 16)
+    first, second = softfuse.fuse(lambda *args: aliases(plain(*args)), strict=True)(*args)
+    first.mul_(2)
+    assert_close(second, aliases(2 * plain(*args))[1], **CLOSE)
 
 
 def test_training_with_positions_that_were_made_for_inference():
     with torch.inference_mode():
         at = torch.arange(70)
     assert_agrees(lambda q, k, v: (q @ k.mT).masked_fill(at[:, None] < at, -torch.inf).softmax(-1) @ v, qkv(2, 70, 16))
+
+
+def test_an_expanded_bias_that_was_made_for_inference_is_saved_as_small_as_it_is():
+    with torch.inference_mode():
+        bias = torch.randn(80)[10:].expand(2, 70, 70)
+    function, args, saved = (lambda q, k, v: (q @ k.mT + bias).softmax(-1) @ v), qkv(2, 70, 16), []
+    assert_agrees(function, args, fused := softfuse.fuse(function, strict=True))
+    args = leaves(args)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage().nbytes()), print):
+        fused(*args)
+    assert max(saved) == args[0].nbytes
 
 
 def test_counting_flops_runs_unfused_only_for_that_call():
@@ -101,16 +114,14 @@ def sampled(x):
 
 @pytest.mark.parametrize(("function", "cause"), [(in_segments, "checkpoint_sequential"), (sampled, "and a softmax")])
 def test_skipped_attention_is_reported_though_other_attention_is_fused(function, cause):
-    fused = softfuse.fuse(function, strict=True)
-    for _ in range(2):
-        with pytest.raises(softfuse.FusionError, match=cause):
-            fused(torch.randn(2, 70, 16, requires_grad=True))
+    with pytest.raises(softfuse.FusionError, match=cause):
+        softfuse.fuse(function, strict=True)(torch.randn(2, 70, 16, requires_grad=True))
 
 
 def test_a_loop_that_only_samples_from_fused_attention_gives_no_warning():
     def function(x):
         for _ in range(2):
-            x = plain(x, x, x).softmax(-1)
+            x = (plain(x, x, x) @ torch.eye(16).to(x)).softmax(-1)
             torch._dynamo.graph_break()
         return x
 

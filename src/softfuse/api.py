@@ -163,7 +163,7 @@ def _fused_function(function: Callable, options: Options) -> Callable:
             untraced(failure.error).report(strict, is_new=True)
         elif skips is not earlier and (new := worth_reporting(skips - earlier, ran_a_region)):
             new.report(strict, is_new=True)
-        elif skips and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
+        elif not ran_a_region and (old := worth_reporting(skips, ran_a_region)):  # Dynamo counts a skip only once
             old.report(strict, is_new=False)
         return result
 

@@ -66,7 +66,8 @@ def compiled(
 
     def callback(frame: Any, cache_entry: Any, frame_state: dict[str, Any], *others: Any) -> Any:
         if any_torch_dispatch_mode_on_stack():  # Dynamo would skip this code from now on
-            note_failure(FailedTrace(RuntimeError("a TorchDispatchMode, such as a counter of FLOPs, is active"), -1))
+            if frame.f_code is function.__code__:
+                note_failure(FailedTrace(RuntimeError("a TorchDispatchMode, such as a counter of FLOPs, is on"), -1))
             return _SKIPPED_ONCE
         with compiling(frame.f_code):
             try:

@@ -163,7 +163,12 @@ def arguments_of(node: fx.Node, fetch: Callable[[fx.Node], Any]) -> Any:
 
 def is_returned(node: fx.Node) -> bool:
     """What follows from such a value should read it. The caller may ask for its gradient, or edit it and its views."""
-    return any(user.op == "output" for user in node.users)
+    return any(x.op == "output" or (len(node.users) > 1 and _is_returned_view(x)) for x in node.users)
+
+
+def _is_returned_view(node: fx.Node) -> bool:
+    is_alias = getattr(node.target, "is_view", False)
+    return is_alias and any(x.op == "output" or _is_returned_view(x) for x in node.users)
 
 
 def _as_formula(constant: fx.Node, dims: tuple[Dim, ...]) -> Node | None:

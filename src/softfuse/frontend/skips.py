@@ -18,13 +18,13 @@ _FRAME = Unfused(
     True,
 )
 _FRAME_WITH_ATTENTION = Unfused(
-    "Dynamo gave up on a function that has a product and a softmax, most likely at a graph break inside a loop."
+    "Dynamo gave up on a function with two products and a softmax, most likely at a graph break inside a loop."
     " TORCH_LOGS=graph_breaks shows where; move the attention into a function of its own.",
     True,
 )
 _SEQUENCE = Unfused(
-    "Dynamo does not trace `checkpoint_sequential`, so all but its last segment run unfused."
-    " Fuse each layer, or call `checkpoint` for each segment.",
+    "Dynamo does not trace `checkpoint_sequential`, so nothing more is fused before its last segment."
+    " Call `checkpoint` for each segment instead.",
     True,
 )
 _STOCK_LAYERS = Unfused(
@@ -52,9 +52,10 @@ def skips_since(before: Counter[Unfused], code: types.CodeType | None) -> Counte
 
 
 def spells_attention(code: types.CodeType) -> bool:
-    words = {*code.co_names, *(x.argrepr for x in dis.get_instructions(code))}
-    has_product = not words.isdisjoint(("@", "matmul", "bmm", "mm", "einsum"))
-    return (has_product and not words.isdisjoint(("softmax", "log_softmax"))) or "scaled_dot_product_attention" in words
+    """A softmax behind one product is likelier to be a model's head."""
+    words = Counter(x.argval if isinstance(x.argval, str) else x.argrepr for x in dis.get_instructions(code))
+    products = sum(words[x] for x in ("@", "matmul", "bmm", "mm", "einsum"))
+    return (products > 1 and "softmax" in words) or "scaled_dot_product_attention" in words
 
 
 def worth_reporting(skips: Container[Unfused], ran_a_region: bool) -> Unfused | None:

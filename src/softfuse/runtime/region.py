@@ -164,6 +164,12 @@ class BackwardPass:
         return Region(self._unsaved, self._setting)
 
 
+def _savable(x: Tensor) -> Tensor:
+    """A copy of positions or a mask that were made for inference, which eager need not save. It stays expanded."""
+    distinct = [size if step else 1 for size, step in zip(x.shape, x.stride(), strict=True)]
+    return x.as_strided(distinct, x.stride()).clone().expand(x.shape)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, variant: Variant, symbols: Symbols, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -177,8 +183,7 @@ class _Differentiable(torch.autograd.Function):
             witness.data = variant.empty((0,), (1,), witness.dtype)
             ctx.witnesses.append(witness)
         ctx.versions = list(map(_version, ctx.witnesses))
-        # Eager would not have saved positions or a mask, so they may have been made for inference.
-        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in tensors], *variant.saved(results))
+        ctx.save_for_backward(*[_savable(x) if x.is_inference() else x for x in tensors], *variant.saved(results))
         ctx.variant, ctx.symbols = variant, symbols
         ctx.set_materialize_grads(False)
         if variant.constant:
