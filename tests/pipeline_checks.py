@@ -30,7 +30,7 @@ from softfuse.runtime.spills import dumped, instructions, spills_of, tile_loops
 pytestmark = pytest.mark.skipif(hardware.triton_release() not in hardware.TRITONS, reason="Gluon is not used")
 
 CASES = [(name, 128, torch.bfloat16) for name, program in PROGRAMS.items() if program.group == "score"]
-CASES += [("causal", dim, torch.bfloat16) for dim in (64, 192, 256)] + [("given_mask", 128, torch.bfloat16)]
+CASES += [("causal", dim, torch.bfloat16) for dim in (64, 256)] + [("given_mask", 128, torch.bfloat16)]
 OTHERS = {"given_mask": lambda dim: given_mask(256, dim), "expanded": expanded, "split_heads": one_key_head}
 OTHERS |= {"routines": routines, "two_products": latent_and_rotary, "sinks_by_hand": sinks_by_hand}
 OTHERS |= {"upcast_scores": upcast_scores, "added_mask": lambda dim: added_mask(256, dim)}
@@ -38,6 +38,7 @@ OTHERS |= {"unaligned_mask": lambda dim: given_mask(251, dim)}
 THOROUGH = [("causal", 96, torch.bfloat16), ("plain", 128, torch.float16), ("sinks_by_hand", 128, torch.bfloat16)]
 THOROUGH += [("upcast_scores", 128, torch.bfloat16), ("causal", 100, torch.bfloat16)]
 THOROUGH += [("added_mask", 128, torch.bfloat16), ("unaligned_mask", 128, torch.bfloat16)]
+THOROUGH += [("causal", 192, torch.bfloat16)]  # `wide_keys` has a head in pieces too
 # The last spills unless it is sliced.
 THOROUGH += [
     (name, 128, torch.bfloat16) for name in ("expanded", "split_heads", "routines", "two_products", "retention")

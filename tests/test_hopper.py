@@ -32,7 +32,7 @@ def simulated(function, args, choice=0, few_blocks=True, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_values_and_synchronisation(name):
     assert len(simulated(*CASES[name]())) >= 2
 

@@ -13,10 +13,10 @@ from softfuse.runtime.descriptors import layout_of
 
 NEWEST = Path(sys.prefix, "newest-triton")
 HOPPER = "machine_code or launches or emulated"  # in one process, since they share kernels
-# Between them, these have every skeleton, a head in pieces, a mask, and the launch code of each release.
+# Between them, these have every skeleton, a mask, and the launch code of each release.
 EACH_KIND = " or ".join(
     [
-        *(f"machine_code[{x}-" for x in ("causal-128", "causal-192", "causal-256", "given_mask")),
+        *(f"machine_code[{x}-" for x in ("causal-128", "causal-256", "given_mask")),
         *("launches_of_a_training_step", "launches_at_addresses", "launches_with_a_mask", "emulated_training_step"),
     ]
 )

@@ -93,6 +93,7 @@ def test_sizes_that_change():
         assert_agrees(function, qkv(heads, length, 16), fused)
 
 
+@pytest.mark.thorough
 def test_the_backend():
     function = on_heads(stopped)
     assert_agrees(function, qkv(3, LENGTH, 16), torch.compile(function, backend="softfuse", options={"strict": True}))

@@ -40,7 +40,7 @@ TOO_MANY_BLOCKS = {"batch_past_a_grid_limit", "every_axis_the_same_size"}
 
 @interpreted
 @pytest.mark.parametrize("name", CORE + MASKS + OTHERS)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_interpreted(name):
     with running_on(triton_interpreter(90)):
         assert_agrees(PROGRAMS[name].fn, PROGRAMS[name].inputs(Shape(1, 4 if name == "grouped_query" else 2, 140, 16)))
