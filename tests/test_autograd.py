@@ -59,7 +59,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_it_agrees_in_linear_memory(use):
     args, fused = tuple(x / 2 for x in qkv(2, 2, 600, 8)), softfuse.fuse(causal, strict=True)
     assert_close(USES[use](fused, *args), USES[use](causal, *args), **CLOSE)

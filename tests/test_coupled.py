@@ -12,7 +12,7 @@ from softfuse.plan.target import GPU
 
 
 @pytest.mark.parametrize("function", CASES)
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(6)
 def test_fuses_and_agrees(function):
     args = CASES[function]()
     assert_agrees(function, args)

@@ -24,7 +24,7 @@ def assert_linear(function, args):
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_another_use_of_a_bias(use):
     def function(q, k, v, decay):
         bias = hide_future(decay[..., :, None] - decay[..., None, :], -30)

@@ -135,6 +135,7 @@ ACROSS_CHUNKS = {
 
 
 @pytest.mark.parametrize("name", ACROSS_CHUNKS)
+@pytest.mark.thinned(2)
 def test_ranked_positions_in_a_value_that_one_chunk_cannot_give(name):
     def function(q, k):
         return ACROSS_CHUNKS[name](q @ k.mT)

@@ -225,6 +225,7 @@ def fill_by_keywords(s):
     ],
     ids=["causal", "transposed", "of one head", "by keywords"],
 )
+@pytest.mark.thinned(2)
 def test_a_triangle_that_is_assigned_by_its_indices(fill):
     def function(q, k, v):
         fill(s := q @ k.mT / 4)

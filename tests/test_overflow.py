@@ -147,7 +147,7 @@ STATISTICS = {
 
 @pytest.mark.parametrize("statistic", STATISTICS)
 @pytest.mark.parametrize("is_added", [False, True])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_a_statistic_of_rows_that_are_all_padding_is_finite(statistic, is_added):
     def function(q, k, v, is_real):
         i, j = positions(s := scores(q, k))

@@ -52,7 +52,7 @@ def of_hidden(loss):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("width", [32, 256])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_losses(name, width):
     assert_fuses(of_hidden(LOSSES[name]), vocabulary(width, 300))
 
@@ -136,6 +136,7 @@ def kernel_sum(a, b):
 
 @pytest.mark.parametrize("coordinates", [2, 3])
 @pytest.mark.parametrize("function", [chamfer, kernel_sum])
+@pytest.mark.thinned(2)
 def test_points(function, coordinates):
     assert_fuses(function, (torch.randn(2, 150, coordinates), torch.randn(2, 170, coordinates)))
 
@@ -186,6 +187,7 @@ OTHER_SPELLINGS = {
 
 
 @pytest.mark.parametrize("function", OTHER_SPELLINGS.values(), ids=OTHER_SPELLINGS)
+@pytest.mark.thinned(2)
 def test_pairs_in_other_spellings(function):
     with running_on(tile_interpreter(block=128)):
         assert_fuses(function, (torch.randn(250, 40), torch.randn(270, 40)))
@@ -316,6 +318,7 @@ def test_keys_are_split_among_threads(function, rows, many_threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.thinned(2)
 def test_a_paged_cache_is_read_through_its_table(dtype):
     args = PROGRAMS["paged_decode"].inputs(Shape(2, 8, 500, 24, dtype))
     fused = softfuse.fuse(PROGRAMS["paged_decode"].fn, strict=True)

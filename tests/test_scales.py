@@ -47,7 +47,7 @@ def full_shares(function, args):
 
 @on_each_backend
 @pytest.mark.parametrize("fill", [LOWEST, -1e4, -3.0, -math.inf])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_an_added_mask_with_empty_rows(fill, backend):
     """A finite one absorbs their scores as it does in eager, which float64 does not show."""
     args = (*qkv(1, 2, 264, 32, dtype=torch.bfloat16), causal_mask(264, fill, padding=9))

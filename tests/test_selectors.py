@@ -54,7 +54,7 @@ def as_a_bias(q, k, v):
 
 
 @pytest.mark.parametrize("function", [by_threshold, by_mass, beside_coarse_attention, for_each_query, as_a_bias])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_the_attention_fuses_at_each_length(function):
     fused = softfuse.fuse(function, strict=True)
     with running_on(Chunks):

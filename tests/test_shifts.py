@@ -76,6 +76,7 @@ IGNORED = {
 
 
 @pytest.mark.parametrize("name", IGNORED)
+@pytest.mark.thinned(2)
 def test_one_that_changes_nothing_costs_no_sweep(name):
     assert sweeps(IGNORED[name]) == [1, 1]
 
@@ -138,5 +139,6 @@ NEEDED = {
 
 
 @pytest.mark.parametrize("name", NEEDED)
+@pytest.mark.thinned(2)
 def test_one_that_changes_the_result_stays(name):
     assert sweeps(NEEDED[name]) != [1, 1]

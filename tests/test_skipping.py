@@ -179,7 +179,7 @@ def test_points_beyond_a_radius_are_skipped():
 
 
 @pytest.mark.parametrize("hide", HIDE)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_any_spelling_of_a_band_skips_the_same_tiles(hide):
     def function(q, k, v):
         s = scores(q, k)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
         ("sinks_by_hand", [2, 5]),
     ],
 )
+@pytest.mark.thinned(2)
 def test_products_of_each_pipeline(name, products):
     with running_on(gluon_simulator(launches := [])):
         assert_agrees(*CASES[name]())

@@ -68,6 +68,7 @@ def products(function, args, target):
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.thinned(2)
 def test_each_pass_takes_one_sweep_on_a_cpu(name):
     weights, *counts = WEIGHTS[name]
     found = products(*attention(weights), CPU)

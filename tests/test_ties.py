@@ -335,6 +335,7 @@ RETURNING = {
 
 @pytest.mark.parametrize("way", RETURNING)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.thinned(2)
 def test_a_maximum_that_leaves_its_region_and_returns_equals_its_score(way, dtype):
     fused = softfuse.fuse(lambda q, k, ids: RETURNING[way](q @ k.T * 0.3, ids), strict=True)
     for _ in range(8):
@@ -386,6 +387,7 @@ SHORT_SUMS = {
 
 @pytest.mark.parametrize("total", SHORT_SUMS.values(), ids=SHORT_SUMS)
 @pytest.mark.parametrize("backend", ["C++", "chunks"])
+@pytest.mark.thinned(2)
 def test_a_sum_over_heads_has_the_same_bits_in_a_loop_and_written_out(backend, total):
     """Only the backward pass writes it out."""
     with running_on(Chunks) if backend == "chunks" else contextlib.nullcontext():

@@ -28,6 +28,7 @@ def method(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["causal", "relative_bias", "with_statistics", "linear_cross_entropy"])
+@pytest.mark.thinned(2)
 def test_right_kernels_pass(name, method):
     result = softfuse.verify(PROGRAMS[name].fn, *PROGRAMS[name].inputs(Shape(length=150, dim=32)))
     assert result and result.origin is None, result

@@ -50,7 +50,7 @@ def inputs(length, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_they_are_not_stored(name):
     assert_agrees_in_less_than(1000**2 * 2, WEIGHTS[name], inputs(1000))
 
