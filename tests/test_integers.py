@@ -1,5 +1,7 @@
 """Integers of scores are regrouped and narrowed before they are printed, and must keep their values."""
 
+import functools
+
 import pytest
 import torch
 from backends import gluon_simulator, running_on
@@ -74,4 +76,16 @@ def test_a_negative_base_keeps_its_parentheses(base, has_scores, is_checkpointed
 
     fused = softfuse.fuse((lambda x: checkpoint(function, x, use_reentrant=False)) if is_checkpointed else function)
     for length in (201, 204):
+        assert_agrees(function, (torch.randn(length, 8),), fused)
+
+
+@pytest.mark.parametrize("compile_it", [softfuse.fuse, functools.partial(torch.compile, backend="softfuse")])
+@pytest.mark.thinned(2)
+def test_a_length_that_is_rounded_to_tens(compile_it):
+    def function(x):
+        hidden = torch.arange(len(x)) >= round(len(x), -1) // 2
+        return (x @ x.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ x + round(-len(x), -2) + round(len(x), 1)
+
+    fused = compile_it(function)
+    for length in (203, 217, 205, 215, 250, 350):
         assert_agrees(function, (torch.randn(length, 8),), fused)
