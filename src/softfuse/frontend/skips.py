@@ -41,8 +41,8 @@ _checkpoints_reported = compat.checkpoints_skipped()
 
 
 def skips_so_far() -> Counter[Unfused]:
-    counts = compat.frames_skipped(), compat.breaks_in_stock_layers(), compat.sequences_skipped()
-    return Counter(dict(zip((_FRAME, _STOCK_LAYERS, _SEQUENCE), counts, strict=True)))
+    frames, layers, sequences = compat.frames_skipped(), compat.breaks_in_stock_layers(), compat.sequences_skipped()
+    return Counter({_FRAME: frames, _STOCK_LAYERS: layers, _SEQUENCE: sequences})
 
 
 def skips_since(before: Counter[Unfused], code: types.CodeType | None) -> Counter[Unfused]:

@@ -114,7 +114,8 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
     skipping = plan_skipping(sweep, {sweep.rows: ROWS, sweep.columns: ROWS})
     from_the_top, in_ring = _first_rows_are_longest(sweep, skipping), dict(biases)
     others = [x for x in sweep.nodes if is_bias(x) and x not in in_ring and not _is_table_of_flags(x)]
-    dense, masks = tuple(filter(is_dense, others)), _masks(sweep, skipping, others)
+    dense = tuple(filter(is_dense, others))
+    masks = _masks(sweep, skipping, dense) if dense and skipping else ()
     can_slice = not any(x.op in SHIFTS for x in sweep.recurrence.finish)  # which would move within a product
     for columns, skeleton, is_sliced in itertools.product((LONGEST_TILE, 64, 32), _skeletons(sweep), (False, True)):
         fixed, stage = _bytes(sweep, widths, columns)
@@ -139,10 +140,10 @@ def _fitting(sweep: Sweep, widths: Mapping[Axis, int], biases: Biases) -> Iterat
             yield Pipeline(blocks, skeleton, stages, share, from_the_top, biases, reason, deferred, slices, is_frugal)
 
 
-def _masks(sweep: Sweep, skipping: Skipping | None, biases: list[Node]) -> tuple[Node, ...]:
+def _masks(sweep: Sweep, skipping: Skipping, dense: Iterable[Node]) -> tuple[Node, ...]:
     """Those that a full tile does without, and that are narrow enough to load while a product is under way."""
-    in_full = set(walk(replace(sweep.program.values, skipping.when_full if skipping else {})))
-    return tuple(x for x in biases if is_dense(x) and is_narrow(x) and x not in in_full)
+    in_full = set(walk(replace(sweep.program.values, skipping.when_full)))
+    return tuple(x for x in dense if is_narrow(x) and x not in in_full)
 
 
 def _shares(needed: int, skips: bool) -> list[tuple[int, int]]:
