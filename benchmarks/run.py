@@ -2,7 +2,7 @@
 
 examples:
   run.py plain causal --rivals sdpa --length 1024 4096
-  run.py score --device cuda
+  run.py score --device cuda --jobs 16
   run.py plain causal --length 512 1024 4096 --dim 64 128 --tokens 16384 --plot speed.svg
   run.py causal sliding_window --relative-to plain --rivals  (with no names, softfuse runs alone)
   run.py score --rivals tuned
@@ -13,12 +13,15 @@ examples:
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
+import multiprocessing
 import statistics
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import first_call
@@ -79,9 +82,12 @@ class Contest:
             self.table.row([name, f"no input {self.table.note(summary(error))}"])
             self.succeeded = False
             return
-        for mode in ["forward"] if PROGRAMS[name].group == "decode" else self.options.modes:
-            works = {who: workloads.MODES[mode](*entry) for who, entry in entries.items()}
+        for mode, works in self.works(name, entries):
             self.table.row([name, mode, *self.cells(name, mode, works)])
+
+    def works(self, name: str, entries: dict[str, tuple]) -> Iterator[tuple[str, dict[str, measure.Work]]]:
+        for mode in ["forward"] if PROGRAMS[name].group == "decode" else self.options.modes:
+            yield mode, {who: workloads.MODES[mode](*entry) for who, entry in entries.items()}
 
     def entries(self, name: str) -> dict[str, tuple[Callable, tuple]]:
         """Each contestant's function and arguments."""
@@ -145,6 +151,24 @@ class Contest:
         return ready, marks
 
 
+def fill_caches(options: argparse.Namespace, shape: Shape, name: str) -> None:
+    """Runs beside others, so it must keep no choice that was made by timing."""
+    options.rivals = [who for who in options.rivals if who != "tuned"]
+    torch._inductor.config.autotune_local_cache, torch._inductor.config.compile_threads = False, 1
+    torch.compiler.reset()
+    with contextlib.redirect_stdout(None), measure.bounded_memory(shape.device):
+        contest = Contest(shape, options)
+        for mode, works in contest.works(name, contest.entries(name)):
+            contest.warm_up(name, mode, works)
+
+
+def compile_in_parallel(options: argparse.Namespace, shapes: Sequence[Shape]) -> None:
+    """Whatever fails here fails again in the race, which reports it."""
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for shape, name in itertools.product(shapes, options.names):
+            pool.submit(fill_caches, options, shape, name)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -169,6 +193,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     batch.add_argument("--tokens", type=positive, help="a batch of this many tokens at each length, or of one sequence")
     add("--modes", nargs="+", choices=workloads.MODES, default=list(workloads.MODES), help="decode is always forward")
     add("--rounds", type=positive, default=7, help="default: 7")
+    add("--jobs", type=positive, default=1, help="compile in this many processes first; races still run one at a time")
     add("--memory", action="store_true", help="add everyone's peak memory")
     add("--relative-to", metavar="NAME", help="add softfuse's time as a share of its time on this program")
     add("--plot", type=Path, metavar="FILE.svg", help="draw the speed-up over each rival against the length")
@@ -181,8 +206,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"no program or group is named {', '.join(unknown)}. {known} The groups are: {', '.join(GROUPS)}.")
     if options.relative_to not in (None, *PROGRAMS):
         parser.error(f"--relative-to: no program is named {options.relative_to}. {known}")
-    if options.first_call and (options.memory or options.relative_to):
-        parser.error("--first-call runs no race, so it takes neither --memory nor --relative-to")
+    if options.first_call and (options.memory or options.relative_to or options.jobs > 1):
+        parser.error("--first-call runs no race, so it takes none of --memory, --relative-to and --jobs")
     if options.plot and (options.first_call or not options.rivals):
         parser.error("--plot draws a race, so it needs rivals and does not take --first-call")
     if options.plot and (options.plot.suffix not in (".svg", ".png", ".pdf") or not options.plot.parent.is_dir()):
@@ -197,10 +222,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options, succeeded, points = parse(argv), True, []
+    options, succeeded, points, shapes = parse(argv), True, [], []
     for length, dim in itertools.product(options.length, options.dim):
         batch = max(1, options.tokens // length) if options.tokens else options.batch
-        shape = Shape(batch, options.heads, length, dim, getattr(torch, options.dtype), options.device)
+        shapes.append(Shape(batch, options.heads, length, dim, getattr(torch, options.dtype), options.device))
+    if options.jobs > 1:
+        compile_in_parallel(options, shapes)
+    for shape in shapes:
         if options.first_call:
             succeeded &= first_call.report(options.names, shape)
         else:

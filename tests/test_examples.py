@@ -43,3 +43,12 @@ def test_pretrained_models(name):
     torch.testing.assert_close(fused.loss, eager.loss)
     assert (fused.gradient - eager.gradient).norm() <= 2e-4 * eager.gradient.norm()
     assert fused.tokens == eager.tokens
+
+
+@pytest.mark.thorough
+def test_the_benchmark_compiles_in_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
+    built = []
+    monkeypatch.setattr(run.Contest, "run", lambda *args: built.extend(tmp_path.glob("*.so")) or True)
+    assert run.main(["causal", "plain", "--length", "128", "--rivals", "--jobs", "2"]) == 0
+    assert len(built) >= 6  # for inference, and both passes of training
