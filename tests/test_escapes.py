@@ -70,3 +70,26 @@ def test_a_bias_that_is_returned_or_meets_a_stored_matrix_gives_no_warning():
 
     args = *qkv(2, 80, 16), torch.randn(80), torch.randn(80, 79)
     assert_agrees(function, args, softfuse.fuse(function, strict=True))
+
+
+def with_threshold(threshold):
+    """Eager keeps the element that gave the threshold. A kernel's exponential may be just below PyTorch's."""
+
+    def function(q, k, v, times):
+        bias = (times[:, None] - times - 0.3).abs().neg().exp().mT
+        return (scores(q, k) + bias).masked_fill(bias < threshold(bias), -torch.inf).softmax(-1) @ v
+
+    return function, (*qkv(2, 300, 8), 30 * torch.randn(300))
+
+
+@pytest.mark.parametrize("threshold", [lambda x: x.topk(4)[0][:, -1:], lambda x: x.kthvalue(297, -1, True)[0]])
+def test_a_bias_that_pytorch_ranks_is_read_and_reported(threshold):
+    function, args = with_threshold(threshold)
+    with pytest.warns(softfuse.FallbackWarning, match="is stored whole, since PyTorch runs its `(topk|kthvalue)`"):
+        assert_agrees(function, args, softfuse.fuse(function))
+
+
+def test_two_regions_keep_the_bits_of_a_bias_that_meets_its_maximum():
+    function, args = with_threshold(lambda x: x.amax(-1, True))
+    assert [x.region.setting.shares_scores for x in regions_of(function, *args)] == [True, True]
+    assert_agrees(function, args)

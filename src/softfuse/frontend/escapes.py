@@ -5,13 +5,15 @@ They are such as a count of a mask's entries, the maximum of a decay, or a secon
 
 from __future__ import annotations
 
-from collections.abc import Container
+import itertools
+from collections import defaultdict
+from collections.abc import Container, Iterator
 
 from torch import fx
 
-from softfuse.frontend.inlining import Inlining
+from softfuse.frontend.inlining import STORED_FOR, Inlining
 from softfuse.frontend.lowered import Lowered
-from softfuse.frontend.seeds import Seed, kind, op_name, paired_from, reached
+from softfuse.frontend.seeds import Seed, is_float, kind, op_name, origin, paired_from, reached
 from softfuse.frontend.sizes import example_of, hinted_shape, now_or_guarded, numel
 
 
@@ -51,3 +53,40 @@ def of_stored_biases(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
         if node in lowered.buffers or any(not op_name(x).startswith("sym_") for x in readers):
             stored.add(node)
     return {x for x, bias in escapes.items() if bias in stored}
+
+
+def store_round_trips(graph: fx.Graph, lowered: Lowered) -> bool:
+    """Marks the biases that must be read, since their other use is PyTorch's. Says whether any is new."""
+    uses = {origin(bias): use for bias, use, _ in _round_trips(graph, lowered) if use not in lowered.seeds}
+    new = {bias: use for bias, use in uses.items() if STORED_FOR not in bias.meta}
+    for bias, use in new.items():
+        bias.meta[STORED_FOR] = use
+    return bool(new)
+
+
+def seeds_of_round_trips(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
+    """At both ends, where the other use is a region too."""
+    return {x for _, use, met in _round_trips(graph, lowered) if use in lowered.seeds for x in (use, *met)}
+
+
+def _round_trips(graph: fx.Graph, lowered: Lowered) -> Iterator[tuple[fx.Node, fx.Node, set[fx.Node]]]:
+    """Each recomputed bias with another use whose result meets it again, as a threshold does, and the seeds where.
+
+    Both must round it alike, or no element would equal that threshold.
+    """
+    entered: dict[fx.Node, set[fx.Node]] = defaultdict(set)  # the seeds of the scores that a value goes into
+    for node in reversed(graph.nodes):
+        for user in filter(_passes_on, node.users):
+            own = lowered.tracked.get(user)
+            entered[node] |= entered[user] | (own.seeds if own and own.is_large else set())
+    for bias in (x for x in graph.nodes if x in lowered.inlined and is_float(x) and kind(origin(x)) != "creation"):
+        users = {x: entered[x].union(lowered.tracked[x].seeds if x in lowered.tracked else ()) for x in bias.users}
+        for use in (x for x in users if _passes_on(x) and (x in lowered.seeds or x not in lowered.computed)):
+            recomputing = (seeds for x, seeds in users.items() if x is not use and x in lowered.computed)
+            if met := entered[use].intersection(itertools.chain(*recomputing)):
+                yield bias, use, met
+
+
+def _passes_on(node: fx.Node) -> bool:
+    """Whether its result may hold elements of its operands."""
+    return kind(node) != "product" and not op_name(node).startswith("sym_") and not op_name(node).endswith("_like")

@@ -14,11 +14,12 @@ from softfuse import compat
 from softfuse.errors import report_fallback
 from softfuse.frontend.empties import is_needed
 from softfuse.frontend.enclosed import enclosed_seeds
-from softfuse.frontend.escapes import escape_seeds, of_stored_biases
-from softfuse.frontend.inlining import Inlining
+from softfuse.frontend.escapes import escape_seeds, of_stored_biases, seeds_of_round_trips, store_round_trips
+from softfuse.frontend.inlining import STORED_FOR, Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import lower
 from softfuse.frontend.lowered import Lowered
+from softfuse.frontend.reading import is_returned
 from softfuse.frontend.seeds import (
     Seed,
     broadcast_seeds,
@@ -27,6 +28,7 @@ from softfuse.frontend.seeds import (
     kind,
     matrices,
     op_name,
+    origin,
     pairs_points,
     product_seeds,
 )
@@ -51,6 +53,7 @@ _RESPELL = (
 _MOVE_THE_BREAK = "Move the break to after the reduction. To look at a large value, use softfuse.inspect."
 _KEEP_THE_SHAPE = "Keep the shape: write `s.masked_fill(~keep, -math.inf)` or `(s * keep).sum()` for `s[keep]`."
 _REBUILD = "Build it from `arange`s, elementwise ops and look-ups in small tables."
+_ON_THE_SCORES = "Maxima and sums of a bias are fused. A ranking is only if it is of the scores."
 _BY_KERNEL = "Memory stays linear. For a kernel, use maxima, sums, running sums and the elementwise ops of the table."
 
 
@@ -132,6 +135,9 @@ def find_regions(
         if more := {x.node: x for x in without_states(search(graph, lowered, tried)) if x.node not in outside}:
             seeds |= more
             lowered = settled()
+    while store_round_trips(graph, lowered):
+        lowered = settled()
+    lowered.shared_scores |= seeds_of_round_trips(graph, lowered)
     unfused += _half_fused(lowered)
     guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})
     return lowered, list(dict.fromkeys(unfused))
@@ -251,6 +257,9 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             message = f"{quoted(node)} stores a random number for each score (`{op_name(node)}`)."
             found.append(Unfused(message, True, "Use `F.dropout`, whose bits are recomputed.", frames_of(node)[-1]))
+        elif buffer in large and (use := origin(node).meta.get(STORED_FOR)):
+            message = f"{quoted(node)} is stored whole, since PyTorch runs its `{op_name(use)}`."
+            found.append(Unfused(message, not is_returned(node), _ON_THE_SCORES, frames_of(node)[-1]))
         elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer], values)):
             message = f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors."
             found.append(Unfused(message, True, _REBUILD, frames_of(maker)[-1]))
