@@ -80,12 +80,15 @@ def test_a_negative_base_keeps_its_parentheses(base, has_scores, is_checkpointed
 
 
 @pytest.mark.parametrize("compile_it", [softfuse.fuse, functools.partial(torch.compile, backend="softfuse")])
+@pytest.mark.parametrize(
+    "visible", [lambda n: round(n, -1) // 2, lambda n: -(n // 4 // -2), lambda n: int(n % 1.6 * 50) + 1]
+)
 @pytest.mark.thinned(2)
-def test_a_length_that_is_rounded_to_tens(compile_it):
+def test_arithmetic_on_a_length_is_pythons(compile_it, visible):
     def function(x):
-        hidden = torch.arange(len(x)) >= round(len(x), -1) // 2
+        hidden = torch.arange(len(x)) >= visible(len(x))
         return (x @ x.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ x + round(-len(x), -2) + round(len(x), 1)
 
     fused = compile_it(function)
-    for length in (203, 217, 205, 215, 250, 350):
+    for length in (203, 217, 205, 215, 250, 350, 160, 170):
         assert_agrees(function, (torch.randn(length, 8),), fused)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import assert_agrees, leaves, qkv
+from oracle import assert_agrees, assert_fuses, leaves, qkv
 from programs import plain
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint_sequential
@@ -138,3 +138,38 @@ def test_attention_of_global_tensors_after_a_break(monkeypatch):
     calls = RegionCall.calls
     assert_close(softfuse.fuse(closure, strict=True)(), closure(), **CLOSE)
     assert RegionCall.calls == calls + 1
+
+
+@pytest.mark.parametrize("invert", [torch.linalg.inv, torch.linalg.cholesky, lambda x: torch.linalg.solve(x, x * x)])
+@pytest.mark.thinned(3)
+def test_linear_algebra_beside_attention_still_checks_its_result(invert):
+    def function(q, k, v, camera):
+        return (q @ camera @ (k @ invert(camera)).mT / 8).softmax(-1) @ v
+
+    args = qkv(2, 200, 4)
+    assert_fuses(function, (*args, torch.eye(4) + 0.2))
+    with pytest.raises(torch.linalg.LinAlgError):
+        softfuse.fuse(function, strict=True)(*args, torch.zeros(4, 4))
+
+
+def test_a_norm_whose_order_changes_is_named():
+    def function(x, order):
+        return torch.nn.functional.normalize(x @ x.mT, order, -1) @ x
+
+    fused, x = softfuse.fuse(function), torch.randn(2, 200, 8)
+    fused(x, 2.0)
+    with pytest.warns(softfuse.FallbackWarning, match="whose order changes between calls"):
+        torch.testing.assert_close(fused(x, 3.0), function(x, 3.0))
+
+
+def test_a_skipped_loop_is_reported_whichever_products_it_uses():
+    def model(x):
+        x = plain(x, x, x)
+        for _ in range(2):
+            x = torch.baddbmm(x.new_zeros(()), x, x.mT).softmax(-1).bmm(x)
+            if x.isnan().any():
+                break
+        return x
+
+    with pytest.raises(softfuse.FusionError, match="two products and a softmax"):
+        softfuse.fuse(model, strict=True)(torch.randn(1, 200, 8))

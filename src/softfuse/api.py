@@ -79,7 +79,7 @@ def _is_traced_for_us() -> bool:
 
 avoid_graph_breaks(_is_traced_for_us)
 leave_to_eager_under_transforms(_is_traced_for_us)
-compat.mend_rounding_of_sizes()
+compat.mend_symbolic_arithmetic()
 
 
 def own_frame(function: Callable) -> Callable:

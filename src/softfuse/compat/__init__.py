@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 
+from softfuse.compat.arithmetic import *
 from softfuse.compat.calls import *
 from softfuse.compat.eager import *
 from softfuse.compat.frames import *

@@ -72,18 +72,6 @@ def evaluate_symbolically(expr: Any, symbols: Mapping[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(symbols), expr)
 
 
-def mend_rounding_of_sizes() -> None:
-    """`round(n, -1)` of a symbolic size would give `n`. Dynamo drops such a call before any backend sees it."""
-
-    def rounded(size: torch.SymInt, ndigits: int | None = None) -> torch.SymInt:
-        if ndigits is None or ndigits >= 0:
-            return size
-        unit = 10 ** -int(ndigits)
-        return (size + unit // 2 - 1 + size // unit % 2) // unit * unit  # a tie goes to the even multiple
-
-    torch.SymInt.__round__ = rounded  # type: ignore[method-assign, assignment]
-
-
 def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The dimensions from the largest stride down."""
     strides = [hint(stride) or float("inf") for stride in tensor.stride()]

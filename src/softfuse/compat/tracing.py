@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
+from torch._higher_order_ops.effects import with_effects
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import fake_tensor_tls
@@ -21,6 +22,8 @@ from softfuse.errors import Unsupported
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 CHECKPOINT = tag_activation_checkpoint
+# They give nothing that is used, but may raise. In 2.11 the check of an inverse is not yet wrapped as one.
+EFFECTS = (with_effects, torch.ops.aten._linalg_check_errors.default)
 SDPA = torch._C._nn.scaled_dot_product_attention
 
 
@@ -42,6 +45,16 @@ def with_negative_bases_named(root: fx.GraphModule) -> fx.GraphModule:
     return root
 
 
+class _Tokens(dict):
+    """An op with an effect asks for one. PyTorch would make it another argument of the graph."""
+
+    def __contains__(self, effect: object) -> bool:
+        return True
+
+    def __missing__(self, effect: object) -> torch.Tensor:
+        return torch.empty(0)
+
+
 def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function without mutation, but for a `copy_` to each edited argument at its end.
 
@@ -55,7 +68,9 @@ def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
             wrapped.extend(inner)
             return function(*inner)
 
-        result = dispatch_functionalize(keeping_arguments, FunctionalTensorMode())(*args)
+        mode = FunctionalTensorMode()
+        mode._tokens = _Tokens()
+        result = dispatch_functionalize(keeping_arguments, mode)(*args)
         for arg, wrapper in zip(args, wrapped, strict=True):
             if isinstance(arg, torch.Tensor) and torch._functionalize_has_metadata_mutation(wrapper.elem):  # type: ignore[attr-defined]
                 raise Unsupported("changes the shape of an argument in place")

@@ -217,4 +217,5 @@ def _foreign_calls(graph: fx.Graph) -> set[fx.Node]:
         useful = any(kind(node) in ("product", "random") for node in nodes)
         return is_recorded and passable and unknown and not useful and not aliases_an_argument(source)
 
-    return {source for source, nodes in ops.items() if is_foreign(source, nodes)}
+    with_effects = {node.meta["source"] for node in graph.nodes if node.target in compat.EFFECTS}
+    return with_effects | {source for source, nodes in ops.items() if is_foreign(source, nodes)}

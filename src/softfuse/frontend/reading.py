@@ -101,7 +101,7 @@ class Reader:
 
     def untracked(self, node: fx.Node, pair: int | None = None) -> Any:
         value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and compat.hint(value) is not None:
+        if isinstance(value, torch.SymInt) and compat.hint(value) is not None and not _is_rounded_operand(node):
             size = compat.expression(value)
             if not is_symbolic(size) or all(x.is_integer for x in size.free_symbols):  # unlike `int` of a float
                 return size
@@ -159,6 +159,13 @@ def arguments_of(node: fx.Node, fetch: Callable[[fx.Node], Any]) -> Any:
     """An empty part of a concatenation or an edit is None."""
     skipped = skipped_parts(node)
     return fx.node.map_arg((node.args, node.kwargs), lambda x: None if x in skipped else fetch(x))
+
+
+def _is_rounded_operand(number: fx.Node) -> bool:
+    """Whether an integer comes from floats, which sympy rounds otherwise than Python, and is the size of nothing."""
+    formula = compat.expression(number.meta["val"])
+    ops = (x for x in number.users if not isinstance(x.meta.get("val"), compat.SYMBOLIC))
+    return is_symbolic(formula) and formula.has(sympy.Float) and all(kind(x) == "pointwise" for x in ops)
 
 
 def is_returned(node: fx.Node) -> bool:

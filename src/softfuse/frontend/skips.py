@@ -54,7 +54,7 @@ def skips_since(before: Counter[Unfused], code: types.CodeType | None) -> Counte
 def spells_attention(code: types.CodeType) -> bool:
     """A softmax behind one product is likelier to be a model's head."""
     words = Counter(x.argval if isinstance(x.argval, str) else x.argrepr for x in dis.get_instructions(code))
-    products = sum(words[x] for x in ("@", "matmul", "bmm", "mm", "einsum"))
+    products = sum(words[x] for x in ("@", "matmul", "bmm", "baddbmm", "mm", "addmm", "einsum", "tensordot"))
     return (products > 1 and "softmax" in words) or "scaled_dot_product_attention" in words
 
 

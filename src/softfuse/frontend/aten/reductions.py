@@ -18,7 +18,7 @@ from softfuse.errors import LeftToEager, Unsupported
 from softfuse.frontend.aten.moves import one_position
 from softfuse.frontend.aten.table import Call, as_dtype, lowers, rounded
 from softfuse.frontend.values import Value
-from softfuse.ir.axes import Dim, extent, flatten
+from softfuse.ir.axes import Dim, extent, flatten, is_symbolic
 from softfuse.ir.nodes import (
     BOOL,
     FLOAT,
@@ -213,6 +213,8 @@ def layer_norm(call: Call, x: Value, shape: Sequence, weight: Value | None, bias
 def norm(call: Call, x: Value, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     over, dims = _along(x, dim, keepdim)
     y = as_dtype(x, call.dtype).expr
+    if is_symbolic(order):
+        raise Unsupported("takes a norm whose order changes between calls", "Write it out, with `abs` and `pow`.")
     if order in (2, None):
         result = norm_from_square(sum_over(y * y, over))
     elif order in (1, math.inf):
