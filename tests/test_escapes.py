@@ -72,24 +72,68 @@ def test_a_bias_that_is_returned_or_meets_a_stored_matrix_gives_no_warning():
     assert_agrees(function, args, softfuse.fuse(function, strict=True))
 
 
-def with_threshold(threshold):
-    """Eager keeps the element that gave the threshold. A kernel's exponential may be just below PyTorch's."""
+def decay(times):
+    """Its peak is sharp, and a kernel's exponential may be just below PyTorch's."""
+    return (times[:, None] - times - 0.3).abs().neg().exp()
 
+
+def fourth(x):
+    return x.topk(4).values[..., -1:]
+
+
+def above(hidden):
     def function(q, k, v, times):
-        bias = (times[:, None] - times - 0.3).abs().neg().exp().mT
-        return (scores(q, k) + bias).masked_fill(bias < threshold(bias), -torch.inf).softmax(-1) @ v
+        bias = decay(times)
+        return (scores(q, k) + bias).masked_fill(hidden(bias, times), -torch.inf).softmax(-1) @ v
 
     return function, (*qkv(2, 300, 8), 30 * torch.randn(300))
 
 
-@pytest.mark.parametrize("threshold", [lambda x: x.topk(4)[0][:, -1:], lambda x: x.kthvalue(297, -1, True)[0]])
-def test_a_bias_that_pytorch_ranks_is_read_and_reported(threshold):
-    function, args = with_threshold(threshold)
-    with pytest.warns(softfuse.FallbackWarning, match="is stored whole, since PyTorch runs its `(topk|kthvalue)`"):
+BY_PYTORCH = {
+    "ranked": lambda bias, times: bias < fourth(bias),
+    "by a column": lambda bias, times: bias < bias[:, :1].clamp(max=2),
+    "looked up": lambda bias, times: bias < bias.gather(1, times.argsort()[:, None]).minimum(bias.amax(1, True)),
+    "turned": lambda bias, times: bias.mT - bias.mT.kthvalue(297, -1, True).values < 0,
+    "stacked": lambda bias, times: (both := torch.stack([bias, decay(0.7 * times)])) < fourth(both),
+    "spelled twice": lambda bias, times: bias.sqrt() < fourth(bias.sqrt()),
+    "by index": lambda bias, times: torch.zeros_like(bias).scatter(-1, bias.topk(4).indices, 1.0) == 0,
+}
+
+
+@pytest.mark.parametrize("name", BY_PYTORCH)
+@pytest.mark.thinned(4)
+def test_a_bias_keeps_the_element_that_gave_its_threshold(name):
+    function, args = above(BY_PYTORCH[name])
+    with pytest.warns(softfuse.FallbackWarning, match="is stored whole"):
         assert_agrees(function, args, softfuse.fuse(function))
 
 
 def test_two_regions_keep_the_bits_of_a_bias_that_meets_its_maximum():
-    function, args = with_threshold(lambda x: x.amax(-1, True))
+    function, args = above(lambda bias, times: bias < bias.amax(-1, True))
     assert [x.region.setting.shares_scores for x in regions_of(function, *args)] == [True, True]
     assert_agrees(function, args)
+
+
+def test_a_returned_bias_equals_the_maximum_of_its_masked_copy():
+    def function(q, k, v, times):
+        masked = hide_future(bias := decay(times))
+        return (scores(q, k) + masked).softmax(-1) @ v, bias, masked.amax(-1, True)
+
+    _, bias, largest = softfuse.fuse(function, strict=True)(*qkv(2, 300, 8), 30 * torch.randn(300))
+    assert (bias == largest).any(-1).all()
+
+
+def test_a_returned_bias_may_be_normalised_without_a_warning():
+    def function(q, k, v, times):
+        bias = (bias := decay(times)) / bias.sum(-1, True).sqrt()
+        return (scores(q, k) * bias) @ v, bias
+
+    assert_agrees(function, (*qkv(2, 300, 8), torch.randn(300)))
+
+
+def test_a_threshold_of_positions_stores_no_mask():
+    def function(q, k, v):
+        places = (torch.arange(LENGTH) * 0.37).sin()
+        return scores(q, k).masked_fill(places[:, None] - places > places.max() / 4, -torch.inf).softmax(-1) @ v
+
+    assert_linear(function, qkv(2, LENGTH, 4))

@@ -5,16 +5,15 @@ They are such as a count of a mask's entries, the maximum of a decay, or a secon
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from torch import fx
 
-from softfuse.frontend.inlining import STORED_FOR, Inlining
+from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.lowered import Lowered
-from softfuse.frontend.seeds import Seed, is_float, kind, op_name, origin, paired_from, reached
-from softfuse.frontend.sizes import example_of, hinted_shape, now_or_guarded, numel
+from softfuse.frontend.round_trips import recomputed_for, run_by_pytorch
+from softfuse.frontend.seeds import Seed, is_float, kind, paired_from, reached
+from softfuse.frontend.sizes import example_of, hinted_shape, now_or_guarded, numel, two_longest
 
 
 def escape_seeds(graph: fx.Graph, tracked: Container[fx.Node], inlined: Container[fx.Node]) -> list[Seed]:
@@ -47,46 +46,10 @@ def of_stored_biases(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
     """These save nothing. And a kernel's maximum would not equal any element of a bias that PyTorch has rounded."""
     if not (escapes := {x.node: x.node.args[x.large] for x in lowered.seeds.values() if x.large is not None}):
         return set()
-    stored = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        readers = (x for x in node.users if x in stored and x not in lowered.tracked)
-        if node in lowered.buffers or any(not op_name(x).startswith("sym_") for x in readers):
-            stored.add(node)
-    return {x for x, bias in escapes.items() if bias in stored}
+    stored = run_by_pytorch(graph, lowered)
 
+    def is_stored(bias: fx.Node) -> bool:
+        parts = (x for x in recomputed_for(bias, lowered) & stored & lowered.inlined if kind(x) == "pointwise")
+        return bias in stored or any(is_float(x) and two_longest(x) == two_longest(bias) for x in parts)
 
-def store_round_trips(graph: fx.Graph, lowered: Lowered) -> bool:
-    """Marks the biases that must be read, since their other use is PyTorch's. Says whether any is new."""
-    uses = {origin(bias): use for bias, use, _ in _round_trips(graph, lowered) if use not in lowered.seeds}
-    new = {bias: use for bias, use in uses.items() if STORED_FOR not in bias.meta}
-    for bias, use in new.items():
-        bias.meta[STORED_FOR] = use
-    return bool(new)
-
-
-def seeds_of_round_trips(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
-    """At both ends, where the other use is a region too."""
-    return {x for _, use, met in _round_trips(graph, lowered) if use in lowered.seeds for x in (use, *met)}
-
-
-def _round_trips(graph: fx.Graph, lowered: Lowered) -> Iterator[tuple[fx.Node, fx.Node, set[fx.Node]]]:
-    """Each recomputed bias with another use whose result meets it again, as a threshold does, and the seeds where.
-
-    Both must round it alike, or no element would equal that threshold.
-    """
-    entered: dict[fx.Node, set[fx.Node]] = defaultdict(set)  # the seeds of the scores that a value goes into
-    for node in reversed(graph.nodes):
-        for user in filter(_passes_on, node.users):
-            own = lowered.tracked.get(user)
-            entered[node] |= entered[user] | (own.seeds if own and own.is_large else set())
-    for bias in (x for x in graph.nodes if x in lowered.inlined and is_float(x) and kind(origin(x)) != "creation"):
-        users = {x: entered[x].union(lowered.tracked[x].seeds if x in lowered.tracked else ()) for x in bias.users}
-        for use in (x for x in users if _passes_on(x) and (x in lowered.seeds or x not in lowered.computed)):
-            recomputing = (seeds for x, seeds in users.items() if x is not use and x in lowered.computed)
-            if met := entered[use].intersection(itertools.chain(*recomputing)):
-                yield bias, use, met
-
-
-def _passes_on(node: fx.Node) -> bool:
-    """Whether its result may hold elements of its operands."""
-    return kind(node) != "product" and not op_name(node).startswith("sym_") and not op_name(node).endswith("_like")
+    return {x for x, bias in escapes.items() if is_stored(bias)}  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
 from softfuse.frontend.sizes import hinted_shape, numel, two_longest
 
-STORED_FOR = "stored_for"  # in a node's `meta`: the op of PyTorch's whose rounding of it the regions must share
+IS_READ = "is_read"  # in the `meta` of a node that must have PyTorch's own bits
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup", "assignment")
 # Longer chains than this are rare, and Python's stack would not hold their recursion.
 _DEEPEST = 60
@@ -22,7 +22,7 @@ class Inlining:
 
     def pays(self, node: fx.Node, pair: int | None, scores: int = 0) -> bool:
         """Masks and biases are made from less than they hold. So is anything as big as a `pair` of long axes."""
-        if STORED_FOR in node.meta or not self.is_cheap(node) or self.is_better_stored(node, pair or 0, scores):
+        if IS_READ in node.meta or not self.is_cheap(node) or self.is_better_stored(node, pair or 0, scores):
             return False
         inputs = _tensor_inputs(node)
         if kind(node) in ("view", "move") and numel(node) <= max(map(numel, inputs), default=0):

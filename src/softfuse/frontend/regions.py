@@ -14,12 +14,12 @@ from softfuse import compat
 from softfuse.errors import report_fallback
 from softfuse.frontend.empties import is_needed
 from softfuse.frontend.enclosed import enclosed_seeds
-from softfuse.frontend.escapes import escape_seeds, of_stored_biases, seeds_of_round_trips, store_round_trips
-from softfuse.frontend.inlining import STORED_FOR, Inlining
+from softfuse.frontend.escapes import escape_seeds, of_stored_biases
+from softfuse.frontend.inlining import Inlining
 from softfuse.frontend.labels import Frame, frames_of, quoted
 from softfuse.frontend.lower import lower
 from softfuse.frontend.lowered import Lowered
-from softfuse.frontend.reading import is_returned
+from softfuse.frontend.round_trips import leave_to_pytorch, seeds_that_share_bits, stored_on_the_way
 from softfuse.frontend.seeds import (
     Seed,
     broadcast_seeds,
@@ -28,7 +28,6 @@ from softfuse.frontend.seeds import (
     kind,
     matrices,
     op_name,
-    origin,
     pairs_points,
     product_seeds,
 )
@@ -53,7 +52,7 @@ _RESPELL = (
 _MOVE_THE_BREAK = "Move the break to after the reduction. To look at a large value, use softfuse.inspect."
 _KEEP_THE_SHAPE = "Keep the shape: write `s.masked_fill(~keep, -math.inf)` or `(s * keep).sum()` for `s[keep]`."
 _REBUILD = "Build it from `arange`s, elementwise ops and look-ups in small tables."
-_ON_THE_SCORES = "Maxima and sums of a bias are fused. A ranking is only if it is of the scores."
+_OF_A_BIAS = "Maxima and sums of a bias are fused, but not a ranking. Or compute that use from small tensors."
 _BY_KERNEL = "Memory stays linear. For a kernel, use maxima, sums, running sums and the elementwise ops of the table."
 
 
@@ -135,10 +134,10 @@ def find_regions(
         if more := {x.node: x for x in without_states(search(graph, lowered, tried)) if x.node not in outside}:
             seeds |= more
             lowered = settled()
-    while store_round_trips(graph, lowered):
+    while leave_to_pytorch(graph, lowered):
         lowered = settled()
-    lowered.shared_scores |= seeds_of_round_trips(graph, lowered)
-    unfused += _half_fused(lowered)
+    lowered.shared_scores |= seeds_that_share_bits(lowered)
+    unfused += _half_fused(lowered) or list(map(_stored_for_pytorch, stored_on_the_way(graph, lowered)))
     guard_growth(graph, {*outside, *(() if unfused else lowered.tracked)})
     return lowered, list(dict.fromkeys(unfused))
 
@@ -246,6 +245,11 @@ def _expansion(node: fx.Node, size: int, fused: Container[fx.Node]) -> fx.Node |
     return None
 
 
+def _stored_for_pytorch(bias: fx.Node) -> Unfused:
+    message = f"{quoted(bias)} is stored whole, since a kernel cannot run one of its other uses."
+    return Unfused(message, True, _OF_A_BIAS, frames_of(bias)[-1])
+
+
 def _half_fused(lowered: Lowered) -> list[Unfused]:
     """Regions that are correct and partly fused, but that the user should know about."""
     found = []
@@ -257,9 +261,6 @@ def _half_fused(lowered: Lowered) -> list[Unfused]:
         if buffer in large and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             message = f"{quoted(node)} stores a random number for each score (`{op_name(node)}`)."
             found.append(Unfused(message, True, "Use `F.dropout`, whose bits are recomputed.", frames_of(node)[-1]))
-        elif buffer in large and (use := origin(node).meta.get(STORED_FOR)):
-            message = f"{quoted(node)} is stored whole, since PyTorch runs its `{op_name(use)}`."
-            found.append(Unfused(message, not is_returned(node), _ON_THE_SCORES, frames_of(node)[-1]))
         elif buffer in large and node not in lowered.tracked and (maker := _expansion(node, large[buffer], values)):
             message = f"{quoted(maker)} is stored whole, since a kernel cannot recompute it from small tensors."
             found.append(Unfused(message, True, _REBUILD, frames_of(maker)[-1]))
