@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
 
-from softfuse.frontend.inlining import IS_READ
+from softfuse.frontend.inlining import IS_READ, Inlining
 from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.seeds import is_float, kind, op_name
-from softfuse.frontend.sizes import two_longest
+from softfuse.frontend.sizes import numel, two_longest
 
-_SHORTEST_SIDE = 32  # of a matrix that is worth a warning
+# A matrix is worth a warning if both sides are this long, and it is this many times what it is made from.
+_LARGE = 32
 
 
 def leave_to_pytorch(graph: fx.Graph, lowered: Lowered) -> bool:
@@ -43,8 +44,9 @@ def seeds_that_share_bits(lowered: Lowered) -> set[fx.Node]:
 def stored_on_the_way(graph: fx.Graph, lowered: Lowered) -> list[fx.Node]:
     """The matrices that PyTorch stores only to hand a region something small, such as their median."""
     behind, returned = _sources(lowered.buffers), graph.output_node().all_input_nodes
-    twice = behind & lowered.inlined & run_by_pytorch(graph, lowered)
-    large = {x for x in twice if is_float(x) and kind(x) != "view" and [0, 0, *two_longest(x)][-2] >= _SHORTEST_SIDE}
+    twice, inlining = behind & lowered.inlined & run_by_pytorch(graph, lowered), Inlining()
+    large = {x for x in twice if is_float(x) and kind(x) != "view" and _LARGE * inlining.stored(x) <= numel(x)}
+    large = {x for x in large if [0, 0, *two_longest(x)][-2] >= _LARGE}
     large -= {x for result in returned for x in _sources([result]) if 2 * _area(result) >= _area(x)}
     return sorted(large)[-1:]
 
