@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 from torch import fx
 
+from softfuse.frontend.closure import closure
 from softfuse.frontend.seeds import is_float, kind, op_name
 from softfuse.frontend.sizes import example_of, hinted_shape
 
@@ -31,10 +32,9 @@ def _is_empty(node: fx.Node) -> bool:
 
 def _learners(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """The arguments with entries that may get a gradient through these."""
-    found = set(waiting := list(nodes))
-    while waiting:
-        node = waiting.pop()
-        if node.meta.get("is_recorded") and op_name(node) != "detach" and not op_name(node).startswith("sym_"):
-            waiting += (new := {*node.all_input_nodes} - found)
-            found |= new
+    found = closure(nodes, lambda x: x.all_input_nodes if _passes_gradients(x) else ())
     return {x for x in found if x.op == "placeholder" and is_float(x) and 0 not in hinted_shape(x)}
+
+
+def _passes_gradients(node: fx.Node) -> bool:
+    return bool(node.meta.get("is_recorded")) and op_name(node) != "detach" and not op_name(node).startswith("sym_")

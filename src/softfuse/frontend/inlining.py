@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from torch import Tensor, fx
 
 from softfuse.frontend.seeds import joins_scores, kind, matrices, op_name, origin, spans_distances
-from softfuse.frontend.sizes import hinted_shape, numel, two_longest
+from softfuse.frontend.sizes import area, hinted_shape, numel
 
 IS_READ = "is_read"  # in the `meta` of a node that must have PyTorch's own bits
 _CHEAP = ("view", "move", "creation", "pointwise", "lookup", "assignment")
@@ -32,7 +30,7 @@ class Inlining:
     def is_better_stored(self, node: fx.Node, pair: int, scores: int) -> bool:
         """Whether it is slow to find for each of the `scores`, and takes far less memory than they would."""
         if kind(node) == "assignment":  # such as a table of chosen blocks, which is sooner looked up than searched
-            return math.prod(two_longest(node)) * 8 <= pair
+            return area(node) * 8 <= pair
         if kind(node) == "lookup":  # by a given index for each pair, for a whole batch
             return 0 < pair <= self.stored(node) and numel(node) * 8 <= scores
         return op_name(node) == "bmm" and numel(node) * 4 <= scores

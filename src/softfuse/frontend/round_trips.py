@@ -5,16 +5,16 @@ Both must round it alike, or no element would equal that threshold.
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import fx
 
+from softfuse.frontend.closure import closure
 from softfuse.frontend.inlining import IS_READ, Inlining
 from softfuse.frontend.lowered import Lowered
 from softfuse.frontend.seeds import is_float, kind, op_name
-from softfuse.frontend.sizes import numel, two_longest
+from softfuse.frontend.sizes import area, numel, two_longest
 
 # A matrix is worth a warning if both sides are this long, and it is this many times what it is made from.
 _LARGE = 32
@@ -26,7 +26,7 @@ def leave_to_pytorch(graph: fx.Graph, lowered: Lowered) -> bool:
     for comparison, biases, behind in _compared(lowered):
         theirs = biases if any(_picks(x, lowered) for x in behind) else biases & run
         # If it is a vector that PyTorch finds, the comparison need not be stored.
-        marked |= {comparison if 2 * _area(x) >= _area(comparison) else x for x in theirs}
+        marked |= {comparison if 2 * area(x) >= area(comparison) else x for x in theirs}
     marked = {x for x in marked if IS_READ not in x.meta}
     for node in marked:
         node.meta[IS_READ] = True
@@ -37,7 +37,7 @@ def seeds_that_share_bits(lowered: Lowered) -> set[fx.Node]:
     """At both ends, where it comes from another region."""
     ends = set[fx.Node]()
     for comparison, _, behind in _compared(lowered):
-        ends |= behind | _closure([comparison], lambda x: x.users if x in lowered.inlined else ())
+        ends |= behind | closure([comparison], lambda x: x.users if x in lowered.inlined else ())
     return {seed for x in ends if x in lowered.tracked for seed in lowered.tracked[x].seeds}
 
 
@@ -47,7 +47,7 @@ def stored_on_the_way(graph: fx.Graph, lowered: Lowered) -> list[fx.Node]:
     twice, inlining = behind & lowered.inlined & run_by_pytorch(graph, lowered), Inlining()
     large = {x for x in twice if is_float(x) and kind(x) != "view" and _LARGE * inlining.stored(x) <= numel(x)}
     large = {x for x in large if [0, 0, *two_longest(x)][-2] >= _LARGE}
-    large -= {x for result in returned for x in _sources([result]) if 2 * _area(result) >= _area(x)}
+    large -= {x for result in returned for x in _sources([result]) if 2 * area(result) >= area(x)}
     return sorted(large)[-1:]
 
 
@@ -63,7 +63,7 @@ def run_by_pytorch(graph: fx.Graph, lowered: Lowered) -> set[fx.Node]:
 
 def recomputed_for(node: fx.Node, lowered: Lowered) -> set[fx.Node]:
     """It, all that is inlined into it, and what those read."""
-    return _closure([node], lambda x: _operands(x) if x in lowered.inlined else ())
+    return closure([node], lambda x: _operands(x) if x in lowered.inlined else ())
 
 
 def _compared(lowered: Lowered) -> Iterator[tuple[fx.Node, set[fx.Node], set[fx.Node]]]:
@@ -85,20 +85,8 @@ def _picks(node: fx.Node, lowered: Lowered) -> bool:
 
 def _sources(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """These, and all whose elements they may hold."""
-    return _closure(nodes, lambda x: () if kind(x) == "product" else _operands(x))
+    return closure(nodes, lambda x: () if kind(x) == "product" else _operands(x))
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
     return [] if kind(node) == "creation" or op_name(node).startswith("sym_") else node.all_input_nodes
-
-
-def _closure(nodes: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    found = set(waiting := list(nodes))
-    while waiting:
-        waiting += (new := set(neighbours(waiting.pop())) - found)
-        found |= new
-    return found
-
-
-def _area(node: fx.Node) -> int:
-    return math.prod(two_longest(node))

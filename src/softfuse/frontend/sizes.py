@@ -48,6 +48,10 @@ def two_longest(node: fx.Node) -> list[int]:
     return sorted(size or 0 for size in hinted_shape(node))[-2:]
 
 
+def area(node: fx.Node) -> int:
+    return math.prod(two_longest(node))
+
+
 def grown(node: Any, length: int) -> list[Any]:
     """Its shape if no dynamic size were less than `length`."""
     sizes = zip(hinted_shape(node), getattr(example_of(node), "shape", ()), strict=False)

@@ -18,6 +18,7 @@ from softfuse.algebra.factors import as_matrix_product
 from softfuse.frontend.call import RegionCall
 from softfuse.frontend.capture import Captured
 from softfuse.frontend.checkpoints import checkpoints_of, outline
+from softfuse.frontend.closure import closure
 from softfuse.frontend.folding import unexpanded_operands
 from softfuse.frontend.grids import Flattened, with_whole_axes
 from softfuse.frontend.in_place import in_place
@@ -245,12 +246,7 @@ class Splicer:
         return self.new.call_function(aten.flatten.using_ints, (self.tensor(source, flattened), *dims))
 
     def ops(self, results: list[fx.Node], inputs: set[fx.Node]) -> list[fx.Node]:
-        found, waiting = set(results), list(results)
-        while waiting:
-            new = self.lowered.computed.intersection(waiting.pop().all_input_nodes) - inputs - found
-            found |= new
-            waiting += new
-        return sorted(found)
+        return sorted(closure(results, lambda x: self.lowered.computed.intersection(x.all_input_nodes) - inputs))
 
     def avoided(self, seeds: frozenset[fx.Node]) -> Iterator[Size]:
         for node, tracked in self.lowered.tracked.items():
